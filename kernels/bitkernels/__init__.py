@@ -1,0 +1,1 @@
+"""numba kernels on plain arrays. `reference` holds the plain twin of each."""

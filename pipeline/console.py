@@ -1,0 +1,75 @@
+"""What the user sees while waiting: our own log and progress bars, and nothing from libraries."""
+
+import contextlib
+import io
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+from tqdm import tqdm
+
+T = TypeVar("T")
+
+log = logging.getLogger("bitbudget")
+
+# Read by the libraries as they are imported. The user's own settings win.
+_ENVIRONMENT = {
+    "TRANSFORMERS_VERBOSITY": "error",
+    "HF_HUB_VERBOSITY": "error",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_LOGGING_LEVEL": "ERROR",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+    # torch, numba and OpenBLAS take turns on the same cores, so idle threads must sleep.
+    "OMP_WAIT_POLICY": "PASSIVE",
+    "OPENBLAS_THREAD_TIMEOUT": "4",
+}
+
+
+class _AboveBars(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "" if record.levelno < logging.WARNING else f"{record.levelname.lower()}: "
+        tqdm.write(prefix + record.getMessage(), file=sys.stderr)
+
+
+def configure() -> None:
+    """Set the process up as a command. Call it before the heavy imports."""
+    for name, value in _ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
+    if not sys.warnoptions:
+        warnings.simplefilter("ignore")
+    log.handlers = [_AboveBars()]
+    log.setLevel(logging.INFO)
+    log.propagate = False
+
+
+def progress(items: Iterable[T], what: str, total: int | None = None) -> Iterable[T]:
+    """A bar with the time left. Quick loops show none, and a log file gets few lines."""
+    live = sys.stderr.isatty()
+    return tqdm(
+        items,
+        desc=what,
+        total=total,
+        leave=False,
+        delay=1 if live else 10,
+        mininterval=0.2 if live else 10,
+        maxinterval=60,
+        bar_format="{desc}: {percentage:3.0f}%|{bar:24}| {n}/{total}, {remaining} left"
+        + ("" if live else "\n"),
+    )
+
+
+@contextlib.contextmanager
+def silenced() -> Iterator[None]:
+    """Hide the progress bars of a library that has no switch for them."""
+    with contextlib.redirect_stderr(io.StringIO()):
+        yield
+
+
+def megabytes(size_bytes: float) -> str:
+    return f"{size_bytes / 1e6:,.1f} MB" if size_bytes >= 1e6 else f"{size_bytes / 1e3:,.1f} kB"

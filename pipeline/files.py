@@ -1,0 +1,89 @@
+"""Atomic writes, digests and versioned JSON."""
+
+import contextlib
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from pipeline.errors import UserError
+
+MAX_JSON_BYTES = 64_000_000
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a scratch path for a file or folder, which becomes `path` only if the body succeeds."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    old = scratch.with_suffix(".old")
+    try:
+        yield scratch
+        if path.is_dir():  # a rename cannot replace a folder that has contents
+            path.rename(old)
+        scratch.replace(path)
+    finally:
+        if old.exists() and not path.exists():
+            old.rename(path)
+        remove(scratch)
+        remove(old)
+
+
+def copy(source: Path, destination: Path) -> None:
+    with atomic(destination) as scratch:
+        if source.is_dir():
+            shutil.copytree(source, scratch, copy_function=shutil.copyfile)
+        else:
+            shutil.copyfile(source, scratch)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as scratch:
+        scratch.write_text(text, "utf-8")
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
+
+
+def read_json(path: Path) -> Any:
+    """Read JSON in UTF-8, -16 or -32, with or without a byte order mark."""
+    if not path.is_file():
+        raise UserError(f"{path} is not a file. Check the path.")
+    if path.stat().st_size > MAX_JSON_BYTES:
+        raise UserError(f"{path} is past the limit of 64 MB for JSON. Check that it is the file.")
+    try:
+        return json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not valid JSON ({error}). Mend or replace it.") from None
+
+
+def check_format(header: Any, name: str, version: int, path: Path) -> None:
+    """Refuse a file of another kind, or one that a later release wrote."""
+    if not isinstance(header, dict) or header.get("format") != name:
+        raise UserError(f"{path} is not a {name} file. Use one that an earlier run wrote.")
+    if header.get("version") not in range(1, version + 1):
+        raise UserError(
+            f"{path} has format version {header.get('version')}, and this release reads up to "
+            f"{version}. Upgrade bitbudget."
+        )
+
+
+def digest(*parts: Any) -> str:
+    """A short, stable name for JSON-like values."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:20]
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

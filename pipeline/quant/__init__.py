@@ -1,0 +1,1 @@
+"""Storage formats, and the rounding of one weight matrix into them."""

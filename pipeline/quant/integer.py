@@ -1,0 +1,78 @@
+"""Integer grids of 2 to 8 bits with bf16 scales, sized as compressed-tensors stores them."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bitkernels.rounding import POSITIVE, ZERO_POINT, search_ranges
+from pipeline.quant.schemes import Fields, GridScheme, bracket, full_range
+
+_SMALLEST_SCALE = 1e-30  # readers divide by the scale, so a group of zeros cannot have 0
+
+
+@dataclass(frozen=True)
+class IntScheme(GridScheme):
+    """Fields: `scale` (bf16) and, if asymmetric, `zero` (uint8: the code that decodes to 0)."""
+
+    bits: int
+    group: int | Literal["channel", "tensor"]
+    symmetric: bool
+
+    def __post_init__(self) -> None:
+        extent = f"g{self.group}" if isinstance(self.group, int) else self.group
+        symmetry = "sym" if self.symmetric else "asym"
+        object.__setattr__(self, "name", f"int{self.bits}-{extent}-{symmetry}")
+
+    @property
+    def levels(self) -> np.ndarray:
+        levels = np.arange(2**self.bits, dtype=np.float32)
+        return levels - 2 ** (self.bits - 1) if self.symmetric else levels
+
+    def width(self, cols: int) -> int:
+        """How many weights of a row share a scale."""
+        return self.group if isinstance(self.group, int) else cols
+
+    def fits(self, cols: int) -> bool:
+        return cols % self.width(cols) == 0
+
+    def size_bytes(self, rows: int, cols: int) -> int:
+        # Codes fill int32 words along a row; zero points fill them down a column.
+        codes = rows * 4 * math.ceil(cols * self.bits / 32)
+        if self.group == "tensor":
+            return codes + 2 + (not self.symmetric)
+        zeros = 0 if self.symmetric else 4 * math.ceil(rows * self.bits / 32)
+        return codes + (2 * rows + zeros) * (cols // self.width(cols))
+
+    def grid(self, fields: Fields) -> tuple[Tensor, Tensor]:
+        scale = fields["scale"].float()
+        return scale, torch.zeros_like(scale) if self.symmetric else -scale * fields["zero"]
+
+    def fit(self, weight: Tensor, importance: Tensor | None) -> Fields:
+        if self.group == "tensor":
+            return self._fit_tensor(weight, importance)
+        width = self.width(weight.shape[1])
+        if importance is None:
+            return self._storable(*full_range(weight, width, self.levels))[1]
+        mode = POSITIVE if self.symmetric else ZERO_POINT
+        found = search_ranges(weight.numpy(), importance.numpy(), width, self.levels, mode)
+        return self.best_of(weight, importance, self._storable(*map(torch.from_numpy, found)))
+
+    def _fit_tensor(self, weight: Tensor, importance: Tensor | None) -> Fields:
+        """One range, repeated for each row so that the fields have the usual shape."""
+        scale, offset = full_range(weight.view(1, -1), weight.numel(), self.levels)
+        scale, offset = scale.repeat(len(weight), 1), offset.repeat(len(weight), 1)
+        candidates = [self._storable(scale * 0.9**k, offset * 0.9**k)[1] for k in range(24)]
+        if importance is None:
+            return candidates[0]
+        return candidates[int(self.errors(weight, importance, candidates).sum((1, 2)).argmin())]
+
+    def _storable(self, scale: Tensor, offset: Tensor) -> list[Fields]:
+        """The two stored grids around a real one: the smaller scale, then the larger."""
+        scale = scale.clamp(min=_SMALLEST_SCALE)
+        zero = (-offset / scale).round().clamp(0, 2**self.bits - 1).to(torch.uint8)
+        shared = {} if self.symmetric else {"zero": zero}
+        return [{"scale": stored, **shared} for stored in bracket(scale, torch.bfloat16)]

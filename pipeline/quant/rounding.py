@@ -1,0 +1,114 @@
+"""Plain and error-compensating (GPTQ) rounding of one matrix.
+
+GPTQ (Frantar et al. 2022, arXiv:2210.17323) is computed in its LDL form (Chee et al. 2023,
+arXiv:2307.13304), which needs one Cholesky factorization and no inverse. With H = U D Uᵀ and U
+unit upper triangular, a row's loss e H eᵀ is the sum over j of D_j (e_j + Σ_{i<j} e_i U_ij)², so
+each column in turn is rounded to cancel what the earlier ones left in its term.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from bitkernels.rounding import round_block
+from pipeline.quant.linalg import matmul
+from pipeline.quant.schemes import Encoded, Fields, FloatScheme, GridScheme, Scheme
+
+_BLOCK = 96  # columns that the kernel rounds between two matrix products
+_DAMPING_TRIES = 4
+
+
+@dataclass(frozen=True)
+class Feedback:
+    """What rounding needs from a Hessian. It serves every scheme."""
+
+    order: Tensor  # [cols]: the columns, in the order they are rounded
+    coupling: Tensor | None  # [cols, cols]: U in that order; None rounds plainly
+    importance: Tensor  # [cols]: the cost of a squared error in each column, with mean 1
+    fallback: str | None = None  # set where the Hessian could not be used as asked
+
+
+def plain_feedback(hessian: Tensor, fallback: str | None = None) -> Feedback:
+    diagonal = hessian.diagonal().double().nan_to_num(0, 0, 0).clamp(min=0)
+    importance = diagonal + 0.01 * typical(diagonal)
+    return Feedback(torch.arange(len(hessian)), None, _unit_mean(importance), fallback)
+
+
+def gptq_feedback(hessian: Tensor, damping: float) -> Feedback:
+    """Factorize, with the most active columns first.
+
+    Damping is relative to the median of the diagonal. The mean, which a few massive activations
+    can raise a thousandfold, would drown every other column.
+    """
+    diagonal = hessian.diagonal().double()
+    if not (diagonal > 0).any():
+        return plain_feedback(hessian, "saw no input, so it is rounded plainly")
+    order = diagonal.argsort(descending=True, stable=True)
+    backwards = order.flip(0)  # a lower factor of the reversed matrix is an upper one of this
+    matrix = hessian[backwards][:, backwards].double()
+    for attempt in range(_DAMPING_TRIES):
+        used = max(damping * 10**attempt, 1e-4 * attempt)
+        # The second term covers the float32 rounding of the sums in the largest columns.
+        ridge = used * (typical(diagonal) + 1e-3 * diagonal[backwards])
+        lower, failed = torch.linalg.cholesky_ex(matrix + ridge.diag())
+        if not failed and lower.isfinite().all():
+            pivots = lower.diagonal()
+            importance = torch.empty_like(diagonal).index_copy_(0, backwards, pivots.square())
+            coupling = (lower / pivots).float().flip(0, 1).contiguous()
+            note = f"has a singular Hessian, so damping rose to {used:g}" if attempt else None
+            return Feedback(order, coupling, _unit_mean(importance), note)
+    return plain_feedback(hessian, "has a Hessian that damping cannot mend: rounded plainly")
+
+
+def encode(weight: Tensor, scheme: Scheme, feedback: Feedback, search: bool = True) -> Encoded:
+    """Round float32 `weight` [rows, cols]. Groups are static: fixed before any column moves."""
+    if isinstance(scheme, FloatScheme):
+        return Encoded(scheme, scheme.cast(weight), {})
+    assert isinstance(scheme, GridScheme)
+    weight = weight.contiguous()
+    fields = scheme.fit(weight, feedback.importance if search else None)
+    return Encoded(scheme, round_codes(weight, scheme, fields, feedback), fields)
+
+
+def round_codes(weight: Tensor, scheme: GridScheme, fields: Fields, feedback: Feedback) -> Tensor:
+    rows, cols = weight.shape
+    scale, offset = (side.T.contiguous().numpy() for side in scheme.grid(fields))
+    group_of = (feedback.order // (cols // len(scale))).numpy()
+    columns = weight.T.contiguous().index_select(0, feedback.order)  # [cols, rows]
+    codes, errors = torch.empty(cols, rows, dtype=torch.uint8), torch.empty(cols, rows)
+    for start in range(0, cols, _BLOCK):
+        block = slice(start, min(start + _BLOCK, cols))
+        size = block.stop - start
+        if feedback.coupling is None:
+            carried, coupling = torch.zeros(size, rows), torch.zeros(size, size)
+        else:
+            carried = matmul(feedback.coupling[:start, block].T, errors[:start])
+            coupling = feedback.coupling[block, block].contiguous()
+        round_block(
+            columns[block].numpy(),
+            carried.numpy(),
+            coupling.numpy(),
+            group_of[block],
+            scale,
+            offset,
+            scheme.levels,
+            codes[block].numpy(),
+            errors[block].numpy(),
+        )
+    return codes.index_select(0, feedback.order.argsort()).T.contiguous()
+
+
+def row_losses(error: Tensor, hessian: Tensor) -> Tensor:
+    """e H eᵀ for each row e of `error`."""
+    return (matmul(error, hessian) * error).sum(1).clamp(min=0)
+
+
+def typical(diagonal: Tensor) -> float:
+    """The median of the positive entries: a scale that outliers do not move."""
+    positive = diagonal[diagonal > 0]
+    return float(positive.median()) if len(positive) else 1.0
+
+
+def _unit_mean(importance: Tensor) -> Tensor:
+    return (importance / importance.mean()).float()
