@@ -1,0 +1,1 @@
+"""Finding a model and its layers, and the passes that run it a block at a time."""

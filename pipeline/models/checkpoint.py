@@ -1,0 +1,111 @@
+"""A Hugging Face checkpoint on disk: found, and checked before any work starts."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+
+from pipeline.errors import UserError
+from pipeline.files import read_json
+
+_INDEX = "model.safetensors.index.json"
+# Everything besides weights and config.json that defines the model for its users.
+_COMPANIONS = (
+    "generation_config.json",
+    "tokenizer*",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.*",
+    "merges.txt",
+    "spiece.model",
+    "chat_template.*",
+    "additional_chat_templates/*.jinja",
+    "LICENSE*",
+)
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    file: Path
+    shape: tuple[int, ...]
+    dtype: str  # as safetensors names it: "BF16", "F16", "F32"...
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str  # as the user gave it
+    folder: Path
+    revision: str | None  # the hub's commit
+    shards: tuple[Path, ...]
+    tensors: dict[str, StoredTensor]
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(shard.stat().st_size for shard in self.shards)
+
+    @property
+    def companions(self) -> list[Path]:
+        found = {path for pattern in _COMPANIONS for path in self.folder.glob(pattern)}
+        return sorted(path for path in found if path.is_file())
+
+
+def find_checkpoint(name: str, revision: str | None = None) -> Checkpoint:
+    folder, commit = Path(name), None
+    if folder.is_file():
+        raise UserError(f"model.path={name} is a file. Give the folder that holds config.json.")
+    if not folder.is_dir():
+        folder = _download(name, revision)
+        commit = folder.name
+    if not (folder / "config.json").is_file():
+        raise UserError(f"{name} has no config.json. Give a Hugging Face model's folder or name.")
+    shards = _shards(name, folder)
+    return Checkpoint(name, folder.resolve(), commit, shards, _headers(shards))
+
+
+def _download(name: str, revision: str | None) -> Path:
+    from huggingface_hub import snapshot_download, try_to_load_from_cache
+    from huggingface_hub.utils import disable_progress_bars, enable_progress_bars
+
+    wanted = ["config.json", "model*.safetensors", _INDEX, *_COMPANIONS]
+    try:
+        if try_to_load_from_cache(name, "config.json", revision=revision):
+            disable_progress_bars()
+        else:
+            enable_progress_bars()
+        return Path(snapshot_download(name, revision=revision, allow_patterns=wanted))
+    except Exception as error:  # the hub client and its HTTP library raise many unrelated types
+        reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
+        raise UserError(
+            f"model.path={name} is neither a folder nor a model that the Hugging Face hub serves "
+            f"({reason}). Check the name and the network; for a gated model run `hf auth login`."
+        ) from None
+
+
+def _shards(name: str, folder: Path) -> tuple[Path, ...]:
+    if (folder / "model.safetensors").is_file():
+        return (folder / "model.safetensors",)
+    if not (folder / _INDEX).is_file():
+        raise UserError(
+            f"{name} has neither model.safetensors nor {_INDEX}. Pickled weights (.bin, .pt) are "
+            "never loaded: save the model again with `save_pretrained`."
+        )
+    index = read_json(folder / _INDEX)
+    if not isinstance(index, dict) or not isinstance(index.get("weight_map"), dict):
+        raise UserError(f"{folder / _INDEX} has no weight_map. Download the model again.")
+    shards = tuple(folder / str(file) for file in sorted(set(index["weight_map"].values())))
+    if missing := [shard.name for shard in shards if not shard.is_file()]:
+        raise UserError(f"{name} lacks {', '.join(missing)}. Download or copy the model again.")
+    return shards
+
+
+def _headers(shards: tuple[Path, ...]) -> dict[str, StoredTensor]:
+    tensors = {}
+    for shard in shards:
+        try:
+            with safe_open(shard, "numpy") as file:
+                for key in file.keys():  # noqa: SIM118 (not a dict)
+                    view = file.get_slice(key)
+                    tensors[key] = StoredTensor(shard, tuple(view.get_shape()), view.get_dtype())
+        except SafetensorError as error:
+            raise UserError(f"{shard} is damaged ({error}). Download or copy it again.") from None
+    return tensors

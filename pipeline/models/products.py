@@ -1,0 +1,57 @@
+"""Run a model's matrix products in the fastest way that this processor has."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from pipeline.quant.linalg import matmul, prefers_numpy
+
+Precision = Literal["fp32", "bf16"]
+
+
+def native_precision() -> Precision:
+    """bf16 where the processor has it. Emulated, it is several times slower than fp32."""
+    features = torch.cpu.get_capabilities()
+    return "bf16" if features.get("avx512_bf16") or features.get("amx_bf16") else "fp32"
+
+
+def fast_products(precision: Precision = "fp32") -> contextlib.AbstractContextManager[Any]:
+    if precision == "bf16":
+        return torch.autocast("cpu", torch.bfloat16)
+    return _NumpyProducts() if prefers_numpy() else contextlib.nullcontext()
+
+
+class _FrozenProduct(torch.autograd.Function):
+    """x [..., in] times a matrix [in, out] that needs no gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, matrix: Tensor) -> Tensor:
+        ctx.matrix = matrix
+        return matmul(x.flatten(0, -2), matrix).unflatten(0, x.shape[:-1]).detach()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        (gradient,) = gradients
+        return matmul(gradient.flatten(0, -2), ctx.matrix.T).unflatten(0, gradient.shape[:-1]), None
+
+
+class _NumpyProducts(TorchFunctionMode):
+    """Sends the products of Linear and Conv1D modules to numpy's BLAS."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if not kwargs and len(args) == 3 and func in (torch.nn.functional.linear, torch.addmm):
+            if func is torch.addmm:
+                bias, x, matrix = args
+            else:
+                x, matrix, bias = args[0], args[1].T, args[2]
+            frozen = not (matrix.requires_grad and torch.is_grad_enabled())
+            if frozen and x.dim() > 1 and x.dtype == matrix.dtype == torch.float32:
+                product = _FrozenProduct.apply(x, matrix)
+                return product if bias is None else product + bias
+        return func(*args, **(kwargs or {}))
