@@ -1,0 +1,191 @@
+"""The schemes open to each layer, once target, hardware and user have had their say.
+
+Nothing here needs a measurement, so every mistake in these settings is found before the work.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from pipeline.allocate.hardware import Hardware
+from pipeline.allocate.plan import Assignment
+from pipeline.errors import UserError, suggestion
+from pipeline.models.layers import Layer
+from pipeline.quant.schemes import Scheme
+from pipeline.targets.base import Target
+
+
+@dataclass(frozen=True)
+class Unit:
+    """Layers that share a scheme."""
+
+    layers: tuple[Layer, ...]
+    schemes: tuple[Scheme, ...]
+    fixed: bool = False  # skipped or pinned
+
+
+@dataclass(frozen=True)
+class Wishes:
+    schemes: Sequence[Scheme] | None = None
+    bits: Sequence[int] | None = None
+    skip: Sequence[str] = ()
+    pins: Mapping[str, Scheme] = field(default_factory=dict)
+    hardware: Hardware | None = None
+
+
+@dataclass(frozen=True)
+class Choices:
+    target: Target
+    units: tuple[Unit, ...]
+    notes: tuple[str, ...] = ()
+
+    def cost(self, layers: Sequence[Layer], scheme: Scheme) -> int:
+        """What these layers add to the file."""
+        target = self.target
+        return sum(target.tensor_bytes(x, scheme) + target.overhead_bytes(x, scheme) for x in layers)
+
+    def size_bytes(self, schemes: Assignment) -> int:
+        layers = self.target.source.layers
+        return self.target.fixed_bytes() + sum(self.cost([x], schemes[x.name]) for x in layers)
+
+    def reach(self) -> tuple[int, int]:
+        """The sizes of the smallest and the largest file."""
+        costs = [[self.cost(unit.layers, s) for s in unit.schemes] for unit in self.units]
+        fixed = self.target.fixed_bytes()
+        return fixed + sum(map(min, costs)), fixed + sum(map(max, costs))
+
+    def nearest_to(self, scheme: Scheme) -> dict[str, Scheme]:
+        """`scheme` for each unit that may have it, and the next larger choice for the rest."""
+        plan = {}
+        for unit in self.units:
+            chosen = scheme if scheme in unit.schemes else next_larger(scheme, unit.schemes)
+            plan.update({layer.name: chosen for layer in unit.layers})
+        return plan
+
+
+def density(scheme: Scheme) -> float:
+    """Bits a weight, scales included, for a matrix of ordinary width."""
+    return 8 * scheme.size_bytes(32, 3072) / (32 * 3072)
+
+
+def next_larger(scheme: Scheme, options: Sequence[Scheme]) -> Scheme:
+    larger = [option for option in options if density(option) >= density(scheme)]
+    return min(larger, key=density) if larger else max(options, key=density)
+
+
+def find_choices(target: Target, wishes: Wishes) -> Choices:
+    layers = target.source.layers
+    for pattern in [*wishes.skip, *wishes.pins]:
+        if not any(layer.matches(pattern) for layer in layers):
+            modules = [module for layer in layers for module in layer.modules]
+            kinds = list(dict.fromkeys(layer.kind for layer in layers))
+            raise UserError(
+                f"The pattern {pattern!r} matches no layer.{suggestion(pattern, modules + kinds)} "
+                f"Patterns match whole dotted parts of names such as {layers[1].name}; the kinds "
+                f"of layer are {', '.join(kinds)}."
+            )
+    listed = _listed(target, wishes)
+    units, notes = [], []
+    replaced: dict[tuple[str, str], int] = {}  # (kind, stand-in scheme) -> layers
+    for group in target.units():
+        if fixed := _fixed(target, group, wishes, notes):
+            units.append(Unit(group, (fixed,), fixed=True))
+            continue
+        kept = [group[0].original]
+        keeps = wishes.schemes is None and (wishes.bits is None or kept[0].bits in wishes.bits)
+        legal = _legal(target, group, [*listed, *kept] if keeps else listed, wishes.hardware)
+        if not legal:
+            others = _legal(target, group, [*target.defaults(), *kept], wishes.hardware) or kept
+            legal = [next_larger(min(listed or kept, key=density), others)]
+        if not set(legal) & set(listed):
+            for layer in group:
+                key = (layer.kind, legal[0].name)
+                replaced[key] = replaced.get(key, 0) + 1
+        units.append(Unit(group, tuple(legal)))
+    for (kind, name), count in replaced.items():
+        notes.append(f"No candidate scheme can store {kind} ({count} of them): using {name}.")
+    return Choices(target, tuple(units), tuple(notes))
+
+
+def _legal(
+    target: Target, layers: Sequence[Layer], schemes: Sequence[Scheme], hardware: Hardware | None
+) -> list[Scheme]:
+    return [
+        scheme
+        for scheme in dict.fromkeys(schemes)
+        if all(target.allows(layer, scheme) for layer in layers)
+        and (hardware is None or hardware.runs(scheme))
+    ]
+
+
+def _listed(target: Target, wishes: Wishes) -> list[Scheme]:
+    """The candidates. One that the user named must suit at least one layer."""
+    layers, hardware = target.source.layers, wishes.hardware
+    where = f"target={target.name}" + (f" on {hardware.name}" if hardware else "")
+
+    def usable(schemes: Sequence[Scheme]) -> list[Scheme]:
+        return [s for s in schemes if any(_legal(target, [x], [s], hardware) for x in layers)]
+
+    known = usable([*target.defaults(), target.source.head.original])
+    offer = ", ".join(scheme.name for scheme in known) or "none"
+    listed = usable(wishes.schemes or target.defaults())
+    for scheme in wishes.schemes or ():
+        if scheme not in listed:
+            raise UserError(f"{where} can store no layer of this model as {scheme.name}. Try {offer}.")
+    if wishes.bits:
+        listed = [scheme for scheme in listed if scheme.bits in wishes.bits]
+        for bits in wishes.bits:
+            of_width = [s for s in wishes.schemes or known if s.bits == bits]
+            if not of_width:
+                widths = ", ".join(map(str, sorted({s.bits for s in wishes.schemes or known})))
+                raise UserError(f"{where} has no {bits}-bit candidate. Its widths are {widths}.")
+            listed += [s for s in of_width if s not in listed]
+    if not listed:
+        raise UserError(
+            f"{where} can quantize no layer of this model. Choose another target or hardware "
+            "profile, or list schemes that fit the layers' widths in search.schemes."
+        )
+    return listed
+
+
+def _fixed(
+    target: Target, group: tuple[Layer, ...], wishes: Wishes, notes: list[str]
+) -> Scheme | None:
+    """The scheme that a skip or a pin gives the group. Of a layer's pins, the last counts."""
+    asked = {}
+    for layer in group:
+        pins = [scheme for pattern, scheme in wishes.pins.items() if layer.matches(pattern)]
+        if any(map(layer.matches, wishes.skip)):
+            asked[layer.name] = layer.original
+        elif pins:
+            asked[layer.name] = pins[-1]
+    if not asked:
+        return None
+    scheme, together = next(iter(asked.values())), ", ".join(layer.name for layer in group)
+    if len(set(asked.values())) > 1:
+        raise UserError(f"{target.name} fuses {together}. Pin or skip them all alike.")
+    hardware = None if scheme == group[0].original else wishes.hardware
+    if not _legal(target, group, [scheme], hardware):
+        legal = _legal(target, group, [*target.defaults(), group[0].original], hardware)
+        raise UserError(
+            f"{together} cannot be pinned to {scheme.name} with target={target.name}. "
+            f"Try {', '.join(option.name for option in legal)}."
+        )
+    if len(asked) < len(group):
+        notes.append(f"{target.name} fuses {together}, so all of them are {scheme.name}.")
+    return scheme
+
+
+def check_assignment(target: Target, schemes: Assignment, origin: str) -> None:
+    """Refuse a saved or edited plan that the target could not write."""
+    known = [layer.name for layer in target.source.layers]
+    if strangers := [name for name in schemes if name not in known]:
+        name = strangers[0]
+        raise UserError(f"{origin} names {name}, which is no layer.{suggestion(name, known)}")
+    if missing := [name for name in known if name not in schemes]:
+        raise UserError(f"{origin} has no scheme for {missing[0]}. Add one.")
+    for group in target.units():
+        pins = {layer.name: schemes[layer.name] for layer in group}
+        try:
+            _fixed(target, group, Wishes(pins=pins), [])
+        except UserError as error:
+            raise UserError(f"In {origin}: {error}") from None

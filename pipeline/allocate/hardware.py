@@ -1,0 +1,47 @@
+"""Hardware profiles: what a device runs, and how fast."""
+
+from __future__ import annotations
+
+from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING
+
+from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt
+
+if TYPE_CHECKING:  # the config imports this module, and must load without torch
+    from pipeline.models.layers import Layer
+    from pipeline.quant.schemes import Scheme
+
+
+class Hardware(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    name: str
+    bits: list[PositiveInt] | None = None  # the widths that it runs; None for any
+    formats: list[str] | None = None  # globs over scheme names; None for any
+    memory_mb: PositiveFloat | None = None
+    bandwidth_gb_s: PositiveFloat | None = None
+    # Arithmetic time for one weight, by a glob over scheme names. The first match counts.
+    ns_per_weight: dict[str, PositiveFloat] | None = None
+
+    def runs(self, scheme: Scheme) -> bool:
+        named = self.formats is None or any(_matches(scheme, glob) for glob in self.formats)
+        return named and (self.bits is None or scheme.bits in self.bits)
+
+    @property
+    def has_latency(self) -> bool:
+        return bool(self.bandwidth_gb_s or self.ns_per_weight)
+
+    def latency_ms(self, layer: Layer, scheme: Scheme, calls: float) -> float | None:
+        """For one token: each product takes the longer of its reading and its arithmetic.
+
+        None if the profile has no figure for the scheme. Looking up one row is free.
+        """
+        rates = [ns for glob, ns in (self.ns_per_weight or {}).items() if _matches(scheme, glob)]
+        times_ns = [rate * layer.parameters for rate in rates[:1]]
+        if self.bandwidth_gb_s:
+            times_ns.append(scheme.size_bytes(layer.rows, layer.cols) / self.bandwidth_gb_s)
+        return (calls - layer.lookup) * max(times_ns) / 1e6 if times_ns else None
+
+
+def _matches(scheme: Scheme, glob: str) -> bool:
+    return fnmatchcase(scheme.name.lower(), glob.lower())

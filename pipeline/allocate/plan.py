@@ -1,0 +1,55 @@
+"""Plan: the scheme of every tensor of one model, for one target."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pipeline.errors import UserError
+from pipeline.files import check_format, digest, read_json, write_json
+from pipeline.quant.registry import parse_scheme
+from pipeline.quant.schemes import Scheme
+
+FORMAT, VERSION = "bitbudget-plan", 1
+
+Assignment = Mapping[str, Scheme]  # by tensor or layer name
+
+
+def names(schemes: Assignment) -> dict[str, str]:
+    return {name: scheme.name for name, scheme in schemes.items()}
+
+
+def assignment_digest(schemes: Assignment) -> str:
+    return digest(names(schemes))
+
+
+@dataclass(frozen=True)
+class Plan:
+    model: str  # for people to read
+    weights_id: str  # a digest of the model's weight files
+    target: str
+    layers: Assignment
+    untouched: Assignment  # norms, biases and the like: the target decides their type
+
+    def to_json(self) -> dict[str, Any]:
+        schemes = {"layers": names(self.layers), "untouched": names(self.untouched)}
+        return {"format": FORMAT, "version": VERSION, **vars(self), **schemes}
+
+    def save(self, path: Path) -> None:
+        write_json(path, self.to_json())
+
+    @classmethod
+    def load(cls, path: Path) -> "Plan":
+        stored = read_json(path)
+        check_format(stored, FORMAT, VERSION, path)
+        try:
+            layers, untouched = (
+                {name: parse_scheme(scheme) for name, scheme in stored[part].items()}
+                for part in ("layers", "untouched")
+            )
+            return cls(stored["model"], stored["weights_id"], stored["target"], layers, untouched)
+        except (KeyError, AttributeError, TypeError):
+            raise UserError(
+                f"{path} is not a whole plan. It needs model, weights_id and target, and layers "
+                "and untouched as maps from names to scheme names."
+            ) from None

@@ -1,0 +1,208 @@
+"""Choose a plan: the knapsack proposes, and KL measured on the search split decides.
+
+Optuna does not choose among layers' schemes, where almost no point would fit. It chooses
+multipliers on predicted KL, and the knapsack turns each set into a plan that fits.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Protocol
+
+from optuna.distributions import BaseDistribution, FloatDistribution
+from optuna.trial import FrozenTrial, TrialState
+
+from pipeline.allocate.limits import Limits
+from pipeline.allocate.plan import Assignment, names
+from pipeline.allocate.problem import HIGH_PRECISION_BITS, Multipliers, Price, Problem
+from pipeline.allocate.study import Outcome, Parameters, run_study
+from pipeline.models.divergence import Divergence, standard_error
+from pipeline.models.layers import Layer
+from pipeline.quant.registry import parse_scheme
+
+_BASELINES = ("knapsack", "uniform")
+_PROBE_BITS = 4
+_OFFSET = 0.4  # the sampler's reach around a multiplier, in natural logarithms
+_SIZING_STEPS = 5
+
+
+class Judge(Protocol):
+    """Measures plans on the search split."""
+
+    def glance(self, schemes: Assignment) -> Divergence:
+        """On its first rows only."""
+
+    def measure(self, schemes: Assignment) -> Divergence: ...
+
+    def attribute(self, schemes: Assignment) -> Mapping[str, float]:
+        """Each layer's share of the plan's measured KL."""
+
+
+@dataclass
+class Search:
+    problem: Problem
+    judge: Judge
+    trials: int  # besides the two baselines; 0 takes the plain knapsack's plan unmeasured
+    seed: int
+    journal: Callable[..., Path]  # a study's file, from whatever sets it apart
+
+    def choose(self, limits: Limits, price: Price | None) -> tuple[Assignment, list[FrozenTrial]]:
+        most = limits.max_bytes or self.problem.largest
+        if price or limits.quality_nats is None:
+            plan, trials = self._improve(most, price, limits.cost_weight)
+            if limits.quality_nats is None or limits.strain(self.judge.measure(plan)) <= 1:
+                return plan, trials
+        sized = self._smallest_within(limits, most)
+        plan, trials = self._improve(self.problem.size(sized))
+        strain, sized_strain = (limits.strain(self.judge.measure(p)) for p in (plan, sized))
+        return plan if strain <= sized_strain else sized, trials
+
+    def frontier(self, points: int) -> list[FrozenTrial]:
+        """Plans that no other trial beats on both size and KL, from the smallest."""
+        problem = self.problem
+        low, high = problem.smallest, problem.size(problem.narrowest(HIGH_PRECISION_BITS))
+        even = max(2, math.ceil(2 * points / 3))  # evenly spread; the sampler places the rest
+        given = [self._point(1) | {"size": step / (even - 1)} for step in range(even)]
+
+        def evaluate(slot: int, point: Parameters, earlier: list[FrozenTrial]) -> Outcome:
+            size = max(low, round(low * (high / low) ** point["size"]))
+            plan = problem.solve(size, self._multipliers(point))
+            kl = float(self.judge.measure(plan).kl.mean())
+            return Outcome([problem.size(plan), kl], self._describe("frontier", plan, kl))
+
+        space = self._space() | {"size": FloatDistribution(0, 1)}
+        path, goals = self.journal("frontier"), ["minimize"] * 2
+        best: list[FrozenTrial] = []
+        trials = run_study(path, goals, space, given, points, self.seed, evaluate)
+        for trial in sorted(trials, key=lambda trial: trial.values):
+            if not best or trial.values[1] < best[-1].values[1]:
+                best.append(trial)
+        return best
+
+    def _improve(
+        self, size_bytes: int, price: Price | None = None, price_id: Any = None
+    ) -> tuple[Assignment, list[FrozenTrial]]:
+        problem, judge = self.problem, self.judge
+        plain = problem.solve(size_bytes, price=price)
+        if not self.trials:
+            return plain, []
+
+        def cost(plan: Assignment) -> float:
+            return sum(price(x, plan[x.name]) for x in problem.layers) if price else 0.0
+
+        def evaluate(slot: int, point: Parameters, earlier: list[FrozenTrial]) -> Outcome:
+            label = (*_BASELINES, "corrected")[slot] if slot <= len(_BASELINES) else "sampled"
+            if label == "uniform":
+                uniform = problem.uniform(problem.size(plain) if price else size_bytes)
+                label, plan = ("uniform", uniform[1]) if uniform else ("knapsack", plain)
+            else:
+                plan = problem.solve(size_bytes, self._multipliers(point), price)
+            if label == "sampled" and (leader := _leader(earlier)):
+                rival = plan_of(leader)
+                gap = float((judge.glance(plan).kl - judge.glance(rival).kl).mean())
+                if gap + cost(plan) - cost(rival) > 0:
+                    kl = max(leader.user_attrs["kl"] + gap, 0.0)
+                    return Outcome([kl + cost(plan)], self._describe(label, plan, kl), culled=True)
+            kl = float(judge.measure(plan).kl.mean())
+            return Outcome([kl + cost(plan)], self._describe(label, plan, kl))
+
+        trials = run_study(
+            self.journal(size_bytes, price_id),
+            ["minimize"],
+            self._space(),
+            [self._point(0), {}, self._point(1)],
+            len(_BASELINES) + self.trials,
+            self.seed,
+            evaluate,
+        )
+        leader = _leader(trials)
+        assert leader is not None
+        best = plan_of(leader)
+        # A lead smaller than its own noise is no reason to leave the plain knapsack.
+        gap = judge.measure(best).kl - judge.measure(plain).kl
+        convincing = float(gap.mean()) + cost(best) - cost(plain) < -standard_error(gap)
+        return best if convincing else plain, trials
+
+    def _smallest_within(self, limits: Limits, most_bytes: int) -> Assignment:
+        """Aim at a predicted KL, measure, and correct the aim by the error."""
+        problem = self.problem
+        multipliers = self._multipliers(self._point(1 if self.trials else 0))
+        assert limits.quality_nats is not None
+        aim, passing = 0.7 * limits.quality_nats, []
+        for _ in range(_SIZING_STEPS):
+            plan = problem.smallest_below(aim, most_bytes, multipliers)
+            strain = limits.strain(self.judge.measure(plan))
+            if strain <= 1:
+                passing.append(plan)
+            if 0.9 <= strain <= 1:
+                break
+            aim *= 0.95 / max(strain, 0.25)
+        return min(passing, key=problem.size, default=problem.solve(most_bytes, multipliers))
+
+    @cached_property
+    def _corrections(self) -> dict[str, float]:
+        """Measured over predicted KL, by layer, from one probe plan that serves every budget."""
+        probe = self.problem.narrowest(_PROBE_BITS)
+        predicted = {name: self.problem.predict({name: scheme}) for name, scheme in probe.items()}
+        return corrections(self.problem.layers, predicted, self.judge.attribute(probe))
+
+    def _space(self) -> dict[str, BaseDistribution]:
+        kinds = dict.fromkeys(layer.kind for layer in self.problem.layers)
+        offsets = {name: FloatDistribution(-_OFFSET, _OFFSET) for name in ("depth", *kinds)}
+        return {"correction": FloatDistribution(0, 1.5), **offsets}
+
+    def _point(self, correction: float) -> Parameters:
+        return dict.fromkeys(self._space(), 0.0) | {"correction": float(correction)}
+
+    def _multipliers(self, point: Parameters) -> Multipliers:
+        layers = self.problem.layers
+        last = max(layer.block or 0 for layer in layers) or 1
+        multipliers = {}
+        for layer in layers:
+            depth = 0 if layer.block is None else 2 * layer.block / last - 1
+            multipliers[layer.name] = math.exp(point[layer.kind] + point["depth"] * depth)
+            if point["correction"]:
+                multipliers[layer.name] *= self._corrections[layer.name] ** point["correction"]
+        return multipliers
+
+    def _describe(self, label: str, plan: Assignment, kl: float) -> dict[str, Any]:
+        problem = self.problem
+        figures = {"bytes": problem.size(plan), "kl": kl, "predicted_kl": problem.predict(plan)}
+        return {"label": label, **figures, "plan": names(plan)}
+
+
+def plan_of(trial: FrozenTrial) -> Assignment:
+    return {layer: parse_scheme(name) for layer, name in trial.user_attrs["plan"].items()}
+
+
+def _leader(trials: list[FrozenTrial]) -> FrozenTrial | None:
+    complete = [trial for trial in trials if trial.state == TrialState.COMPLETE]
+    return min(complete, key=lambda trial: trial.values[0], default=None)
+
+
+def corrections(
+    layers: tuple[Layer, ...], predicted: Mapping[str, float], measured: Mapping[str, float]
+) -> dict[str, float]:
+    """A factor for each layer that brings its predicted KL towards its measured share.
+
+    One layer's share is noisy, the more so the smaller it is. So the factor is built from coarse
+    to fine (all layers, a kind, a block, the layer), and each step is shrunk towards 1 by a prior
+    worth a fixed part of the total KL.
+    """
+    total = sum(measured.values())
+    if not total > 0 or not sum(predicted.values()) > 0:
+        return dict.fromkeys(predicted, 1.0)
+    factors = dict.fromkeys(predicted, total / sum(predicted.values()))
+    for attribute, prior in (("kind", 0.02), ("block", 0.02), ("name", 0.02)):
+        seen: dict[Any, float] = defaultdict(lambda: prior * total)  # noqa: B023
+        expected = seen.copy()
+        for layer in layers:
+            seen[getattr(layer, attribute)] += measured[layer.name]
+            expected[getattr(layer, attribute)] += factors[layer.name] * predicted[layer.name]
+        for layer in layers:
+            ratio = seen[getattr(layer, attribute)] / expected[getattr(layer, attribute)]
+            factors[layer.name] *= min(max(ratio, 0.2), 5)
+    return factors

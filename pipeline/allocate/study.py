@@ -1,0 +1,114 @@
+"""An Optuna study that survives kills and that several processes can fill together.
+
+A study is a fixed number of slots. A process claims a free slot with a file lock, and adds the
+trial to the journal only when it has finished. A killed process therefore leaves no trial behind,
+and its slot is free again at once.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import optuna
+from filelock import FileLock, Timeout
+from optuna.distributions import BaseDistribution
+from optuna.storages import JournalStorage
+from optuna.storages.journal import JournalFileBackend
+from optuna.trial import FrozenTrial, TrialState
+
+from pipeline.console import progress
+
+Parameters = dict[str, float]
+
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Outcome:
+    values: Sequence[float]
+    attributes: dict[str, Any] = field(default_factory=dict)
+    culled: bool = False  # then `values` are estimates from part of the data
+
+
+def run_study(
+    path: Path,
+    directions: Sequence[str],
+    space: dict[str, BaseDistribution],
+    given: Sequence[Parameters],
+    count: int,
+    seed: int,
+    evaluate: Callable[[int, Parameters, list[FrozenTrial]], Outcome],
+) -> list[FrozenTrial]:
+    """Trials for slots 0 to `count`: first the `given` points, then the sampler's.
+
+    `evaluate` gets the slot, its parameters, and the finished trials of earlier slots.
+    """
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    guard: Any = FileLock(f"{path}.lock")  # unlike Optuna's own, it dies with its process
+    with guard:
+        _drop_torn_line(path)
+        storage = JournalStorage(JournalFileBackend(str(path), lock_obj=guard))
+        study = optuna.create_study(
+            storage=storage, study_name=path.stem, directions=directions, load_if_exists=True
+        )
+        if not study.user_attrs:
+            study.set_user_attr("version", VERSION)
+
+    def finished(below: int) -> dict[int, FrozenTrial]:
+        with guard:
+            slots = {trial.user_attrs["slot"]: trial for trial in study.get_trials(deepcopy=False)}
+        return {slot: slots[slot] for slot in sorted(slots) if slot < below}
+
+    def fill(slot: int) -> None:
+        earlier = finished(slot + 1)
+        if slot in earlier:
+            return
+        history = list(earlier.values())
+        if slot < len(given):
+            parameters = given[slot]
+        else:
+            parameters = _propose(directions, space, history, seed + slot)
+        outcome = evaluate(slot, parameters, history)
+        trial = optuna.trial.create_trial(
+            state=TrialState.PRUNED if outcome.culled else TrialState.COMPLETE,
+            values=list(outcome.values),
+            intermediate_values={0: outcome.values[0]} if outcome.culled else {},
+            params=parameters,
+            distributions={name: space[name] for name in parameters},
+            user_attrs={"slot": slot, **outcome.attributes},
+        )
+        with guard:
+            _drop_torn_line(path)
+            study.add_trial(trial)
+
+    # First take the slots that nobody holds, then wait for the rest.
+    for timeout in (0, -1):
+        for slot in progress(range(count), "search, trials"):
+            try:
+                with FileLock(f"{path}.{slot}.lock", timeout=timeout):
+                    fill(slot)
+            except Timeout:
+                continue
+    return list(finished(count).values())
+
+
+def _propose(
+    directions: Sequence[str],
+    space: dict[str, BaseDistribution],
+    history: list[FrozenTrial],
+    seed: int,
+) -> Parameters:
+    """Seeded by the slot, so that a resumed study proposes what an unbroken one would."""
+    sampler = optuna.samplers.TPESampler(seed=seed % 2**32, n_startup_trials=2, multivariate=True)
+    scratch = optuna.create_study(directions=directions, sampler=sampler)
+    scratch.add_trials(trial for trial in history if trial.params)
+    return scratch.ask(space).params
+
+
+def _drop_torn_line(path: Path) -> None:
+    """A kill during a write leaves half a line, which the next write would make unreadable."""
+    if path.exists() and not (journal := path.read_bytes()).endswith(b"\n"):
+        with path.open("r+b") as file:
+            file.truncate(journal.rfind(b"\n") + 1)

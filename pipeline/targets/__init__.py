@@ -1,0 +1,1 @@
+"""One module a runtime: which schemes it takes, what its file costs, its writer and its reader."""

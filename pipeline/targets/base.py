@@ -1,0 +1,64 @@
+"""Target: a runtime's rules and its file. The search sees only what a target allows."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import ClassVar
+
+from pipeline.models.layers import Layer
+from pipeline.models.network import Network
+from pipeline.models.source import Source, Weights
+from pipeline.quant.schemes import Encoded, Scheme
+
+Encoder = Callable[[Layer], Encoded]
+
+
+class Target(ABC):
+    """Making one checks the model, and refuses it if the runtime could not load the result."""
+
+    name: ClassVar[str]
+    file: ClassVar[str]  # the export's name in the output folder
+    stays_packed: ClassVar[bool]  # whether the runtime holds the weights as they are stored
+
+    def __init__(self, source: Source):
+        self.source = source
+        self.notes: list[str] = []  # what the export changes or leaves out, for log and report
+
+    @abstractmethod
+    def defaults(self) -> list[Scheme]:
+        """The candidates when the user lists none. A layer may also stay as it is."""
+
+    @abstractmethod
+    def allows(self, layer: Layer, scheme: Scheme) -> bool: ...
+
+    def units(self) -> list[tuple[Layer, ...]]:
+        """The layers, in sets that must share a scheme."""
+        return [(layer,) for layer in self.source.layers]
+
+    def untouched(self) -> dict[str, Scheme]:
+        """How the tensors that are not layers are stored."""
+        return dict(self.source.untouched)
+
+    @abstractmethod
+    def fixed_bytes(self) -> int:
+        """What the file holds whatever the plan: at most this, and very nearly."""
+
+    def tensor_bytes(self, layer: Layer, scheme: Scheme) -> int:
+        """The exact bytes of the layer's tensors."""
+        return scheme.size_bytes(layer.rows, layer.cols)
+
+    @abstractmethod
+    def overhead_bytes(self, layer: Layer, scheme: Scheme) -> int:
+        """The layer's index entries and alignment: at most this."""
+
+    @abstractmethod
+    def write(self, path: Path, schemes: Mapping[str, Scheme], encoder: Encoder) -> None: ...
+
+    @abstractmethod
+    def read(self, path: Path) -> tuple[Network, Weights]:
+        """The written model in float32, and its layers' weights."""
+
+    @staticmethod
+    def weight_files(path: Path) -> list[Path]:
+        """The files that count towards a budget."""
+        return [path] if path.is_file() else sorted(path.glob("*.safetensors"))

@@ -1,0 +1,136 @@
+"""A Hugging Face model in llama.cpp's terms: hyperparameters, tensor names and row order."""
+
+import math
+from typing import Any
+
+import gguf
+import numpy as np
+
+from pipeline.errors import UserError
+from pipeline.models.source import Source
+
+_ARCHITECTURES = {
+    "llama": gguf.MODEL_ARCH.LLAMA,
+    "mistral": gguf.MODEL_ARCH.LLAMA,
+    "qwen2": gguf.MODEL_ARCH.QWEN2,
+    "qwen3": gguf.MODEL_ARCH.QWEN3,
+    "gpt2": gguf.MODEL_ARCH.GPT2,
+}
+# Settings that llama.cpp's graphs fix, with the values that they can stand for.
+_FIXED: dict[str, tuple[Any, ...]] = {
+    "hidden_act": ("silu", "swish"),
+    "activation_function": ("gelu_new", "gelu_pytorch_tanh", "gelu_fast"),
+    "scale_attn_weights": (True,),
+    "scale_attn_by_inverse_layer_idx": (False,),
+    "add_cross_attention": (False,),
+}
+_FIXED_IN_YARN: dict[str, tuple[Any, ...]] = {
+    "beta_fast": (None, 32),
+    "beta_slow": (None, 1),
+    "mscale": (None,),
+    "mscale_all_dim": (None,),
+    "truncate": (None, True),
+}
+
+
+class Architecture:
+    def __init__(self, source: Source):
+        self.source, self.config = source, source.config
+        kind = self.config.model_type
+        if kind not in _ARCHITECTURES:
+            raise UserError(
+                f"target=llamacpp does not write {kind} models. It writes "
+                f"{', '.join(_ARCHITECTURES)}; for others use target=transformers."
+            )
+        self.name = gguf.MODEL_ARCH_NAMES[_ARCHITECTURES[kind]]
+        self._names = gguf.get_tensor_name_map(_ARCHITECTURES[kind], source.depth)
+        self.rope: dict[str, Any] = getattr(self.config, "rope_parameters", None) or {}
+        self.notes: list[str] = []
+        self._refuse_what_would_be_lost()
+        self.context = self.config.max_position_embeddings
+        window = getattr(self.config, "sliding_window", None)
+        if window and window < self.context:
+            self.context = window
+            self.notes.append(
+                f"llama.cpp has no sliding window for {kind}, so the file's context length is the "
+                f"window's {window} tokens, within which the two agree."
+            )
+        self.extra_tensors = self._extra_tensors()
+
+    def tensor_name(self, parameter: str) -> str:
+        name = self._names.get_name(parameter, try_suffixes=(".weight", ".bias"))
+        if name is None:
+            raise UserError(f"GGUF has no place for {parameter}. Use target=transformers.")
+        return name
+
+    def row_order(self, parameter: str) -> np.ndarray | None:
+        """The source row at each place in the file, where they differ.
+
+        transformers rotates a head's row i with row i + width/2; llama.cpp's llama rotates
+        neighbours.
+        """
+        if self.name != "llama" or parameter.split(".")[-2] not in ("q_proj", "k_proj"):
+            return None
+        rows, width = self.source.shape(parameter)[0], self.source.heads[2]
+        return np.arange(rows).reshape(-1, 2, width // 2).swapaxes(1, 2).flatten()
+
+    def describe(self, writer: gguf.GGUFWriter) -> None:
+        config = self.config
+        heads, shared, width = self.source.heads
+        writer.add_block_count(self.source.depth)
+        writer.add_context_length(self.context)
+        writer.add_embedding_length(config.hidden_size)
+        writer.add_head_count(heads)
+        if self.name == "gpt2":
+            writer.add_feed_forward_length(config.n_inner or 4 * config.hidden_size)
+            writer.add_layer_norm_eps(config.layer_norm_epsilon)
+            return
+        writer.add_vocab_size(self.source.embedding.rows)
+        writer.add_feed_forward_length(config.intermediate_size)
+        writer.add_head_count_kv(shared)
+        writer.add_key_length(width)
+        writer.add_value_length(width)
+        writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+        writer.add_rope_dimension_count(width)
+        writer.add_rope_freq_base(self.rope["rope_theta"])
+        if self._scaling in ("linear", "yarn"):
+            writer.add_rope_scaling_type(gguf.RopeScalingType(self._scaling))
+            writer.add_rope_scaling_factor(self.rope["factor"])
+        if self._scaling == "yarn":
+            writer.add_rope_scaling_orig_ctx_len(self.rope["original_max_position_embeddings"])
+
+    @property
+    def _scaling(self) -> str:
+        return self.rope.get("rope_type", "default")
+
+    def _extra_tensors(self) -> dict[str, np.ndarray]:
+        """Llama 3's scaling is stored as the divisor of each frequency."""
+        if self._scaling != "llama3":
+            return {}
+        width = self.source.heads[2]
+        plain = float(self.rope["rope_theta"]) ** -(np.arange(0, width, 2) / width)
+        scaled = self.source.model.base_model.rotary_emb.inv_freq.numpy()
+        return {"rope_freqs.weight": (plain / scaled).astype(np.float32)}
+
+    def _refuse_what_would_be_lost(self) -> None:
+        settings = self.config.to_dict()
+        found = [(key, settings.get(key, valid[0]), valid) for key, valid in _FIXED.items()]
+        scalings = ("default", "linear", "yarn", *(["llama3"] if self.name == "llama" else []))
+        found.append(("rope_type", self._scaling, scalings))
+        found.append(("partial_rotary_factor", self.rope.get("partial_rotary_factor", 1), (1,)))
+        heads, _, width = self.source.heads
+        if self.name == "qwen2":
+            found.append(("head_dim", width, (self.config.hidden_size // heads,)))
+        if self.name == "qwen3":
+            found.append(("attention_bias", self.config.attention_bias, (False,)))
+        if self._scaling == "yarn":
+            found += [(key, self.rope.get(key), valid) for key, valid in _FIXED_IN_YARN.items()]
+            usual = 1 + 0.1 * math.log(self.rope["factor"])
+            given = self.rope.get("attention_factor") or usual
+            found.append(("attention_factor", round(given, 4), (round(usual, 4),)))
+        for key, value, valid in found:
+            if value not in valid:
+                raise UserError(
+                    f"The model has {key}={value}, and target=llamacpp writes only "
+                    f"{' or '.join(map(str, valid))}. Use target=transformers."
+                )
