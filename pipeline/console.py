@@ -7,7 +7,7 @@ import os
 import sys
 import warnings
 from collections.abc import Iterable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from tqdm import tqdm
 
@@ -48,20 +48,24 @@ def configure() -> None:
     log.propagate = False
 
 
-def progress(items: Iterable[T], what: str, total: int | None = None) -> Iterable[T]:
+class _Lines:
+    """Turns a bar's redraws into plain lines, for a log file."""
+
+    def write(self, text: str) -> None:
+        if text.strip():
+            print(text.strip(), file=sys.stderr, flush=True)
+
+    def flush(self) -> None:
+        pass
+
+
+def progress(items: Iterable[T], what: str) -> Iterable[T]:
     """A bar with the time left. Quick loops show none, and a log file gets few lines."""
-    live = sys.stderr.isatty()
-    return tqdm(
-        items,
-        desc=what,
-        total=total,
-        leave=False,
-        delay=1 if live else 10,
-        mininterval=0.2 if live else 10,
-        maxinterval=60,
-        bar_format="{desc}: {percentage:3.0f}%|{bar:24}| {n}/{total}, {remaining} left"
-        + ("" if live else "\n"),
-    )
+    options: dict[str, Any] = {"delay": 1}
+    if not sys.stderr.isatty():
+        options = {"file": _Lines(), "position": 0, "delay": 10, "mininterval": 10, "ascii": " #"}
+    layout = "{desc}: {percentage:3.0f}%|{bar:24}| {n}/{total}, {remaining} left"
+    return tqdm(items, desc=what, leave=False, maxinterval=60, bar_format=layout, **options)
 
 
 @contextlib.contextmanager

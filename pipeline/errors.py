@@ -1,7 +1,8 @@
 """Failures that the user can mend. The command prints them without a traceback."""
 
 import difflib
-from collections.abc import Iterable
+import sys
+from collections.abc import Callable, Iterable
 
 
 class UserError(Exception):
@@ -19,3 +20,22 @@ class GateError(UserError):
 def suggestion(word: str, valid: Iterable[str]) -> str:
     close = difflib.get_close_matches(word, list(valid), n=1)
     return f" Did you mean {close[0]}?" if close else ""
+
+
+def exit_code_of(work: Callable[[], object]) -> int:
+    """Do the work, and turn what is not a bug into a message and an exit code."""
+    again = "Finished work is in the store: the same command resumes."
+    try:
+        work()
+    except UserError as error:
+        message, code = f"error: {error}", error.exit_code
+    except OSError as error:
+        message, code = f"error: {error}. Check the path, its rights and free space. {again}", 1
+    except MemoryError:
+        message, code = f"error: out of memory. Lower data.samples or data.length. {again}", 1
+    except KeyboardInterrupt:
+        message, code = f"Interrupted. {again}", 130
+    else:
+        return 0
+    print(message, file=sys.stderr)
+    return code

@@ -1,7 +1,7 @@
 """Range search and error-feedback rounding.
 
 A grid decodes as `scale * levels[code] + offset`, with one scale and offset for each group of a
-row. `levels` is ascending float32: consecutive integers, or any table.
+row. `levels` is ascending float32: consecutive integers, or a table of 16 integers.
 
 Rows are independent, so every kernel gives a thread a tile of `LANES` rows and puts one row in
 each SIMD lane: the inner loops have a constant length and no reduction. The kernels share one
@@ -10,6 +10,7 @@ file because numba's cache does not notice a change to a helper in another.
 
 import numpy as np
 from numba import njit, prange
+from numba.np.unsafe.ndarray import to_fixed_tuple
 
 LANES = 64
 
@@ -22,14 +23,14 @@ NEGATIVE_OFFSET = 4  # an offset of at most 0
 
 # Each thread's state is one flat array of lane vectors at these constant positions, which lets
 # LLVM see that they do not overlap.
-_SCALE, _SHIFT, _INVERSE, _LOW, _HIGH, _UNITS, _LEVEL = (i * LANES for i in range(7))
-_EE, _EL, _LL, _E, _L = (i * LANES for i in range(7, 12))  # weighted sums: e = error, l = level
-_STATE = 12 * LANES
+_SCALE, _SHIFT, _INVERSE, _LOW, _HIGH = (i * LANES for i in range(5))
+_EE, _EL, _LL, _E, _L = (i * LANES for i in range(5, 10))  # weighted sums: e = error, l = level
+_VALUE, _LEVEL, _STATE = (i * LANES for i in (10, 14, 18))  # four columns each
 
 _COARSE_STEPS = 6
 _FINE_STEPS = 9
 _TINY = np.float32(1e-36)  # below this a scale has no float32 reciprocal
-_ZERO, _HALF, _ONE = np.float32(0), np.float32(0.5), np.float32(1)
+_ZERO, _ONE = np.float32(0), np.float32(1)
 _FAST = {"contract", "nnan", "ninf", "nsz"}
 
 
@@ -45,48 +46,71 @@ def _invert_scales(state: np.ndarray) -> None:
         state[_INVERSE + r] = _ONE / scale if abs(scale) > _TINY else _ZERO
 
 
+@njit(cache=True, fastmath=_FAST)
+def _snap_to_table(units: np.ndarray, levels: np.ndarray) -> None:
+    """Move each of `units` to its nearest level, by a binary search without branches."""
+    l0, l1, l2, l3, l4, l5, l6, l7 = to_fixed_tuple(levels, 8)
+    h0, h1, h2, h3, h4, h5, h6, h7 = to_fixed_tuple(levels[8:], 8)
+    for i in range(len(units)):
+        twice = units[i] + units[i]
+        up = twice > l7 + h0
+        a, b, c, d = (h0 if up else l0), (h1 if up else l1), (h2 if up else l2), (h3 if up else l3)
+        e, f, g, h = (h4 if up else l4), (h5 if up else l5), (h6 if up else l6), (h7 if up else l7)
+        up = twice > d + e
+        a, b, c, d = (e if up else a), (f if up else b), (g if up else c), (h if up else d)
+        up = twice > b + c
+        a, b = (c if up else a), (d if up else b)
+        units[i] = b if twice > a + b else a
+
+
+@njit(cache=True, fastmath=_FAST)
+def _snap_to_integers(units: np.ndarray, low: np.ndarray, high: np.ndarray) -> None:
+    """Round lane vectors of `units`, within each lane's bounds."""
+    for k in range(len(units) // LANES):
+        for r in range(LANES):
+            units[k * LANES + r] = min(max(np.rint(units[k * LANES + r]), low[r]), high[r])
+
+
 @njit(inline="always", fastmath=_FAST)
-def _nearest(state: np.ndarray, levels: np.ndarray, table: bool) -> None:
-    """Set each lane's level to the one nearest its value, given in units of the scale."""
-    if table:
-        first = levels[0]
-        for r in range(LANES):
-            state[_LEVEL + r] = first
-        for k in range(1, len(levels)):
-            level = levels[k]
-            middle = _HALF * (levels[k - 1] + level)
-            for r in range(LANES):
-                step = level if state[_UNITS + r] > middle else first
-                state[_LEVEL + r] = max(state[_LEVEL + r], step)
-    else:
-        for r in range(LANES):
-            level = np.rint(state[_UNITS + r])
-            state[_LEVEL + r] = min(max(level, state[_LOW + r]), state[_HIGH + r])
+def _add_terms(sums: tuple, value: float, scale: float, level: float, weight: float) -> tuple:
+    error = value - scale * level
+    e, w = weight * error, weight * level
+    return sums[0] + e * error, sums[1] + e * level, sums[2] + w * level, sums[3] + e, sums[4] + w
+
+
+@njit(inline="always", fastmath=_FAST)
+def _four(array: np.ndarray, i: int) -> tuple:
+    """One lane of four consecutive lane vectors."""
+    return array[i], array[i + LANES], array[i + 2 * LANES], array[i + 3 * LANES]
 
 
 @njit(cache=True, fastmath=_FAST, error_model="numpy")
 def _accumulate(
     values: np.ndarray, importance: np.ndarray, levels: np.ndarray, state: np.ndarray
 ) -> None:
-    """Round `values` [group, LANES] on each lane's grid and leave the weighted sums in `state`."""
+    """Round `values` [columns, LANES] on each lane's grid; leave the weighted sums in `state`."""
     table = _is_table(levels)
     _invert_scales(state)
-    for i in range(_EE, _STATE):
+    for i in range(_EE, _VALUE):
         state[i] = _ZERO
-    for c in range(len(importance)):
-        column = values[c]
+    for c in range(0, len(importance), 4):
+        w = importance[c], importance[c + 1], importance[c + 2], importance[c + 3]
+        # Several simple loops: LLVM leaves the one that would do it all unvectorized.
+        for k in range(4):
+            for r in range(LANES):
+                value = values[c + k, r] - state[_SHIFT + r]
+                state[_VALUE + k * LANES + r] = value
+                state[_LEVEL + k * LANES + r] = value * state[_INVERSE + r]
+        if table:
+            _snap_to_table(state[_LEVEL:], levels)
+        else:
+            _snap_to_integers(state[_LEVEL:], state[_LOW:], state[_HIGH:])
         for r in range(LANES):
-            state[_UNITS + r] = (column[r] - state[_SHIFT + r]) * state[_INVERSE + r]
-        _nearest(state, levels, table)
-        weight = importance[c]
-        for r in range(LANES):
-            level = state[_LEVEL + r]
-            error = column[r] - state[_SHIFT + r] - state[_SCALE + r] * level
-            state[_EE + r] += weight * error * error
-            state[_EL + r] += weight * error * level
-            state[_LL + r] += weight * level * level
-            state[_E + r] += weight * error
-            state[_L + r] += weight * level
+            x, q, scale = _four(state, _VALUE + r), _four(state, _LEVEL + r), state[_SCALE + r]
+            sums = state[_EE + r], state[_EL + r], state[_LL + r], state[_E + r], state[_L + r]
+            sums = _add_terms(_add_terms(sums, x[0], scale, q[0], w[0]), x[1], scale, q[1], w[1])
+            sums = _add_terms(_add_terms(sums, x[2], scale, q[2], w[2]), x[3], scale, q[3], w[3])
+            state[_EE + r], state[_EL + r], state[_LL + r], state[_E + r], state[_L + r] = sums
 
 
 @njit(cache=True)
@@ -98,13 +122,22 @@ def _new_state(levels: np.ndarray) -> np.ndarray:
 
 
 @njit(cache=True)
-def _gather(weight: np.ndarray, row: int, column: int, values: np.ndarray) -> int:
-    """Transpose one tile of one group into `values`; return how many lanes hold a row."""
-    lanes = min(LANES, len(weight) - row)
-    for r in range(lanes):
-        for c in range(len(values)):
-            values[c, r] = weight[row + r, column + c]
-    return lanes
+def _gather(
+    weight: np.ndarray, importance: np.ndarray, row: int, start: int, group: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """One tile of one group as [columns, LANES], and its importances.
+
+    The columns are padded to a multiple of four with copies that have no importance.
+    """
+    columns = (group + 3) // 4 * 4
+    values, weights = np.zeros((columns, LANES), np.float32), np.zeros(columns, np.float32)
+    for c in range(group):
+        weights[c] = importance[start + c]
+    for r in range(min(LANES, len(weight) - row)):
+        source = weight[row + r, start : start + group]
+        for c in range(columns):
+            values[c, r] = source[min(c, group - 1)]
+    return values, weights
 
 
 @njit(cache=True, fastmath=_FAST, error_model="numpy")
@@ -210,10 +243,10 @@ def search_ranges(
     scale, offset = np.empty((rows, groups), np.float32), np.empty((rows, groups), np.float32)
     for tile in prange((rows + LANES - 1) // LANES):
         row = np.int64(tile) * LANES
-        values = np.zeros((group, LANES), np.float32)
+        lanes = min(LANES, rows - row)
         for g in range(groups):
-            lanes = _gather(weight, row, g * group, values)
-            best = _search_group(values, importance[g * group : (g + 1) * group], levels, mode)
+            values, weights = _gather(weight, importance, row, g * group, group)
+            best = _search_group(values, weights, levels, mode)
             for r in range(lanes):
                 scale[row + r, g], offset[row + r, g] = best[1, r], best[2, r]
     return scale, offset
@@ -236,15 +269,15 @@ def grid_errors(
     errors = np.empty(scale.shape, np.float32)
     for tile in prange((rows + LANES - 1) // LANES):
         row = np.int64(tile) * LANES
-        values = np.zeros((group, LANES), np.float32)
+        lanes = min(LANES, rows - row)
         state = _new_state(levels)
         for g in range(groups):
-            lanes = _gather(weight, row, g * group, values)
+            values, weights = _gather(weight, importance, row, g * group, group)
             for k in range(grids):
                 for r in range(lanes):
                     state[_SCALE + r] = scale[k, row + r, g]
                     state[_SHIFT + r] = offset[k, row + r, g]
-                _accumulate(values, importance[g * group : (g + 1) * group], levels, state)
+                _accumulate(values, weights, levels, state)
                 for r in range(lanes):
                     errors[k, row + r, g] = state[_EE + r]
     return errors
@@ -270,34 +303,40 @@ def round_block(
     `group_of` [block] gives each column's group.
     """
     block, rows = weight.shape
-    table = _is_table(levels)
+    table, first = _is_table(levels), levels[0]
+    code_of = np.zeros(256, np.uint8)  # by a level's distance from the first
+    for k in range(len(levels)):
+        code_of[np.uint8(levels[k] - first)] = k
     for tile in prange((rows + LANES - 1) // LANES):
         row = np.int64(tile) * LANES
         lanes = min(LANES, rows - row)
         state = _new_state(levels)
-        made = np.zeros((block, LANES), np.float32)
+        # Padded by three columns, so that earlier errors can be added four at a time.
+        made = np.zeros((block + 3, LANES), np.float32)
+        total = np.zeros(LANES, np.float32)
+        factors = np.zeros(block + 3, np.float32)
         for j in range(block):
-            g = group_of[j]
+            column, extra = weight[j, row:], carried[j, row:]
+            scales, offsets = scale[group_of[j], row:], offset[group_of[j], row:]
             for r in range(lanes):
-                state[_SCALE + r], state[_SHIFT + r] = scale[g, row + r], offset[g, row + r]
-                state[_UNITS + r] = weight[j, row + r] + carried[j, row + r] - offset[g, row + r]
+                state[_SCALE + r] = scales[r]
+                total[r] = column[r] + extra[r] - offsets[r]
             for i in range(j):
-                factor, earlier = coupling[i, j], made[i]
-                if factor != 0:
-                    for r in range(LANES):
-                        state[_UNITS + r] += factor * earlier[r]
+                factors[i] = coupling[i, j]
+            for i in range(0, j, 4):
+                f0, f1, f2, f3 = factors[i], factors[i + 1], factors[i + 2], factors[i + 3]
+                for r in range(LANES):
+                    near = f0 * made[i, r] + f1 * made[i + 1, r]
+                    total[r] += near + (f2 * made[i + 2, r] + f3 * made[i + 3, r])
             _invert_scales(state)
             for r in range(LANES):
-                state[_UNITS + r] *= state[_INVERSE + r]
-            _nearest(state, levels, table)
+                state[_LEVEL + r] = total[r] * state[_INVERSE + r]
+            if table:
+                _snap_to_table(state[_LEVEL : _LEVEL + LANES], levels)
+            else:
+                _snap_to_integers(state[_LEVEL : _LEVEL + LANES], state[_LOW:], state[_HIGH:])
+            new, error, code = made[j], errors[j, row:], codes[j, row:]
             for r in range(lanes):
-                level = state[_LEVEL + r]
-                made[j, r] = weight[j, row + r] - (state[_SCALE + r] * level + state[_SHIFT + r])
-                errors[j, row + r] = made[j, r]
-                if table:
-                    code = 0
-                    for k in range(len(levels)):
-                        code += levels[k] < level
-                    codes[j, row + r] = code
-                else:
-                    codes[j, row + r] = np.int32(level - levels[0])
+                new[r] = error[r] = column[r] - (scales[r] * state[_LEVEL + r] + offsets[r])
+            for r in range(lanes):
+                code[r] = code_of[np.uint32(state[_LEVEL + r] - first)]

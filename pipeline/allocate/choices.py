@@ -41,7 +41,9 @@ class Choices:
     def cost(self, layers: Sequence[Layer], scheme: Scheme) -> int:
         """What these layers add to the file."""
         target = self.target
-        return sum(target.tensor_bytes(x, scheme) + target.overhead_bytes(x, scheme) for x in layers)
+        return sum(
+            target.tensor_bytes(x, scheme) + target.overhead_bytes(x, scheme) for x in layers
+        )
 
     def size_bytes(self, schemes: Assignment) -> int:
         layers = self.target.source.layers
@@ -130,7 +132,9 @@ def _listed(target: Target, wishes: Wishes) -> list[Scheme]:
     listed = usable(wishes.schemes or target.defaults())
     for scheme in wishes.schemes or ():
         if scheme not in listed:
-            raise UserError(f"{where} can store no layer of this model as {scheme.name}. Try {offer}.")
+            raise UserError(
+                f"{where} can store no layer of this model as {scheme.name}. Try {offer}."
+            )
     if wishes.bits:
         listed = [scheme for scheme in listed if scheme.bits in wishes.bits]
         for bits in wishes.bits:

@@ -20,7 +20,7 @@ HIGH_PRECISION_BITS = 8
 
 
 class Problem:
-    def __init__(self, choices: Choices, table: Table, protect_above: float | None = None):
+    def __init__(self, choices: Choices, table: Table, protect_above: float | None = None) -> None:
         self.predicted = table.predicted()
         self.notes: list[str] = []
         self._sensitivity, self.calls = table.by_layer("sensitivity"), table.by_layer("calls")

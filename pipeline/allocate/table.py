@@ -46,7 +46,9 @@ class Table:
     def predicted(self) -> dict[tuple[str, str], float]:
         """By layer and scheme name."""
         frame = self.frame
-        return dict(zip(zip(frame.layer, frame.scheme, strict=True), frame.predicted_kl, strict=True))
+        return dict(
+            zip(zip(frame.layer, frame.scheme, strict=True), frame.predicted_kl, strict=True)
+        )
 
     def by_layer(self, column: str) -> dict[str, float]:
         return self.frame.groupby("layer")[column].first().to_dict()

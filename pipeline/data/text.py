@@ -63,7 +63,9 @@ def _first_tokens(path: Path, tokenizer: Any, count: int, without: list[int]) ->
             while True:
                 more = file.read(max(len(text), 5 * (count + _SPARE_TOKENS)))
                 if "\0" in more:
-                    raise UserError(f"{path} is binary, or UTF-16 with no byte order mark. {remedy}")
+                    raise UserError(
+                        f"{path} is binary, or UTF-16 with no byte order mark. {remedy}"
+                    )
                 text += more
                 ids = tokenizer(text, add_special_tokens=False, verbose=False).input_ids
                 ids = [token for token in ids if token not in without]

@@ -18,7 +18,7 @@ class _Preallocated(DynamicLayer):
     The stock dynamic one copies itself at each step, and the static one attends to its padding.
     """
 
-    def __init__(self, capacity: int):
+    def __init__(self, capacity: int) -> None:
         super().__init__()
         self._capacity = capacity
         self._buffers: list[Tensor] = []

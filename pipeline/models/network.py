@@ -56,7 +56,9 @@ class Network:
     "States" are the residual stream, float32 [rows, length, width].
     """
 
-    def __init__(self, model: Any, fetch: Fetch | None = None, precision: Precision = "fp32"):
+    def __init__(
+        self, model: Any, fetch: Fetch | None = None, precision: Precision = "fp32"
+    ) -> None:
         self.model, self.precision = model, precision
         self.prefix, self.blocks = find_blocks(model)
         self._fetch: Fetch = fetch or (lambda block: {})

@@ -25,7 +25,7 @@ _STORED_AS = {scheme.name: scheme for scheme in FLOAT_SCHEMES.values()}
 
 
 class Source:
-    def __init__(self, checkpoint: Checkpoint):
+    def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
         self.model = _skeleton(checkpoint)
         self.config = self.model.config

@@ -1,10 +1,18 @@
-"""Matrix products on the faster of the two BLAS libraries at hand."""
+"""Matrix products on the faster of the two BLAS libraries at hand, and their threads."""
 
 import functools
 import platform
 
+import numba
+import threadpoolctl
 import torch
 from torch import Tensor
+
+
+def use_threads(count: int) -> None:
+    numba.set_num_threads(min(count, numba.config.NUMBA_NUM_THREADS))
+    torch.set_num_threads(count)  # after numba, whose start-up resets it
+    threadpoolctl.threadpool_limits(count, user_api="blas")
 
 
 @functools.cache

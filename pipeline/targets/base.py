@@ -20,7 +20,7 @@ class Target(ABC):
     file: ClassVar[str]  # the export's name in the output folder
     stays_packed: ClassVar[bool]  # whether the runtime holds the weights as they are stored
 
-    def __init__(self, source: Source):
+    def __init__(self, source: Source) -> None:
         self.source = source
         self.notes: list[str] = []  # what the export changes or leaves out, for log and report
 

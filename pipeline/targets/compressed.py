@@ -46,7 +46,7 @@ class Transformers(Target):
     file = "model"
     stays_packed = False
 
-    def __init__(self, source: Source):
+    def __init__(self, source: Source) -> None:
         super().__init__(source)
         if layer := next((layer for layer in source.layers if layer.transposed), None):
             raise UserError(

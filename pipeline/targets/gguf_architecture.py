@@ -34,7 +34,7 @@ _FIXED_IN_YARN: dict[str, tuple[Any, ...]] = {
 
 
 class Architecture:
-    def __init__(self, source: Source):
+    def __init__(self, source: Source) -> None:
         self.source, self.config = source, source.config
         kind = self.config.model_type
         if kind not in _ARCHITECTURES:

@@ -37,7 +37,7 @@ _BYTE = re.compile(r"<0x[0-9A-F]{2}>")
 
 
 class Vocabulary:
-    def __init__(self, source: Source):
+    def __init__(self, source: Source) -> None:
         self.source, self.tokenizer = source, source.tokenizer
         self.notes: list[str] = []
         backend = getattr(self.tokenizer, "backend_tokenizer", None)

@@ -36,7 +36,7 @@ class LlamaCpp(Target):
     file = "model.gguf"
     stays_packed = True
 
-    def __init__(self, source: Source):
+    def __init__(self, source: Source) -> None:
         super().__init__(source)
         self.architecture = Architecture(source)
         self.vocabulary = Vocabulary(source)
@@ -146,7 +146,9 @@ class LlamaCpp(Target):
         for layer in self.source.layers:
             counts[schemes[layer.name].name] += layer.parameters
         name = counts.most_common(1)[0][0]
-        return gguf.LlamaFileType["ALL_F32" if name == "F32" else f"MOSTLY_{_MOSTLY.get(name, name)}"]
+        return gguf.LlamaFileType[
+            "ALL_F32" if name == "F32" else f"MOSTLY_{_MOSTLY.get(name, name)}"
+        ]
 
 
 def _weight(layer: Layer) -> str:

@@ -27,7 +27,9 @@ class Vllm(Transformers):
     name = "vllm"
     stays_packed = True
 
-    def __init__(self, source: Source, ranks: int = 1, device: Literal["gpu", "cpu"] = "gpu"):
+    def __init__(
+        self, source: Source, ranks: int = 1, device: Literal["gpu", "cpu"] = "gpu"
+    ) -> None:
         super().__init__(source)
         self.ranks, self.device = ranks, device
         heads, shared, _ = source.heads

@@ -1,0 +1,89 @@
+defaults:
+  - _self_
+  - target: transformers # or vllm, llamacpp
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+model:
+  path: null # a Hugging Face name or a folder; +model=llama sets it
+  revision: null # a branch, tag or commit on the hub
+
+data:
+  path: null # a text file; with none, the model writes its own text
+  samples: 64 # rows that the statistics are taken from
+  length: 512 # tokens in a row
+  gradient_samples: 16 # how many of those rows the backward pass uses
+  search_samples: 8 # further rows, which score the search's trials
+  report_samples: 8 # further rows, which only evaluate sees
+
+objective: # all that are set must hold; with none set, bits is 6
+  max_bytes: null # of the weight files: 91726592, 90MB or 1.5GiB
+  ratio: null # at least this many times smaller than the source
+  bits: null # 8 x bytes / parameters
+  memory_mb: null # weights and attention cache in the runtime
+  context: 4096 # tokens of attention cache that memory_mb counts
+  max_kl: null # nats a token: gives the smallest model within it
+  max_perplexity_rise: null # 0.02 is 2%: gives the smallest model within it
+  cost_weight: null # minimizes KL + cost_weight x (size or latency / the original's)
+
+hardware: null # a profile: +hardware=laptop
+
+calibrate:
+  precision: auto # of the passes that gather statistics: auto, fp32 or bf16
+
+sensitivity:
+  rows: 128 # rows of each matrix that are rounded to predict a scheme's error
+  table: null # a saved sensitivity.parquet, in place of measuring
+
+search:
+  schemes: null # candidates, such as [IQ4_NL,Q5_0,Q8_0]; by default the target's
+  bits: null # candidate widths, such as [4,8]
+  skip: [] # patterns of layers that stay as they are
+  pins: null # {pattern: scheme}
+  protect_above: null # a layer of higher sensitivity keeps 8 bits or more
+  trials: 6 # besides the two baselines; 0 takes the knapsack's plan
+  frontier: 0 # trials of the size and quality frontier
+  plan: null # a saved or edited plan.json, in place of searching
+
+quantize:
+  rounding: gptq # or nearest
+  range: search # or minmax
+  damping: 0.01 # added to a Hessian's diagonal, as a share of its median
+
+evaluate:
+  uniform: true # also write and measure the best uniform plan
+  tasks: [] # lm-eval tasks; needs the `eval` extra
+  task_folder: null # a folder of your own lm-eval tasks
+  task_limit: null # examples a task
+
+memory:
+  limit: null # refuse a run that is estimated to need more, such as 8GB
+
+tracking:
+  experiment: bitbudget # in MLflow
+
+seed: 0
+threads: null # by default every core, or an equal share in a parallel sweep
+output: output
+store: .bitbudget # cache, studies and the default MLflow database
+dry_run: false # print layers, schemes, sizes and estimates, and stop
+stop_after: evaluate # or calibrate, sensitivity, search, quantize
+repeat: null # the id of an MLflow run to repeat
+
+hydra:
+  output_subdir: null
+  run:
+    dir: .
+  sweep:
+    dir: ${store}/hydra
+  help:
+    template: |
+      bitbudget: the most faithful model that fits a budget.
+
+        python -m pipeline +model=llama objective.max_bytes=90MB target=llamacpp
+        python -m pipeline -m +model=llama objective.bits=4.5,5,6
+
+      Choices:
+      $APP_CONFIG_GROUPS
+      Keys and their defaults:
+      $CONFIG

@@ -1,0 +1,56 @@
+model:
+  path: HuggingFaceTB/SmolLM2-135M
+  revision: null
+data:
+  path: null
+  samples: 64
+  length: 512
+  gradient_samples: 16
+  search_samples: 8
+  report_samples: 8
+objective:
+  max_bytes: null
+  ratio: null
+  bits: null
+  memory_mb: null
+  context: 4096
+  max_kl: null
+  max_perplexity_rise: null
+  cost_weight: null
+hardware: null
+calibrate:
+  precision: auto
+sensitivity:
+  rows: 128
+  table: null
+search:
+  schemes: null
+  bits: null
+  skip: []
+  pins: null
+  protect_above: null
+  trials: 6
+  frontier: 0
+  plan: null
+quantize:
+  rounding: gptq
+  range: search
+  damping: 0.01
+evaluate:
+  uniform: true
+  tasks: []
+  task_folder: null
+  task_limit: null
+memory:
+  limit: null
+tracking:
+  experiment: bitbudget
+seed: 0
+threads: null
+output: output
+store: .bitbudget
+dry_run: false
+stop_after: evaluate
+repeat: null
+target:
+  name: transformers

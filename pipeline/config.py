@@ -1,0 +1,215 @@
+"""The typed configuration. `conf/config.yaml` holds the defaults and says what each key does."""
+
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args
+
+from omegaconf import OmegaConf
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+)
+
+from pipeline.allocate.hardware import Hardware
+from pipeline.errors import UserError, suggestion
+
+_SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
+_PACKAGE = Path(__file__).resolve().parent
+CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+
+
+def _bytes(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    if not (match := _SIZE.fullmatch(value.strip())):
+        raise ValueError("write a number of bytes, or a size such as 90MB or 1.5GiB")
+    number, prefix, binary = match.groups()
+    power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
+    return round(float(number) * (1024 if binary else 1000) ** power)
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str | int) else value
+
+
+Size = Annotated[PositiveInt, BeforeValidator(_bytes)]
+Names = Annotated[list[str], BeforeValidator(_listed)]
+Stage = Literal["calibrate", "sensitivity", "search", "quantize", "evaluate"]
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True
+    )
+
+
+class Model(_Section):
+    path: str | None
+    revision: str | None
+
+
+class Data(_Section):
+    path: str | None
+    samples: PositiveInt
+    length: Annotated[int, Field(ge=4)]
+    gradient_samples: PositiveInt
+    search_samples: Annotated[int, Field(ge=2)]  # a standard error needs two rows
+    report_samples: Annotated[int, Field(ge=2)]
+
+
+class Objective(_Section):
+    max_bytes: Size | None
+    ratio: PositiveFloat | None
+    bits: PositiveFloat | None
+    memory_mb: PositiveFloat | None
+    context: PositiveInt
+    max_kl: PositiveFloat | None
+    max_perplexity_rise: PositiveFloat | None
+    cost_weight: PositiveFloat | None
+
+
+class TargetOptions(_Section):
+    name: Literal["transformers", "vllm", "llamacpp"]
+    tensor_parallel: PositiveInt = 1
+    device: Literal["gpu", "cpu"] = "gpu"
+
+
+class Calibrate(_Section):
+    precision: Literal["auto", "fp32", "bf16"]
+
+
+class Sensitivity(_Section):
+    rows: PositiveInt
+    table: str | None
+
+
+class SearchOptions(_Section):
+    schemes: Annotated[Names, Field(min_length=1)] | None
+    bits: Annotated[list[PositiveInt], BeforeValidator(_listed), Field(min_length=1)] | None
+    skip: Names
+    pins: dict[str, str] | None
+    protect_above: NonNegativeFloat | None
+    trials: NonNegativeInt
+    frontier: NonNegativeInt
+    plan: str | None
+
+
+class Quantize(_Section):
+    rounding: Literal["gptq", "nearest"]
+    range: Literal["search", "minmax"]
+    damping: NonNegativeFloat
+
+
+class Evaluate(_Section):
+    uniform: bool
+    tasks: Names
+    task_folder: str | None
+    task_limit: PositiveInt | None
+
+
+class Memory(_Section):
+    limit: Size | None
+
+
+class Tracking(_Section):
+    experiment: Annotated[str, Field(min_length=1)]
+
+
+class Config(_Section):
+    model: Model
+    data: Data
+    objective: Objective
+    target: TargetOptions
+    hardware: Hardware | None = None
+    calibrate: Calibrate
+    sensitivity: Sensitivity
+    search: SearchOptions
+    quantize: Quantize
+    evaluate: Evaluate
+    memory: Memory
+    tracking: Tracking
+    seed: Annotated[int, Field(ge=0, lt=2**32)]
+    threads: PositiveInt | None
+    output: str
+    store: str
+    dry_run: bool
+    stop_after: Stage
+    repeat: str | None
+
+
+PATH_KEYS = (
+    "model.path",
+    "data.path",
+    "sensitivity.table",
+    "search.plan",
+    "evaluate.task_folder",
+    "output",
+    "store",
+)
+
+
+def parse_config(raw: Mapping[str, Any], launch_folder: Path) -> Config:
+    """Validate composed settings, and make their paths absolute from the launch folder."""
+    try:
+        values = Config.model_validate(raw).model_dump()
+    except ValidationError as error:
+        raise UserError("\n".join(map(_explain, error.errors()))) from None
+    for key in PATH_KEYS:
+        section, _, name = key.rpartition(".")
+        holder = values[section] if section else values
+        if holder[name] is not None:
+            path = (launch_folder / Path(holder[name]).expanduser()).resolve()
+            if key != "model.path" or path.exists():  # otherwise it is a name on the hub
+                holder[name] = str(path)
+    config = Config.model_validate(values)
+    if not config.model.path and config.repeat is None:
+        raise UserError(
+            f"No model is given. Add +model=NAME, one of {', '.join(options('model'))}, or "
+            "model.path=NAME_OR_FOLDER."
+        )
+    return config
+
+
+def defaults() -> dict[Any, Any]:
+    """`conf/config.yaml` without Hydra's own parts."""
+    values = OmegaConf.to_container(OmegaConf.load(CONF / "config.yaml"))
+    assert isinstance(values, dict)
+    return {key: value for key, value in values.items() if key not in ("defaults", "hydra")}
+
+
+def options(group: str) -> list[str]:
+    return sorted(path.stem for path in (CONF / group).glob("*.yaml"))
+
+
+def keys(model: type[BaseModel] = Config, prefix: str = "") -> Iterator[str]:
+    """Every valid dotted key, sections included."""
+    for name, field in model.model_fields.items():
+        yield prefix + name
+        for kind in (field.annotation, *get_args(field.annotation)):
+            if isinstance(kind, type) and issubclass(kind, BaseModel):
+                yield from keys(kind, f"{prefix}{name}.")
+
+
+def unknown_key(key: str) -> str:
+    section = key.rpartition(".")[0]
+    valid = list(keys())
+    siblings = [k for k in valid if k.rpartition(".")[0] == section]
+    siblings = siblings or [k for k in valid if "." not in k]
+    return f"Unknown key {key}.{suggestion(key, valid)} Valid keys: {', '.join(siblings)}."
+
+
+def _explain(problem: Any) -> str:
+    key = ".".join(map(str, problem["loc"]))
+    if problem["type"] == "extra_forbidden":
+        return unknown_key(key)
+    if problem["type"] == "missing":
+        return f"{key} is missing. Set it; conf/config.yaml has the defaults."
+    return f"{key}={problem['input']}: {problem['msg'].removeprefix('Value error, ')}."

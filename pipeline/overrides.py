@@ -1,0 +1,92 @@
+"""The command line: checked and tidied before Hydra reads it, and written out again."""
+
+import shlex
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException
+
+from pipeline.config import PATH_KEYS, Config, defaults, keys, options, unknown_key
+from pipeline.errors import UserError, suggestion
+
+_ADDED_GROUPS = ("model", "hardware", "experiment")  # absent from the defaults list
+_OPEN_MAPS = ("search.pins.", "hardware.ns_per_weight.")
+_LOCAL_KEYS = ("output", "store", "repeat")  # they do not change the result
+
+
+def tidy(arguments: list[str]) -> list[str]:
+    """Refuse unknown keys and choices, take `model=x` for `+model=x`, and quote odd paths."""
+    own_folder = any(a.split("=")[0] in ("-cd", "--config-dir") for a in arguments)
+    return [a if a.startswith("-") or "=" not in a else _tidy(a, own_folder) for a in arguments]
+
+
+def _tidy(argument: str, own_folder: bool) -> str:
+    written, _, value = argument.partition("=")
+    key = written.lstrip("+~")
+    if key.startswith("hydra"):
+        return argument
+    if key in (*_ADDED_GROUPS, "target"):
+        for choice in value.strip("[]").split(","):
+            if not own_folder and "(" not in value and choice not in options(key):
+                other = " Any other model goes in model.path=NAME_OR_FOLDER." * (key == "model")
+                raise UserError(
+                    f"Unknown {key} {choice!r}.{suggestion(choice, options(key))} "
+                    f"Choose from {', '.join(options(key))}.{other}"
+                )
+        return f"{'+' * (key in _ADDED_GROUPS)}{key}={value}"
+    if key not in keys() and not key.startswith(_OPEN_MAPS):
+        raise UserError(unknown_key(key))
+    if key in (*PATH_KEYS, "repeat", "model.revision") and not _is_text(argument):
+        argument = f"{written}={_quoted(value)}"
+    try:
+        OverridesParser.create().parse_override(argument)
+    except HydraException:
+        example = shlex.quote(f"{key}={_quoted(value)}")
+        raise UserError(f"Cannot read {argument}. If the value is text, write {example}.") from None
+    # A profile's keys exist only once one is chosen; `++` sets them either way.
+    return f"++{argument}" if written.startswith("hardware.") else argument
+
+
+def _is_text(argument: str) -> bool:
+    """Whether Hydra reads the value as written: as text, null or a sweep, and not as a number."""
+    try:
+        override = OverridesParser.create().parse_override(argument)
+    except HydraException:
+        return False
+    return override.is_sweep_override() or isinstance(override.value(), str | None)
+
+
+def _quoted(text: str) -> str:
+    return QuotedString(text, Quote.single).with_quotes()
+
+
+def command_for(config: Config) -> str:
+    """A shell command that gives this configuration."""
+    usual = dict(_flatten(defaults()))
+    words = [f"target={config.target.name}"]
+    values = config.model_dump() | {"target": config.target.model_dump(exclude_defaults=True)}
+    for key, value in _flatten(values):
+        if key not in (*_LOCAL_KEYS, "target.name") and value != usual.get(key):
+            words.append(f"{key}={_value(value)}")
+    return shlex.join(["python", "-m", "pipeline", *words])
+
+
+def _flatten(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in values.items():
+        if isinstance(value, dict) and not prefix:
+            yield from _flatten(value, f"{name}.")
+        else:
+            yield f"{prefix}{name}", value
+
+
+def _value(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{_value(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ",".join(map(_value, value)) + "]"
+    if isinstance(value, str):
+        plain = value.isascii() and all(c.isalnum() or c in "/._-" for c in value)
+        return value if plain and _is_text(f"key={value}") and value != "null" else _quoted(value)
+    return "null" if value is None else str(value).lower()

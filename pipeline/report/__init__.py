@@ -1,0 +1,1 @@
+"""What a run shows: the terminal summary, the HTML report, the model card and MLflow."""

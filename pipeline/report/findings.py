@@ -1,0 +1,72 @@
+"""Everything that a finished run has to tell, as plain values."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+
+from pipeline.console import megabytes
+
+
+@dataclass(frozen=True)
+class Findings:
+    metrics: dict[str, Any]  # metrics.json
+    layers: pd.DataFrame  # one row a layer: scheme, bits, sensitivity, errors, scales, inputs
+    search: dict[str, Any]  # trials, frontier and the predicted curve
+    worst_tokens: list[dict[str, Any]]
+    generations: list[dict[str, str]]
+    config: dict[str, Any]
+    command: str
+    provenance: dict[str, str]
+    seconds: dict[str, float]  # by stage
+
+    def scalars(self) -> dict[str, float]:
+        """The metrics that are numbers, under flat names."""
+        return {
+            name: value
+            for name, value in flatten(self.metrics).items()
+            if isinstance(value, int | float) and name != "version"
+        }
+
+    def comparison(self) -> pd.DataFrame:
+        """The result beside the uniform plan and the original, as text."""
+        metrics, original = self.metrics, self.metrics["original"]
+        measured = {"bitbudget": metrics}
+        if uniform := metrics["uniform"]:
+            measured[f"uniform {uniform['scheme']}"] = uniform
+        rows = [
+            {
+                "": name,
+                "bytes": f"{m['bytes']:,}",
+                "ratio": f"{m['ratio']:.2f}",
+                "bits": f"{m['bits']:.2f}",
+                "KL": f"{m['kl']:.4g} ± {m['kl_stderr']:.2g}",
+                "KL p99": f"{m['kl_p99']:.3g}",
+                "top-1": f"{m['top1']:.1%}",
+                "perplexity": f"{m['perplexity']:.5g}",
+            }
+            for name, m in measured.items()
+        ]
+        bits = 8 * original["bytes"] / original["parameters"]
+        plain = ["original", f"{original['bytes']:,}", "1.00", f"{bits:.2f}", "0", "0", "100.0%"]
+        rows.append(dict(zip(rows[0], [*plain, f"{original['perplexity']:.5g}"], strict=True)))
+        return pd.DataFrame(rows)
+
+    def verdict(self) -> str:
+        m = self.metrics
+        text = (
+            f"{megabytes(m['bytes'])}, {m['ratio']:.2f} times smaller, with KL {m['kl']:.3g} and "
+            f"the original's top token {m['top1']:.1%} of the time."
+        )
+        if (uniform := m["uniform"]) and uniform["kl"] > 0:
+            share = m["kl"] / uniform["kl"]
+            return f"{text} That is {share:.0%} of the KL of the best uniform plan that fits."
+        return text if self.search["uniform"] else f"{text} No uniform plan fits this size."
+
+
+def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for name, value in values.items():
+        nested = isinstance(value, dict)
+        flat |= flatten(value, f"{prefix}{name}.") if nested else {prefix + name: value}
+    return flat

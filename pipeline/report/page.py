@@ -1,0 +1,87 @@
+"""report.html: one page with no scripts and nothing fetched, so it shows inside MLflow too."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import pandas as pd
+from matplotlib import colormaps
+from matplotlib.colors import to_hex
+
+from pipeline.report import charts
+from pipeline.report.findings import Findings
+
+
+def fill(template: str, **values: Any) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+    )
+    environment.filters.update(cell=_cell, image=charts.data_uri)
+    return environment.get_template(template).render(**values)
+
+
+def render(findings: Findings) -> str:
+    layers, search = findings.layers, findings.search
+    trials = [
+        {
+            "trial": trial["slot"],
+            "plan": trial["label"],
+            "bytes": trial["bytes"],
+            "predicted KL": trial["predicted_kl"],
+            "measured KL": trial["kl"],
+            "": "culled early" if trial["culled"] else "chosen" if trial["chosen"] else "",
+        }
+        for trial in search["trials"]
+    ]
+    points = [
+        {"bytes": p["bytes"], "KL": p["kl"], "export it with": f"search.plan=OUTPUT/{p['plan']}"}
+        for p in search["frontier"]
+    ]
+    tasks = [{"task": name, **scores} for name, scores in findings.metrics["tasks"].items()]
+    risk = {
+        "sensitivity": "sensitivity (KL at 4 bits)",
+        "predicted_kl": "predicted KL in this plan",
+    }
+    errors = {"scale_mean": "mean scale", "output_error": "relative output error"}
+    return fill(
+        "report.html.j2",
+        findings=findings,
+        metrics=findings.metrics,
+        frontier=charts.frontier(findings),
+        points=pd.DataFrame(points),
+        trials=pd.DataFrame(trials),
+        tasks=pd.DataFrame(tasks),
+        bit_map=_bit_map(layers),
+        ends=[_tile(row) for row in layers[layers.block.isna()].itertuples()],
+        sensitivities=charts.by_depth(layers, risk),
+        errors=charts.by_depth(layers, errors),
+        most_sensitive=layers.nlargest(8, "sensitivity")[["layer", "sensitivity", "scheme"]],
+        config=json.dumps(findings.config, indent=2, ensure_ascii=False),
+    )
+
+
+def _bit_map(layers: pd.DataFrame) -> dict[str, list[dict[str, Any] | None]]:
+    """For each kind of layer, a tile for each block."""
+    inner = layers.dropna(subset="block")
+    rows: dict[str, list[dict[str, Any] | None]] = {}
+    for row in inner.itertuples():
+        rows.setdefault(row.kind, [None] * (inner.block.max() + 1))[row.block] = _tile(row)
+    return rows
+
+
+def _tile(row: Any) -> dict[str, Any]:
+    depth = min(max((row.bits - 2) / 7, 0), 1)  # 2 to 9 bits span the colours
+    colours = {"fill": to_hex(colormaps["YlGnBu"](depth)), "ink": "#fff" if depth > 0.5 else "#000"}
+    return {"layer": row.layer, "scheme": row.scheme, "bits": f"{row.bits:.1f}", **colours}
+
+
+def _cell(value: Any) -> str:
+    if pd.isna(value):
+        return ""
+    if pd.api.types.is_integer(value):
+        return f"{value:,}"
+    return f"{value:.4g}" if isinstance(value, float) else str(value)

@@ -1,0 +1,53 @@
+"""DVC's way in: `python -m pipeline.stages STAGE` runs one stage of `params.yaml`.
+
+DVC tracks a small manifest for each stage. The bulk stays in the store, which DVC never clears.
+"""
+
+import argparse
+import sys
+import time
+from pathlib import Path
+from typing import Any, get_args
+
+from omegaconf import OmegaConf
+
+from pipeline import console
+from pipeline.config import Stage, parse_config
+from pipeline.errors import UserError, exit_code_of
+from pipeline.files import write_json
+from pipeline.stages.job import enforce_gate, open_run, prepare
+
+MANIFESTS = Path("manifests")
+
+
+def run_stage(name: Any) -> None:
+    started = time.time()
+    raw: Any = OmegaConf.to_container(OmegaConf.load("params.yaml"), resolve=True)
+    config = parse_config(raw, Path.cwd())
+    if config.repeat or config.dry_run or config.stop_after != "evaluate":
+        raise UserError("repeat, dry_run and stop_after work with `python -m pipeline` only.")
+    run = open_run(config)
+    from pipeline.stages import chain, output
+
+    prepare(run)
+    if name == "inputs":
+        saved = [path for path in (config.sensitivity.table, config.search.plan) if path]
+        contents = [run.store.content_digest(Path(path)) for path in saved]
+        write_json(MANIFESTS / "inputs.json", {"model": run.model_id, "text": run.text_id})
+        write_json(MANIFESTS / "saved.json", contents)
+        return
+    seconds = chain.advance(run, name)
+    manifest = {"key": chain.STAGES[name].key(run)}
+    if name == "evaluate":
+        findings, _ = output.conclude(run, started, seconds)
+        write_json(MANIFESTS / "metrics.json", findings.scalars())
+        enforce_gate(findings.metrics, config.output)
+    else:
+        write_json(MANIFESTS / f"{name}.json", manifest)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("stage", choices=["inputs", *get_args(Stage)])
+    console.configure()
+    sys.exit(exit_code_of(lambda: run_stage(parser.parse_args().stage)))

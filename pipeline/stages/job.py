@@ -1,0 +1,79 @@
+"""One job from config to output folder. The heavy imports wait until the model has been found."""
+
+import os
+import time
+from typing import TYPE_CHECKING, Any
+
+from pipeline.config import Config
+from pipeline.console import log
+from pipeline.errors import GateError
+from pipeline.models.checkpoint import find_checkpoint
+
+if TYPE_CHECKING:
+    from pipeline.stages.run import Run
+
+Receipt = dict[str, Any]  # a finished job's MLflow run id and metrics
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def open_run(config: Config) -> "Run":
+    assert config.model.path
+    checkpoint = find_checkpoint(config.model.path, config.model.revision)
+    from pipeline.quant.linalg import use_threads
+    from pipeline.stages.run import Run
+
+    use_threads(min(config.threads or cores(), cores()))
+    return Run(config, checkpoint)
+
+
+def prepare(run: "Run", sharers: int = 1) -> None:
+    """Refuse what cannot work, and say what will not be as asked, before the heavy work."""
+    from pipeline.stages import estimates, output, tasks
+
+    run.check()
+    output.check(run)
+    tasks.check(run)
+    estimates.check_memory(run, sharers)
+    for note in (*run.target.notes, *run.choices.notes):
+        log.warning(note)
+
+
+def run_job(config: Config, sharers: int = 1, receipt: Receipt | None = None) -> None:
+    """`sharers` jobs run on this machine at once. `receipt` is filled in even if the gate fails."""
+    started, repeated = time.time(), None
+    if config.repeat:
+        from pipeline.stages.repeat import Repeat
+
+        repeated = Repeat(config)
+        config = repeated.config
+    run = open_run(config)
+    from pipeline.stages import chain, dry_run, output
+
+    if config.dry_run:
+        print(dry_run.describe(run))
+        run.check()
+        return
+    prepare(run, sharers)
+    if repeated:
+        repeated.check_inputs(run)
+    seconds = chain.advance(run, config.stop_after)
+    if config.stop_after != "evaluate":
+        output.write_partial(run, config.stop_after)
+        return
+    findings, run_id = output.conclude(run, started, seconds)
+    if receipt is not None:
+        receipt.update(run_id=run_id, metrics=findings.metrics)
+    enforce_gate(findings.metrics, config.output)
+    if repeated:
+        repeated.check_result(findings.metrics)
+
+
+def enforce_gate(metrics: dict[str, Any], folder: str) -> None:
+    if breaches := metrics["gate"]["breaches"]:
+        raise GateError(
+            f"The result fails the quality gate: {'; '.join(breaches)}. It is in {folder}, marked "
+            "as failed. Loosen the limit, raise the budget, or raise data.search_samples."
+        )

@@ -1,0 +1,167 @@
+"""Fill the output folder from the store, and hand the findings to the report."""
+
+import importlib.metadata
+import platform
+from pathlib import Path
+
+import pandas as pd
+import torch
+
+from pipeline import __version__, files
+from pipeline.config import Stage
+from pipeline.console import log
+from pipeline.errors import UserError
+from pipeline.overrides import command_for
+from pipeline.report import card, page, summary
+from pipeline.report.findings import Findings
+from pipeline.report.tracking import Tracker
+from pipeline.stages import calibrate, evaluate, quantize, search, sensitivity
+from pipeline.stages.run import Run
+
+METRICS, REPORT = "metrics.json", "report.html"
+_LIBRARIES = ("torch", "transformers", "compressed-tensors", "gguf", "numba", "optuna", "mlflow")
+
+
+def check(run: Run) -> None:
+    """Writing must destroy nothing but an earlier run's output."""
+    output, source = Path(run.config.output), run.checkpoint.folder
+    model = output / run.target.file
+    if source == output or source.is_relative_to(model) or run.store.root.is_relative_to(model):
+        raise UserError(f"output={output} would overwrite the model or the store. Choose another.")
+    for key, folder in (("output", output), ("store", run.store.root)):
+        existing = next(path for path in (folder, *folder.parents) if path.exists())
+        if not existing.is_dir():
+            raise UserError(f"{existing} is a file, so {key}={folder} cannot be a folder.")
+    if model.is_dir():
+        foreign = any(model.iterdir()) and not (model / quantize.RECORDED_PLAN).exists()
+    else:
+        foreign = model.exists() and not (output / search.PLAN).exists()
+    if foreign:
+        raise UserError(f"{model} was not written by bitbudget. Move it, or choose another output.")
+
+
+def write_partial(run: Run, last: Stage) -> None:
+    """What the stages up to `last` have made."""
+    output = Path(run.config.output)
+    if last == "calibrate":
+        files.copy(calibrate.execute(run) / calibrate.STATISTICS, output / calibrate.STATISTICS)
+    else:
+        _copy_results(run, last)
+    log.info(f"Stopped after {last}. Results are in {output}")
+
+
+def conclude(run: Run, started: float, seconds: dict[str, float]) -> tuple[Findings, str]:
+    """Write the output folder, log to MLflow and print the summary. Returns the run's id too."""
+    output, findings = Path(run.config.output), _findings(run, seconds)
+    _copy_results(run, "evaluate", card.render(findings))
+    files.write_text(output / REPORT, page.render(findings))
+    files.write_json(output / METRICS, findings.metrics)
+    print(summary.render(findings, output / run.target.file, output / REPORT), flush=True)
+    tracker = Tracker(run.store.root, run.config.tracking.experiment)
+    artifacts = [output / name for name in (search.PLAN, sensitivity.FILE, METRICS, REPORT)]
+    run_id = tracker.log_run(findings, artifacts, started)
+    print(f"MLflow run {run_id}. {tracker.how_to_open()}", flush=True)
+    return findings, run_id
+
+
+def _copy_results(run: Run, last: Stage, model_card: str | None = None) -> None:
+    output = Path(run.config.output)
+    files.copy(sensitivity.execute(run) / sensitivity.FILE, output / sensitivity.FILE)
+    if last == "sensitivity":
+        return
+    found = search.execute(run)
+    if last != "search":
+        model = quantize.execute(run) / run.target.file
+        with files.atomic(output / run.target.file) as scratch:
+            files.copy(model, scratch)
+            if model_card and model.is_dir():
+                files.write_text(scratch / "README.md", model_card)
+            for stale in (METRICS, REPORT):  # they describe the model that is being replaced
+                (output / stale).unlink(missing_ok=True)
+        if model_card and model.is_file():
+            files.write_text(output / "model-card.md", model_card)
+    # An edited plan may be this very file, and then has just these contents.
+    files.copy(found / search.PLAN, output / search.PLAN)
+    if (found / search.FRONTIER).is_dir():
+        files.copy(found / search.FRONTIER, output / search.FRONTIER)
+
+
+def _findings(run: Run, seconds: dict[str, float]) -> Findings:
+    plan, searched, evaluated = search.plan(run), search.summary(run), evaluate.evaluation(run)
+    result, table = evaluated["result"], sensitivity.table(run)
+    metrics = {"format": "bitbudget-metrics", "version": 1, **result["metrics"]}
+    metrics["original"] = {
+        "bytes": run.checkpoint.size_bytes,
+        "parameters": run.source.parameters,
+        "perplexity": metrics.pop("original_perplexity"),
+    }
+    metrics["uniform"] = None
+    if uniform := evaluated["uniform"]:
+        del uniform["metrics"]["original_perplexity"]
+        metrics["uniform"] = {"scheme": searched["uniform"], **uniform["metrics"]}
+    if run.target.stays_packed:
+        metrics["memory_mb"] = (metrics["bytes"] + run.cache_bytes) / 1e6
+    if "latency_ms" in searched:
+        metrics["predicted_latency_ms"] = searched["latency_ms"]
+    breaches = run.limits.breaches(metrics)
+    metrics |= {
+        "budget_bytes": run.limits.max_bytes,
+        "gate": {"passed": not breaches, "breaches": breaches},
+        "tasks": evaluated["tasks"],
+        "file": run.target.file,
+        "sha256": result["sha256"],
+    }
+
+    statistics, rounded, predicted = (
+        calibrate.statistics(run),
+        quantize.layers(run),
+        table.predicted(),
+    )
+    sensitivities, notes, rows = table.by_layer("sensitivity"), list(searched["notes"]), []
+    for layer in run.source.layers:
+        name, scheme = layer.name, plan.layers[layer.name]
+        if fallback := rounded[name].pop("fallback"):
+            notes.append(f"{name} {fallback}.")
+        rows.append(
+            {"layer": name, "kind": layer.kind, "block": layer.block, "scheme": scheme.name}
+            | {"parameters": layer.parameters, "bytes": run.target.tensor_bytes(layer, scheme)}
+            | {"bits": 8 * run.target.tensor_bytes(layer, scheme) / layer.parameters}
+            | {
+                "sensitivity": sensitivities[name],
+                "predicted_kl": predicted.get((name, scheme.name)),
+            }
+            | result["layers"][name]
+            | rounded[name]
+            | {f"input_{k}": statistics[name][k] for k in ("min", "max", "mean", "std")}
+        )
+    if skipped := [
+        x.name for x in run.source.layers if any(map(x.matches, run.config.search.skip))
+    ]:
+        notes.append(f"Skipped as asked: {', '.join(skipped)}.")
+    for note in notes:
+        log.warning(note)
+    metrics["notes"] = [*run.target.notes, *run.choices.notes, *notes]
+
+    config = run.config
+    pinned = config.model.model_copy(update={"revision": run.checkpoint.revision})
+    config = config.model_copy(update={"model": pinned, "threads": torch.get_num_threads()})
+    return Findings(
+        metrics=metrics,
+        layers=pd.DataFrame(rows).astype({"block": "Int64"}),
+        search=searched,
+        worst_tokens=result["worst_tokens"],
+        generations=result["generations"],
+        config=config.model_dump(),
+        command=command_for(config),
+        provenance={
+            "model": run.checkpoint.name,
+            "model_revision": run.checkpoint.revision or "a local folder",
+            "weights_id": run.weights_id,
+            "data_sha256": run.text_id or "sampled from the model",
+            "precision": run.precision,
+            "bitbudget": __version__,
+            "python": platform.python_version(),
+            **{name: importlib.metadata.version(name) for name in _LIBRARIES},
+        },
+        seconds=seconds,
+    )

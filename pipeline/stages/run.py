@@ -1,0 +1,180 @@
+"""One run's inputs, each made when first needed, and the checks that come before any work."""
+
+import math
+from functools import cached_property
+from pathlib import Path
+
+from pipeline.allocate.choices import Choices, Wishes, check_assignment, find_choices
+from pipeline.allocate.limits import Limits
+from pipeline.allocate.plan import Assignment, Plan
+from pipeline.allocate.table import Table
+from pipeline.config import Config
+from pipeline.console import megabytes
+from pipeline.data.text import check_text_file
+from pipeline.errors import UserError
+from pipeline.files import digest
+from pipeline.models.checkpoint import Checkpoint
+from pipeline.models.products import Precision, native_precision
+from pipeline.models.source import Source
+from pipeline.quant.registry import parse_scheme
+from pipeline.stages.store import Store
+from pipeline.targets.base import Target
+from pipeline.targets.compressed import Transformers
+from pipeline.targets.llamacpp import LlamaCpp
+from pipeline.targets.vllm import Vllm
+
+DEFAULT_BITS = 6
+
+
+class Run:
+    def __init__(self, config: Config, checkpoint: Checkpoint) -> None:
+        self.config, self.checkpoint = config, checkpoint
+        self.store = Store(Path(config.store))
+        self.source = Source(checkpoint)
+
+    @cached_property
+    def weights_id(self) -> str:
+        """Names the model in saved plans and tables, wherever its folder lies."""
+        return digest([self.store.content_digest(shard) for shard in self.checkpoint.shards])
+
+    @cached_property
+    def model_id(self) -> str:
+        """Weights, config and tokenizer."""
+        files = [self.checkpoint.folder / "config.json", *self.checkpoint.companions]
+        return digest(self.weights_id, {f.name: self.store.content_digest(f) for f in files})
+
+    @cached_property
+    def text_id(self) -> str | None:
+        path = self.config.data.path
+        return None if path is None else self.store.content_digest(Path(path))
+
+    @property
+    def precision(self) -> Precision:
+        asked = self.config.calibrate.precision
+        return native_precision() if asked == "auto" else asked
+
+    @cached_property
+    def target(self) -> Target:
+        options = self.config.target
+        if options.name == "vllm":
+            return Vllm(self.source, options.tensor_parallel, options.device)
+        if options.model_dump(exclude_defaults=True).keys() != {"name"}:
+            raise UserError("target.tensor_parallel and target.device need target=vllm.")
+        return {"transformers": Transformers, "llamacpp": LlamaCpp}[options.name](self.source)
+
+    @cached_property
+    def choices(self) -> Choices:
+        search = self.config.search
+        wishes = Wishes(
+            schemes=None if search.schemes is None else list(map(parse_scheme, search.schemes)),
+            bits=search.bits,
+            skip=search.skip,
+            pins={pattern: parse_scheme(name) for pattern, name in (search.pins or {}).items()},
+            hardware=self.config.hardware,
+        )
+        return find_choices(self.target, wishes)
+
+    @cached_property
+    def given_plan(self) -> Plan | None:
+        if (path := self.config.search.plan) is None:
+            return None
+        plan = Plan.load(Path(path))
+        self._refuse_another_model(plan, path)
+        if plan.target != self.target.name:
+            try:
+                check_assignment(self.target, plan.layers, path)
+            except UserError:
+                raise UserError(f"{path} is a plan for target={plan.target}. Set that.") from None
+        check_assignment(self.target, plan.layers, path)
+        if plan.target == self.target.name and plan.untouched != self.target.untouched():
+            raise UserError(f"In {path}, only `layers` can be edited. Restore `untouched`.")
+        hardware = self.config.hardware
+        for layer in self.source.layers if hardware else ():
+            scheme = plan.layers[layer.name]
+            if hardware and scheme != layer.original and not hardware.runs(scheme):
+                raise UserError(f"{hardware.name} does not run {scheme.name}, which {path} uses.")
+        return plan
+
+    @cached_property
+    def given_table(self) -> Table | None:
+        if (path := self.config.sensitivity.table) is None:
+            return None
+        table = Table.load(Path(path))
+        self._refuse_another_model(table, path)
+        return table
+
+    def plan(self, layers: Assignment) -> Plan:
+        target = self.target
+        return Plan(self.checkpoint.name, self.weights_id, target.name, layers, target.untouched())
+
+    @property
+    def cache_bytes(self) -> int:
+        """The attention cache at the stated context. Runtimes keep it in 16 bits."""
+        return 2 * self.source.cache_values * self.config.objective.context
+
+    @cached_property
+    def limits(self) -> Limits:
+        objective, source, sizes = self.config.objective, self.source, {}
+        if objective.max_bytes:
+            sizes[f"objective.max_bytes={objective.max_bytes}"] = objective.max_bytes
+        if objective.ratio:
+            allowed = math.floor(self.checkpoint.size_bytes / objective.ratio)
+            sizes[f"objective.ratio={objective.ratio:g}"] = allowed
+        unset = not objective.model_dump(exclude={"context"}, exclude_none=True)
+        if bits := DEFAULT_BITS if unset and not self.config.search.plan else objective.bits:
+            sizes[f"objective.bits={bits:g}"] = math.floor(bits * source.parameters / 8)
+        if objective.memory_mb and not self.target.stays_packed:
+            raise UserError(
+                "objective.memory_mb cannot be met by shrinking the file: transformers expands "
+                "the weights when it runs them. Use target=llamacpp or vllm, or objective.max_bytes."
+            )
+        hardware = self.config.hardware
+        memories = {
+            "objective.memory_mb": objective.memory_mb,
+            "hardware.memory_mb": hardware.memory_mb if hardware else None,
+        }
+        for key, memory_mb in memories.items():
+            if memory_mb is None:
+                continue
+            setting = f"{key}={memory_mb:g} at objective.context={objective.context}"
+            room = math.floor(memory_mb * 1e6) - self.cache_bytes
+            if self.target.stays_packed:
+                sizes[setting] = room
+            elif room < self.checkpoint.size_bytes:
+                raise UserError(
+                    f"transformers expands the weights to {megabytes(self.checkpoint.size_bytes)}, "
+                    f"which is past {setting}. Use target=llamacpp or vllm."
+                )
+        return Limits(sizes, objective.max_kl, objective.max_perplexity_rise, objective.cost_weight)
+
+    def check(self) -> None:
+        """Everything that can be refused without measuring."""
+        data = self.config.data
+        positions = getattr(self.source.config, "max_position_embeddings", None)
+        if positions and data.length > positions:
+            raise UserError(f"The model takes {positions} tokens at most. Lower data.length.")
+        if data.path:
+            check_text_file(Path(data.path))
+        _ = self.source.tokenizer, self.given_table
+        plan = self.given_plan
+        self.check_reach(self.choices.size_bytes(plan.layers) if plan else self.choices.reach()[0])
+
+    def check_reach(self, smallest: int) -> None:
+        for setting, allowed in self.limits.sizes.items():
+            if allowed >= smallest:
+                continue
+            remedy = "edit the plan" if self.given_plan else "skip, pin or protect fewer layers"
+            in_memory = f", {megabytes(smallest + self.cache_bytes)} with the attention cache"
+            raise UserError(
+                f"{setting} allows {max(allowed, 0):,} bytes, but the smallest possible file has "
+                f"{smallest:,} ({8 * smallest / self.source.parameters:.2f} bits a weight, ratio "
+                f"{self.checkpoint.size_bytes / smallest:.2f}{in_memory * ('memory' in setting)}). "
+                f"Raise the budget, {remedy}, or try another target."
+            )
+
+    def _refuse_another_model(self, saved: Plan | Table, path: str) -> None:
+        if saved.weights_id != self.weights_id:
+            raise UserError(
+                f"{path} was made for another model ({saved.model}): its weights differ from "
+                f"those of {self.checkpoint.name}. Give that model, or leave the file out."
+            )

@@ -1,0 +1,72 @@
+"""`python -m pipeline -m`: each job's own output and share, and the comparison at the end.
+
+Jobs may run in other processes, so each leaves a receipt in a folder that the command made.
+"""
+
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from pipeline.config import Config
+from pipeline.console import log
+from pipeline.files import read_json, write_json, write_text
+from pipeline.stages.job import Receipt, cores
+
+FOLDER_VARIABLE = "BITBUDGET_SWEEP_FOLDER"
+
+
+def run_one(
+    config: Config,
+    number: int,
+    overrides: list[str],
+    workers: int,
+    run_job: Callable[[Config, int, Receipt], None],
+) -> None:
+    """`workers` is joblib's `n_jobs`: -1 is one for each core, -2 one fewer."""
+    sharers = workers if workers > 0 else max(1, cores() + 1 + workers)
+    own = {
+        "output": str(Path(config.output) / str(number)),
+        "threads": config.threads or max(1, cores() // sharers),
+    }
+    receipt: Receipt = {"overrides": overrides, "output": own["output"], "store": config.store}
+    receipt["experiment"] = config.tracking.experiment
+    log.info(f"job {number}: {' '.join(overrides)}")
+    try:
+        run_job(config.model_copy(update=own), sharers, receipt)
+    finally:
+        write_json(_receipt(number), receipt)
+
+
+def record_exit(number: int, code: int) -> None:
+    receipt = read_json(_receipt(number)) if _receipt(number).exists() else {}
+    write_json(_receipt(number), receipt | {"job": number, "exit_code": code})
+
+
+def conclude(folder: Path) -> None:
+    """Compare the jobs under one MLflow parent. A failed job fails the sweep, after the rest."""
+    receipts = sorted(map(read_json, folder.glob("*.json")), key=lambda receipt: receipt["job"])
+    if logged := [receipt for receipt in receipts if "run_id" in receipt]:
+        _compare(receipts, logged)
+    if failed := [receipt for receipt in receipts if receipt["exit_code"]]:
+        log.error(f"failed jobs: {', '.join(str(receipt['job']) for receipt in failed)}")
+        sys.exit(failed[0]["exit_code"])
+
+
+def _receipt(number: int) -> Path:
+    return Path(os.environ[FOLDER_VARIABLE]) / f"{number}.json"
+
+
+def _compare(receipts: list[Receipt], logged: list[Receipt]) -> None:
+    from pipeline.report import comparison
+    from pipeline.report.tracking import Tracker
+
+    first: dict[str, Any] = logged[0]
+    table = comparison.table(receipts)
+    path = Path(first["output"]).parent / "comparison.html"
+    write_text(path, comparison.render(table))
+    print(f"\n{table.to_string(index=False, na_rep='')}\n\nComparison: {path}", flush=True)
+    tracker = Tracker(Path(first["store"]), first["experiment"])
+    children = [receipt["run_id"] for receipt in logged if receipt["store"] == first["store"]]
+    print(f"MLflow run {tracker.log_sweep(children, table, path)}. {tracker.how_to_open()}")
