@@ -35,7 +35,7 @@ search:
 quantize:
   rounding: gptq
   range: search
-  damping: 0.01
+  damping: 0.1
 evaluate:
   uniform: true
   tasks: []

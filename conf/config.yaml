@@ -48,7 +48,7 @@ search:
 quantize:
   rounding: gptq # or nearest
   range: search # or minmax
-  damping: 0.01 # added to a Hessian's diagonal, as a share of its median
+  damping: 0.1 # added to a Hessian's diagonal, as a share of its median
 
 evaluate:
   uniform: true # also write and measure the best uniform plan

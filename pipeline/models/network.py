@@ -171,8 +171,9 @@ class Network:
             return functional_call(self.model, parameters, (ids,), kwargs, tie_weights=False)
 
     def _around_blocks(self, ids: Tensor, stand_in: Callable[..., Tensor]) -> Any:
+        outer = self._outer  # first: fetching may itself run the model, to round a weight
         with self._replaced(stand_in):
-            return self._call(self._outer, ids, use_cache=False)
+            return self._call(outer, ids, use_cache=False)
 
     @contextlib.contextmanager
     def _replaced(self, stand_in: Callable[..., Tensor]) -> Iterator[None]:

@@ -108,7 +108,7 @@ class Source:
         precision: Precision = "fp32",
         tensors: Callable[[str], Tensor] | None = None,
     ) -> Network:
-        """The model, or the model with other `weights` for its layers and `tensors` for the rest."""
+        """The model, perhaps with other `weights` for its layers and `tensors` for the rest."""
 
         def fetch(block: int | None) -> dict[str, Tensor]:
             names = [name for name in self.untouched if self._block_of(name) == block]

@@ -126,7 +126,7 @@ class Run:
         if objective.memory_mb and not self.target.stays_packed:
             raise UserError(
                 "objective.memory_mb cannot be met by shrinking the file: transformers expands "
-                "the weights when it runs them. Use target=llamacpp or vllm, or objective.max_bytes."
+                "the weights when it runs them. Use target=llamacpp or target=vllm."
             )
         hardware = self.config.hardware
         memories = {

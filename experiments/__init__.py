@@ -1,0 +1,1 @@
+"""Benchmarks beside peers: the source of every figure in the docs."""

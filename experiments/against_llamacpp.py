@@ -1,0 +1,60 @@
+"""target=llamacpp beside llama.cpp's presets with an importance matrix, at each preset's size."""
+
+from functools import partial
+from pathlib import Path
+
+import pandas as pd
+
+from experiments.bench import Bench, Record, arguments
+from pipeline.files import write_json
+from pipeline.models.checkpoint import find_checkpoint
+from pipeline.models.source import Source
+from pipeline.quant.schemes import Encoded
+from pipeline.targets.llamacpp import LlamaCpp
+
+
+def convert(model: str, path: Path) -> Record:
+    """The unquantized GGUF that llama.cpp's tools start from."""
+    source = Source(find_checkpoint(model))
+    LlamaCpp(source).write(
+        path,
+        {layer.name: layer.original for layer in source.layers},
+        lambda layer: Encoded(layer.original, layer.original.cast(source.weight(layer)), {}),
+    )
+    return {"bytes": path.stat().st_size}
+
+
+def main() -> None:
+    parser = arguments(__doc__)
+    parser.add_argument("--llama-cpp", type=Path, required=True, help="folder of its programs")
+    parser.add_argument(
+        "--presets", nargs="+", default=["pure-IQ4_NL", "IQ4_NL", "Q4_K_M", "Q5_K_M"]
+    )
+    parser.add_argument("--overrides", nargs="*", default=[], help="for the pipeline")
+    args = parser.parse_args()
+    bench = Bench(args, f"llamacpp-{Path(args.model).name}")
+    original, matrix = bench.folder / "original.gguf", bench.folder / "imatrix.gguf"
+
+    bench.step("convert", lambda: convert(args.model, original))
+    text = ["-f", args.calibration, "-c", 512, "--chunks", 64, "--no-ppl"]
+    command = [args.llama_cpp / "llama-imatrix", "-m", original, "-o", matrix, *text]
+    bench.step("imatrix", partial(bench.timed, command))
+    rows = []
+    for preset in args.presets:
+        theirs, kind = bench.folder / f"{preset}.gguf", preset.removeprefix("pure-")
+        options = ["--imatrix", matrix, *(["--pure"] if kind != preset else [])]
+        command = [args.llama_cpp / "llama-quantize", *options, original, theirs, kind]
+        if not bench.step(preset, partial(bench.timed, command)):
+            continue
+        rows.append({"tool": "llama.cpp", "preset": preset} | bench.score(preset, theirs))
+        ours, budget = f"ours-{preset}", f"objective.max_bytes={theirs.stat().st_size}"
+        overrides = [bench.text, "target=llamacpp", budget, "stop_after=quantize", *args.overrides]
+        if bench.step(ours, partial(bench.compress, ours, *overrides)):
+            scores = bench.score(ours, bench.folder / ours / "model.gguf")
+            rows.append({"tool": "bitbudget", "preset": preset} | scores)
+    write_json(bench.folder / "results.json", {"model": args.model, "rows": rows})
+    print(pd.DataFrame(rows).to_string(index=False))
+
+
+if __name__ == "__main__":
+    main()

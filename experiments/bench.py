@@ -1,0 +1,82 @@
+"""What the benchmarks share: their arguments, timed commands, and results that survive a stop."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from pipeline.files import read_json, write_json
+
+Record = dict[str, Any]
+
+
+def arguments(description: str | None, scored: bool = True) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--calibration", type=Path, required=True, help="text to calibrate on")
+    parser.add_argument("--work", type=Path, required=True, help="folder for files and results")
+    parser.add_argument("--only", nargs="*", help="the steps to run; by default all that are left")
+    if scored:
+        parser.add_argument("--evaluation", type=Path, required=True, help="text to score on")
+        parser.add_argument(
+            "--scorer",
+            type=Path,
+            default=Path(__file__).with_name("score.py"),
+            help="a script with the arguments and output of score.py",
+        )
+    return parser
+
+
+class Bench:
+    def __init__(self, args: argparse.Namespace, name: str) -> None:
+        self.args, self.work = args, args.work.resolve()
+        self.folder = self.work / name
+        self.folder.mkdir(parents=True, exist_ok=True)
+
+    def step(self, name: str, measure: Callable[[], Record]) -> Record:
+        """A step's record, measured unless the work folder has it. Empty if it is left out."""
+        path = self.folder / f"{name}.json"
+        if not path.exists():
+            if self.args.only is not None and name not in self.args.only:
+                return {}
+            print(f"running {name}", file=sys.stderr, flush=True)
+            write_json(path, measure())
+        return read_json(path)
+
+    def timed(self, command: Sequence[object]) -> Record:
+        """Wall time and peak resident memory."""
+        log, started = self.folder / "log.txt", time.monotonic()
+        with log.open("a") as file:
+            process = subprocess.Popen(list(map(str, command)), stdout=file, stderr=file)
+            _, status, usage = os.wait4(process.pid, 0)
+        if status:
+            raise SystemExit(f"{command[0]} failed: see {log}")
+        unit = 1 if sys.platform == "darwin" else 1024
+        return {"seconds": time.monotonic() - started, "peak_bytes": usage.ru_maxrss * unit}
+
+    def compress(self, name: str, *overrides: str, store: str = "store") -> Record:
+        places = [f"output={self.folder / name}", f"store={self.work / store}"]
+        model = f"model.path={self.args.model}"
+        return self.timed([sys.executable, "-m", "pipeline", model, *overrides, *places])
+
+    @property
+    def text(self) -> str:
+        return f"data.path={self.args.calibration.resolve()}"
+
+    def score(self, name: str, checkpoint: Path) -> Record:
+        def measure() -> Record:
+            command = [sys.executable, self.args.scorer, self.args.model, checkpoint]
+            done = subprocess.run(
+                [*command, "--text", self.args.evaluation], capture_output=True, text=True
+            )
+            if done.returncode:
+                raise SystemExit(done.stderr)
+            scores = json.loads(done.stdout.splitlines()[-1])
+            return {key: scores[key] for key in ("bytes", "kl", "top1", "ppl")}
+
+        return self.step(f"{name}-score", measure)

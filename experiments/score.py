@@ -1,0 +1,48 @@
+"""Score a checkpoint against its original, with stock loaders and none of the project's code.
+
+Prints one JSON line: bytes of the weight files, mean KL from the original in nats a token, top-1
+agreement and perplexity, all in float32 on the first consecutive windows of the text.
+"""
+
+import argparse
+import json
+from pathlib import Path
+
+import torch
+from torch.nn.functional import cross_entropy, kl_div
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("original")
+    parser.add_argument("checkpoint", type=Path, help="a folder or a .gguf file")
+    parser.add_argument("--text", type=Path, required=True)
+    parser.add_argument("--windows", type=int, default=16)
+    parser.add_argument("--length", type=int, default=512)
+    args = parser.parse_args()
+
+    path = args.checkpoint
+    folder, options = (path.parent, {"gguf_file": path.name}) if path.is_file() else (path, {})
+    models = [
+        AutoModelForCausalLM.from_pretrained(args.original, dtype=torch.float32),
+        AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **options),
+    ]
+    tokenizer = AutoTokenizer.from_pretrained(args.original)
+    ids = tokenizer.encode(args.text.read_text("utf-8"), add_special_tokens=False)
+    figures = []
+    for window in torch.tensor(ids[: args.windows * args.length]).view(args.windows, args.length):
+        before, after = (model(window[None]).logits[0, :-1].log_softmax(-1) for model in models)
+        kl = kl_div(after, before, reduction="batchmean", log_target=True)
+        agreement = before.argmax(-1).eq(after.argmax(-1)).float().mean()
+        figures.append(torch.stack([kl, agreement, cross_entropy(after, window[1:])]))
+    kl, top1, loss = torch.stack(figures).mean(0)
+    size = sum(f.stat().st_size for f in ([path] if options else path.glob("*.safetensors")))
+    print(
+        json.dumps({"bytes": size, "kl": kl.item(), "top1": top1.item(), "ppl": loss.exp().item()})
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,87 @@
+from pipeline import console
+
+console.configure()  # before the libraries read their environment
+
+import json  # noqa: E402
+import os  # noqa: E402
+import shutil  # noqa: E402
+import subprocess  # noqa: E402
+import sys  # noqa: E402
+from pathlib import Path  # noqa: E402
+
+import pytest  # noqa: E402
+import tiny  # noqa: E402
+from hydra import compose, initialize_config_dir  # noqa: E402
+from hypothesis import settings  # noqa: E402
+from omegaconf import OmegaConf  # noqa: E402
+
+from pipeline.config import CONF, parse_config  # noqa: E402
+from pipeline.overrides import tidy  # noqa: E402
+from pipeline.stages.job import open_run, run_job  # noqa: E402
+
+os.environ.pop("MLFLOW_TRACKING_URI", None)
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("seeded")
+
+SMALL = ("data.samples=12", "data.length=48", "data.search_samples=4", "data.report_samples=4")
+
+
+def composed(*overrides):
+    with initialize_config_dir(str(CONF), version_base="1.3"):
+        return OmegaConf.to_container(compose("config", tidy(list(overrides))), resolve=True)
+
+
+class Project:
+    """A tiny model, a text and a store, with the product's ways in."""
+
+    def __init__(self, model, text, store, output):
+        self.model, self.text, self.store, self.output = model, text, store, output
+
+    def overrides(self, *extra):
+        places = {"model.path": self.model, "data.path": self.text}
+        places |= {"store": self.store, "output": self.output}
+        words = [*(f"{key}={path}" for key, path in places.items()), *SMALL, "search.trials=0"]
+        return list({word.partition("=")[0]: word for word in (*words, *extra)}.values())
+
+    def config(self, *extra):
+        return parse_config(composed(*self.overrides(*extra)), Path.cwd())
+
+    def open(self, *extra):
+        return open_run(self.config(*extra))
+
+    def compress(self, *extra):
+        run_job(self.config(*extra))
+        return self.read("metrics.json") if (self.output / "metrics.json").exists() else None
+
+    def read(self, name):
+        return json.loads((self.output / name).read_text("utf-8"))
+
+    def argv(self, *extra, flags=()):
+        return [sys.executable, "-m", "pipeline", *flags, *self.overrides(*extra)]
+
+    def command(self, *extra, flags=(), **options):
+        argv = self.argv(*extra, flags=flags)
+        return subprocess.run(argv, capture_output=True, text=True, **options)
+
+
+@pytest.fixture(scope="session")
+def shared(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("shared")
+    tiny.save_model(folder / "llama")
+    (folder / "text.txt").write_text(tiny.text(), "utf-8")
+    return folder
+
+
+@pytest.fixture
+def project(shared, tmp_path):
+    """Tests share one store, as a user's runs do."""
+    return Project(shared / "llama", shared / "text.txt", shared / "store", tmp_path / "output")
+
+
+def program(name):
+    """A real reader or browser. CI must have it."""
+    if found := shutil.which(name):
+        return found
+    if os.environ.get("CI"):
+        pytest.fail(f"{name} is not installed")
+    pytest.skip(f"{name} is not installed")

@@ -1,0 +1,72 @@
+import shlex
+from pathlib import Path
+
+import pytest
+from conftest import composed
+from omegaconf import OmegaConf
+
+from pipeline.config import keys, options, parse_config
+from pipeline.errors import UserError
+from pipeline.overrides import command_for
+
+ROOT = Path(__file__).parent.parent
+
+
+def config(*overrides, folder=ROOT):
+    return parse_config(composed(*overrides), folder)
+
+
+@pytest.mark.parametrize("group", ["model", "target", "hardware", "experiment"])
+def test_every_choice_composes(group):
+    plain = config("model.path=x")
+    found = [config(*["model.path=x"] * (group != "model"), f"{group}={c}") for c in options(group)]
+    assert len({c.model_dump_json() for c in (plain, *found)}) >= len(found) > 1
+
+
+def test_params_yaml_is_what_hydra_composes():
+    """Regenerate it with `python -m pipeline +model=llama --cfg job > params.yaml`."""
+    assert OmegaConf.to_container(OmegaConf.load(ROOT / "params.yaml")) == composed("+model=llama")
+
+
+def test_every_key_is_documented():
+    manual = (ROOT / "docs" / "configuration.md").read_text()
+    every = list(keys())
+    leaves = [key for key in every if not any(other.startswith(f"{key}.") for other in every)]
+    assert [key for key in leaves if f"`{key}`" not in manual] == []
+
+
+@pytest.mark.parametrize(
+    ("written", "size"),
+    [("91726592", 91726592), ("90MB", 90e6), ("1.5gib", 1.5 * 2**30), ("9e7", 9e7)],
+)
+def test_sizes(written, size):
+    assert config("+model=llama", f"objective.max_bytes={written}").objective.max_bytes == size
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("objective.bitz=5", r"Did you mean objective\.bits\?.*objective\.max_bytes"),
+        ("+serach.trials=5", r"Did you mean search\.trials"),
+        ("+model=lama", "Did you mean llama.*gpt2, llama"),
+        ("target=gguf", "llamacpp, transformers, vllm"),
+        ("objective.bits=-1", "greater than 0"),
+        ("objective.bits=nan", "finite"),
+        ("objective.max_bytes=big", "such as 90MB"),
+        ("quantize.rounding=awq", "'gptq' or 'nearest'"),
+        ("search.skip=[a", "Cannot read"),
+        ("seed=0", "No model is given"),
+    ],
+)
+def test_mistakes_name_what_is_valid(override, message):
+    with pytest.raises(UserError, match=message):
+        config(override)
+
+
+@pytest.mark.parametrize("name", ["step=100", "mon modèle (v2)", "2024", "1e5", "it's"])
+def test_odd_folder_names_survive_the_command_line_both_ways(tmp_path, name):
+    (tmp_path / name).mkdir()
+    rest = ("target=vllm", "target.device=cpu", "+hardware=phone", "search.skip=[*.q_proj]")
+    first = config(f"model.path={name}", "search.pins={layers.0:BF16}", *rest, folder=tmp_path)
+    assert first.model.path == str(tmp_path / name)
+    assert config(*shlex.split(command_for(first))[3:], folder=tmp_path) == first

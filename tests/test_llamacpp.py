@@ -1,0 +1,191 @@
+"""Real llama.cpp judges the GGUF export."""
+
+import json
+import subprocess
+
+import gguf
+import numpy as np
+import pytest
+import tiny
+import torch
+from conftest import program
+from transformers import AutoModelForCausalLM
+
+from pipeline.errors import UserError
+from pipeline.models.divergence import Reference, compare
+from pipeline.quant.ggml import GGML_SCHEMES
+from pipeline.quant.registry import parse_scheme
+from pipeline.quant.rounding import encode, plain_feedback
+from pipeline.stages import calibrate
+from pipeline.targets.gguf_vocabulary import PRE_TOKENIZERS
+
+AWKWARD = "It's  1984427, we'LL see\n\n   x=y+1\tcafé Über 東京 🙂 the  42 <b>bold</b> a/\n/b "
+ROPE = {"rope_theta": 500.0, "factor": 4.0}
+SHORT = {"original_max_position_embeddings": 32}
+LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+SPLIT_OF = {name: (patterns[-1], whole) for (patterns, whole), name in PRE_TOKENIZERS.items()}
+
+
+def call(name, model, *arguments):
+    command = [program(name), "-m", model, *arguments]
+    done = subprocess.run(list(map(str, command)), capture_output=True, stdin=subprocess.DEVNULL)
+    assert done.returncode == 0, done.stderr.decode(errors="replace")[-3000:]
+    return done.stdout.decode(errors="replace")
+
+
+def log_probabilities(model, text, length, chunks, tmp_path):
+    """llama.cpp's tokens, and its predictions in the second half of each chunk."""
+    (tmp_path / "judged.txt").write_text(text, "utf-8")
+    saved = tmp_path / "logits.bin"
+    sizes = ("-c", length, "-b", length, "--chunks", chunks, "-t", 1, "-fa", "off")
+    call(
+        "llama-perplexity", model, "-f", tmp_path / "judged.txt", "--save-all-logits", saved, *sizes
+    )
+    _, vocab, _ = np.fromfile(saved, np.int32, 3, offset=8)
+    ids = np.fromfile(saved, np.int32, chunks * length, offset=20).reshape(chunks, length)
+    # Each position: a float32 step, a float32 least value, then one uint16 for each token.
+    rows = np.fromfile(saved, np.uint16, offset=20 + ids.nbytes).reshape(chunks, -1, vocab + 4)
+    step, least = np.split(rows[..., :4].copy().view(np.float32), 2, axis=-1)
+    return torch.tensor(ids).long(), torch.tensor(least + step * rows[..., 4:])
+
+
+def write(run, path, names):
+    """A file in which the layers take turns through the schemes `names`."""
+    source = run.source
+    schemes = {x.name: parse_scheme(names[i % len(names)]) for i, x in enumerate(source.layers)}
+    run.target.write(
+        path,
+        schemes,
+        lambda x: encode(source.weight(x), schemes[x.name], plain_feedback(torch.eye(x.cols))),
+    )
+    assert path.stat().st_size == run.choices.size_bytes(schemes)
+    return path
+
+
+def second_half(logits):
+    return logits[:, logits.shape[1] // 2 : -1].log_softmax(-1).detach()
+
+
+def kl(p, q):
+    return float((p.exp() * (p - q)).sum(-1).mean())
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("llama", {}),
+        ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 16}),
+        ("llama", {"rope_parameters": {"rope_type": "linear", **ROPE}}),
+        ("llama", {"rope_parameters": {"rope_type": "yarn", **ROPE, **SHORT}, "head_dim": 32}),
+        ("llama", {"rope_parameters": {**LLAMA3, **ROPE, **SHORT}, "head_dim": 32}),
+        ("mistral", {"tie_word_embeddings": False, "sliding_window": 256}),
+        ("qwen2", {}),
+        ("qwen3", {"head_dim": 16, "rope_parameters": {"rope_type": "yarn", **ROPE, **SHORT}}),
+        ("gpt2", {}),
+    ],
+)
+def test_llama_cpp_computes_what_the_source_does(project, tmp_path, kind, settings):
+    settings = {"initializer_range": 0.15, **settings}
+    project.model = tiny.save_model(tmp_path / "source", kind, dtype=torch.float32, **settings)
+    path = write(project.open("target=llamacpp"), tmp_path / "model.gguf", ["F32"])
+    ids, theirs = log_probabilities(path, tiny.text(), 128, 1, tmp_path)
+    source = second_half(AutoModelForCausalLM.from_pretrained(project.model)(ids).logits)
+    assert (theirs - source).abs().max() < 0.03
+
+
+def test_llama_cpp_runs_every_type_as_we_decode_it(project, tmp_path):
+    project.model = tiny.save_model(tmp_path / "source", hidden_size=256, initializer_range=0.04)
+    run = project.open("target=llamacpp")
+    path = write(run, tmp_path / "model.gguf", [*GGML_SCHEMES, "F16", "BF16"])
+    ids, theirs = log_probabilities(path, tiny.text(), 64, 2, tmp_path)
+    ours = second_half(run.target.read(path)[0].whole()(ids).logits)
+    source = second_half(run.source.network().whole()(ids).logits)
+    # llama.cpp also rounds activations to 8 bits.
+    assert kl(ours, theirs) < 0.05 * kl(source, ours)
+
+
+@pytest.mark.parametrize("kind", ["llama", "mistral", "qwen2", "qwen3", "gpt2"])
+def test_llama_cpp_agrees_with_the_evaluate_stage(project, tmp_path, kind):
+    project.model = tiny.save_model(tmp_path / "source", kind, head_dim=8)
+    overrides = (
+        "target=llamacpp",
+        "objective.ratio=2.7" if kind != "gpt2" else "objective.ratio=1.9",
+    )
+    metrics = project.compress(*overrides, "data.report_samples=16")
+    path, run = project.output / "model.gguf", project.open(*overrides, "data.report_samples=16")
+    assert metrics["bytes"] == path.stat().st_size <= metrics["budget_bytes"]
+    assert metrics["bytes"] > 0.995 * metrics["budget_bytes"]
+    stored = {tensor.tensor_type.name for tensor in gguf.GGUFReader(path).tensors}
+    assert stored >= set(project.read("plan.json")["layers"].values())
+    text = run.source.tokenizer.decode(calibrate.reference(run, "report").ids.flatten())
+    ids, theirs = log_probabilities(path, text + tiny.text(20), 48, 16, tmp_path)
+    # llama.cpp scores only the later half of a row, so give evaluate's own code the same rows.
+    original, written = run.source.network(), run.target.read(path)[0]
+    reference = Reference(original, ids, original.final_states(ids, ""))
+    ours = float(compare(reference, written, "").kl[:, 24:].mean())
+    source = second_half(original.whole()(ids).logits)
+    assert kl(source, theirs) == pytest.approx(ours, rel=0.1)
+    assert metrics["kl"] == pytest.approx(ours, rel=0.5)
+    assert "model.gguf" in (project.output / "model-card.md").read_text()
+
+
+@pytest.mark.parametrize("name", [*SPLIT_OF, "sentencepiece"])
+def test_llama_cpp_tokenizes_as_the_source_does(project, tmp_path, name):
+    tokenizer = name
+    if name in SPLIT_OF:
+        split, whole = SPLIT_OF[name]
+        split = None if name in ("gpt-2", "smollm") else split
+        tokenizer = tiny.byte_level_tokenizer(split, name == "smollm", whole, bos=whole)
+    project.model = tiny.save_model(tmp_path / "source", tokenizer=tokenizer)
+    run = project.open("target=llamacpp")
+    path = write(run, tmp_path / "model.gguf", ["Q8_0"])
+    assert run.target.vocabulary.pre_tokenizer == (name if name in SPLIT_OF else "default")
+    text = AWKWARD + tiny.text(30, seed=1) + "end</s>"
+    (tmp_path / "sample.txt").write_text(text, "utf-8")
+    ids = call("llama-tokenize", path, "-f", tmp_path / "sample.txt", "--ids", "--log-disable")
+    assert json.loads(ids) == run.source.tokenizer(text).input_ids
+
+
+def test_template_special_tokens_and_padding_are_carried_over(project, tmp_path):
+    path = write(project.open("target=llamacpp"), tmp_path / "model.gguf", ["Q8_0"])
+    fields = {name: field.contents() for name, field in gguf.GGUFReader(path).fields.items()}
+    assert fields["tokenizer.chat_template"] == tiny.TEMPLATE
+    assert [fields[f"tokenizer.ggml.{k}_token_id"] for k in ("bos", "eos", "eot")] == [0, 1, 2]
+    assert len(fields["tokenizer.ggml.tokens"]) == 384
+    types = fields["tokenizer.ggml.token_type"]
+    assert (types[2], types[100], types[-1]) == (3, 1, 5)  # control, normal, unused
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "message"),
+    [
+        ("gemma2", {"head_dim": 8}, "llama, mistral, qwen2, qwen3, gpt2"),
+        ("llama", {"hidden_act": "relu2"}, "hidden_act=relu2"),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse"),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", **ROPE}}, "rope_type=dynamic"),
+        (
+            "llama",
+            {"rope_parameters": {"rope_type": "yarn", "beta_fast": 8.0, **ROPE, **SHORT}},
+            "beta_fast",
+        ),
+        ("llama", {"vocab_size": 320}, "only 320 rows"),
+        ("llama", {"tokenizer": tiny.byte_level_tokenizer(r"\w\w|.")}, "pre-tokenizer.*llama-bpe"),
+    ],
+)
+def test_what_llama_cpp_would_get_wrong_is_refused_up_front(
+    project, tmp_path, kind, settings, message
+):
+    project.model = tiny.save_model(tmp_path / "source", kind, **settings)
+    project.store = tmp_path / "store"
+    with pytest.raises(UserError, match=message):
+        project.compress("target=llamacpp")
+    assert not (project.store / "calibrate").exists()
+
+
+def test_a_width_that_does_not_fit_the_block_gets_a_reported_stand_in(project):
+    metrics = project.compress("target=llamacpp", "search.schemes=[q4_k]", "objective.bits=8")
+    layers = project.read("plan.json")["layers"]
+    assert {name for name, scheme in layers.items() if scheme == "Q4_K"} == {
+        f"model.layers.{block}.mlp.down_proj" for block in (0, 1)
+    }
+    assert any("mlp.up_proj" in note and "IQ4_NL" in note for note in metrics["notes"])
