@@ -2,13 +2,25 @@
 
 import shlex
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
+from hydra import compose, initialize_config_dir
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
+from omegaconf import OmegaConf
 
-from pipeline.config import PATH_KEYS, Config, defaults, keys, options, unknown_key
+from pipeline.config import (
+    CONF,
+    PATH_KEYS,
+    Config,
+    defaults,
+    keys,
+    options,
+    parse_config,
+    unknown_key,
+)
 from pipeline.errors import UserError, suggestion
 
 _ADDED_GROUPS = ("model", "hardware", "experiment")  # absent from the defaults list
@@ -20,6 +32,17 @@ def tidy(arguments: list[str]) -> list[str]:
     """Refuse unknown keys and choices, take `model=x` for `+model=x`, and quote odd paths."""
     own_folder = any(a.split("=")[0] in ("-cd", "--config-dir") for a in arguments)
     return [a if a.startswith("-") or "=" not in a else _tidy(a, own_folder) for a in arguments]
+
+
+def composed(overrides: list[str]) -> Any:
+    """What Hydra makes of these overrides, as plain values."""
+    with initialize_config_dir(str(CONF), version_base="1.3"):
+        return OmegaConf.to_container(compose("config", tidy(overrides)), resolve=True)
+
+
+def config_from(overrides: list[str], launch_folder: Path | None = None) -> Config:
+    """The config that the command would run with, for scripts and tests."""
+    return parse_config(composed(overrides), launch_folder or Path.cwd())
 
 
 def _tidy(argument: str, own_folder: bool) -> str:

@@ -1,34 +1,26 @@
+# ruff: noqa: E402
 from pipeline import console
 
 console.configure()  # before the libraries read their environment
 
-import json  # noqa: E402
-import os  # noqa: E402
-import shutil  # noqa: E402
-import subprocess  # noqa: E402
-import sys  # noqa: E402
-from pathlib import Path  # noqa: E402
+import json
+import os
+import shutil
+import subprocess
+import sys
 
-import pytest  # noqa: E402
-import tiny  # noqa: E402
-from hydra import compose, initialize_config_dir  # noqa: E402
-from hypothesis import settings  # noqa: E402
-from omegaconf import OmegaConf  # noqa: E402
+import pytest
+import tiny
+from hypothesis import settings
 
-from pipeline.config import CONF, parse_config  # noqa: E402
-from pipeline.overrides import tidy  # noqa: E402
-from pipeline.stages.job import open_run, run_job  # noqa: E402
+from pipeline.overrides import config_from
+from pipeline.stages.job import open_run, run_job
 
 os.environ.pop("MLFLOW_TRACKING_URI", None)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 
 SMALL = ("data.samples=12", "data.length=48", "data.search_samples=4", "data.report_samples=4")
-
-
-def composed(*overrides):
-    with initialize_config_dir(str(CONF), version_base="1.3"):
-        return OmegaConf.to_container(compose("config", tidy(list(overrides))), resolve=True)
 
 
 class Project:
@@ -44,7 +36,7 @@ class Project:
         return list({word.partition("=")[0]: word for word in (*words, *extra)}.values())
 
     def config(self, *extra):
-        return parse_config(composed(*self.overrides(*extra)), Path.cwd())
+        return config_from(self.overrides(*extra))
 
     def open(self, *extra):
         return open_run(self.config(*extra))

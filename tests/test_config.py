@@ -2,18 +2,17 @@ import shlex
 from pathlib import Path
 
 import pytest
-from conftest import composed
 from omegaconf import OmegaConf
 
-from pipeline.config import keys, options, parse_config
+from pipeline.config import keys, options
 from pipeline.errors import UserError
-from pipeline.overrides import command_for
+from pipeline.overrides import command_for, composed, config_from
 
 ROOT = Path(__file__).parent.parent
 
 
 def config(*overrides, folder=ROOT):
-    return parse_config(composed(*overrides), folder)
+    return config_from(list(overrides), folder)
 
 
 @pytest.mark.parametrize("group", ["model", "target", "hardware", "experiment"])
@@ -25,7 +24,9 @@ def test_every_choice_composes(group):
 
 def test_params_yaml_is_what_hydra_composes():
     """Regenerate it with `python -m pipeline +model=llama --cfg job > params.yaml`."""
-    assert OmegaConf.to_container(OmegaConf.load(ROOT / "params.yaml")) == composed("+model=llama")
+    assert OmegaConf.to_container(OmegaConf.load(ROOT / "params.yaml")) == composed(
+        ["+model=llama"]
+    )
 
 
 def test_every_key_is_documented():

@@ -4,12 +4,12 @@ import json
 from pathlib import Path
 
 import pytest
-from conftest import composed
 from mlflow import MlflowClient
 from mlflow.utils.validation import _validate_metric_name
 
-from pipeline.config import options, parse_config
+from pipeline.config import options
 from pipeline.errors import UserError
+from pipeline.overrides import config_from
 from pipeline.report import page
 from pipeline.report.tracking import Tracker, metric_name
 from pipeline.stages import output
@@ -71,7 +71,7 @@ def test_a_run_repeats_from_its_id_to_the_same_bytes(project, tmp_path, monkeypa
     monkeypatch.setenv("MLFLOW_TRACKING_URI", Tracker(project.store, "bitbudget").uri)
 
     def repeat(which):
-        run_job(parse_config(composed(f"repeat={which}", "store=fresh", "output=again"), tmp_path))
+        run_job(config_from([f"repeat={which}", "store=fresh", "output=again"], tmp_path))
 
     repeat(run_id)
     assert (tmp_path / "again/model.gguf").read_bytes() == (
@@ -92,7 +92,7 @@ def test_every_experiment_runs(project, name):
         if word.split("=")[0] in ("model.path", "store", "output")
     ]
     length = [] if name == "quick" else ["data.samples=8", "data.length=32"]
-    run_job(parse_config(composed(*kept, f"+experiment={name}", *length), Path.cwd()))
+    run_job(config_from([*kept, f"+experiment={name}", *length]))
     assert project.read("metrics.json")["gate"]["passed"]
     assert (project.output / "frontier").is_dir() == (name == "frontier")
 

@@ -265,7 +265,7 @@ def test_a_file_for_another_model_is_refused(project, tmp_path, key, file):
 
 def study(path, evaluate):
     space = {"x": FloatDistribution(-1, 1)}
-    return run_study(path, ["minimize"], space, [{"x": 0.5}], 8, 0, evaluate)
+    return run_study(path, 1, space, [{"x": 0.5}], 8, 0, evaluate)
 
 
 def test_a_broken_study_resumes_to_the_same_trials(tmp_path):

@@ -14,7 +14,7 @@ def pack_words(codes: np.ndarray, bits: int) -> np.ndarray:
     rows, cols = codes.shape
     words = np.empty((rows, (cols * bits + 31) // 32), np.uint32)
     for r in prange(rows):
-        pending, filled, w = 0, 0, 0
+        pending, filled, w = np.int64(0), 0, 0
         for c in range(cols):
             pending |= np.int64(codes[r, c]) << filled
             filled += bits
@@ -32,7 +32,7 @@ def unpack_words(words: np.ndarray, bits: int, cols: int) -> np.ndarray:
     codes = np.empty((len(words), cols), np.uint8)
     mask = (1 << bits) - 1
     for r in prange(len(words)):
-        pending, filled, w = 0, 0, 0
+        pending, filled, w = np.int64(0), 0, 0
         for c in range(cols):
             if filled < bits:
                 pending |= (np.int64(words[r, w]) & 0xFFFFFFFF) << filled

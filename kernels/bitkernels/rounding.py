@@ -8,6 +8,8 @@ each SIMD lane: the inner loops have a constant length and no reduction. The ker
 file because numba's cache does not notice a change to a helper in another.
 """
 
+from typing import Any
+
 import numpy as np
 from numba import njit, prange
 from numba.np.unsafe.ndarray import to_fixed_tuple
@@ -242,7 +244,7 @@ def search_ranges(
     rows, groups = len(weight), weight.shape[1] // group
     scale, offset = np.empty((rows, groups), np.float32), np.empty((rows, groups), np.float32)
     for tile in prange((rows + LANES - 1) // LANES):
-        row = np.int64(tile) * LANES
+        row: Any = np.int64(tile) * LANES
         lanes = min(LANES, rows - row)
         for g in range(groups):
             values, weights = _gather(weight, importance, row, g * group, group)
@@ -268,7 +270,7 @@ def grid_errors(
     group = weight.shape[1] // groups
     errors = np.empty(scale.shape, np.float32)
     for tile in prange((rows + LANES - 1) // LANES):
-        row = np.int64(tile) * LANES
+        row: Any = np.int64(tile) * LANES
         lanes = min(LANES, rows - row)
         state = _new_state(levels)
         for g in range(groups):
@@ -308,7 +310,7 @@ def round_block(
     for k in range(len(levels)):
         code_of[np.uint8(levels[k] - first)] = k
     for tile in prange((rows + LANES - 1) // LANES):
-        row = np.int64(tile) * LANES
+        row: Any = np.int64(tile) * LANES
         lanes = min(LANES, rows - row)
         state = _new_state(levels)
         # Padded by three columns, so that earlier errors can be added four at a time.

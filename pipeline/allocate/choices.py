@@ -86,7 +86,8 @@ def find_choices(target: Target, wishes: Wishes) -> Choices:
                 f"of layer are {', '.join(kinds)}."
             )
     listed = _listed(target, wishes)
-    units, notes = [], []
+    units: list[Unit] = []
+    notes: list[str] = []
     replaced: dict[tuple[str, str], int] = {}  # (kind, stand-in scheme) -> layers
     for group in target.units():
         if fixed := _fixed(target, group, wishes, notes):
@@ -155,7 +156,7 @@ def _fixed(
     target: Target, group: tuple[Layer, ...], wishes: Wishes, notes: list[str]
 ) -> Scheme | None:
     """The scheme that a skip or a pin gives the group. Of a layer's pins, the last counts."""
-    asked = {}
+    asked: dict[str, Scheme] = {}
     for layer in group:
         pins = [scheme for pattern, scheme in wishes.pins.items() if layer.matches(pattern)]
         if any(map(layer.matches, wishes.skip)):

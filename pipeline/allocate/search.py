@@ -74,9 +74,10 @@ class Search:
             return Outcome([problem.size(plan), kl], self._describe("frontier", plan, kl))
 
         space = self._space() | {"size": FloatDistribution(0, 1)}
-        path, goals = self.journal("frontier"), ["minimize"] * 2
         best: list[FrozenTrial] = []
-        trials = run_study(path, goals, space, given, points, self.seed, evaluate)
+        trials = run_study(
+            self.journal("frontier", points), 2, space, given, points, self.seed, evaluate
+        )
         for trial in sorted(trials, key=lambda trial: trial.values):
             if not best or trial.values[1] < best[-1].values[1]:
                 best.append(trial)
@@ -111,7 +112,7 @@ class Search:
 
         trials = run_study(
             self.journal(size_bytes, price_id),
-            ["minimize"],
+            1,
             self._space(),
             [self._point(0), {}, self._point(1)],
             len(_BASELINES) + self.trials,

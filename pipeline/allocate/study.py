@@ -22,6 +22,7 @@ from pipeline.console import progress
 Parameters = dict[str, float]
 
 VERSION = 1
+_LESS = optuna.study.StudyDirection.MINIMIZE
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Outcome:
 
 def run_study(
     path: Path,
-    directions: Sequence[str],
+    goals: int,
     space: dict[str, BaseDistribution],
     given: Sequence[Parameters],
     count: int,
@@ -42,7 +43,8 @@ def run_study(
 ) -> list[FrozenTrial]:
     """Trials for slots 0 to `count`: first the `given` points, then the sampler's.
 
-    `evaluate` gets the slot, its parameters, and the finished trials of earlier slots.
+    `evaluate` gets the slot, its parameters, and the finished trials of earlier slots. It returns
+    `goals` values, each to be minimized.
     """
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -51,7 +53,7 @@ def run_study(
         _drop_torn_line(path)
         storage = JournalStorage(JournalFileBackend(str(path), lock_obj=guard))
         study = optuna.create_study(
-            storage=storage, study_name=path.stem, directions=directions, load_if_exists=True
+            storage=storage, study_name=path.stem, directions=[_LESS] * goals, load_if_exists=True
         )
         if not study.user_attrs:
             study.set_user_attr("version", VERSION)
@@ -69,7 +71,7 @@ def run_study(
         if slot < len(given):
             parameters = given[slot]
         else:
-            parameters = _propose(directions, space, history, seed + slot)
+            parameters = _propose(goals, space, history, seed + slot)
         outcome = evaluate(slot, parameters, history)
         trial = optuna.trial.create_trial(
             state=TrialState.PRUNED if outcome.culled else TrialState.COMPLETE,
@@ -95,14 +97,14 @@ def run_study(
 
 
 def _propose(
-    directions: Sequence[str],
+    goals: int,
     space: dict[str, BaseDistribution],
     history: list[FrozenTrial],
     seed: int,
 ) -> Parameters:
     """Seeded by the slot, so that a resumed study proposes what an unbroken one would."""
     sampler = optuna.samplers.TPESampler(seed=seed % 2**32, n_startup_trials=2, multivariate=True)
-    scratch = optuna.create_study(directions=directions, sampler=sampler)
+    scratch = optuna.create_study(directions=[_LESS] * goals, sampler=sampler)
     scratch.add_trials(trial for trial in history if trial.params)
     return scratch.ask(space).params
 

@@ -3,6 +3,7 @@
 import base64
 import io
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import matplotlib
 import pandas as pd
@@ -13,7 +14,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 from pipeline.report.findings import Findings
 
 OURS, OTHER, FAINT = "#0b6bcb", "#d9480f", "#868e96"
-_STYLE = {
+_STYLE: Any = {
     "text.parse_math": False,  # a `$` in a name is just a `$`
     "svg.hashsalt": "bitbudget",
     "font.size": 10,

@@ -65,7 +65,7 @@ class Findings:
 
 
 def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in values.items():
         nested = isinstance(value, dict)
         flat |= flatten(value, f"{prefix}{name}.") if nested else {prefix + name: value}

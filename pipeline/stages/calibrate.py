@@ -103,7 +103,7 @@ def _calibrate(run: Run, folder: Path) -> None:
         recorder.add(source.embedding, source.weight(source.embedding)[ids])
     save(None, recorder, state[STATES][:kept])
 
-    layers = {}
+    layers: dict[str, dict[str, Any]] = {}
     for block in (None, *range(source.depth)):
         layers |= read_json(block_file(folder, block, ".json"))
     for layer in source.layers:
