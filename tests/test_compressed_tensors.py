@@ -71,7 +71,11 @@ def test_the_stock_loader_decodes_every_grid_as_we_do(project, tmp_path, dtype, 
         own = [t.nbytes for name, t in stored.items() if name.rpartition(".")[0] in layer.modules]
         assert sum(own) == target.tensor_bytes(layer, schemes[layer.name])
     size = (folder / "model.safetensors").stat().st_size
-    assert 0.99 * run.choices.size_bytes(schemes) < size <= run.choices.size_bytes(schemes)
+    assert size == target.file_bytes(schemes)
+    bound = target.fixed_bytes() + sum(
+        run.choices.cost([x], schemes[x.name]) for x in source.layers
+    )
+    assert 0.99 * bound < size <= bound
     if tied:
         assert "lm_head.weight" not in stored
         assert torch.equal(model.lm_head.weight, model.model.embed_tokens.weight)

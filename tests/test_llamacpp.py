@@ -58,7 +58,7 @@ def write(run, path, names):
         schemes,
         lambda x: encode(source.weight(x), schemes[x.name], plain_feedback(torch.eye(x.cols))),
     )
-    assert path.stat().st_size == run.choices.size_bytes(schemes)
+    assert path.stat().st_size == run.target.file_bytes(schemes)
     return path
 
 

@@ -27,7 +27,7 @@ def planned(project, *overrides):
     run = project.open(*overrides)
     run.check()
     layers = search.plan(run).layers
-    return layers, run.choices.size_bytes(layers)
+    return layers, run.target.file_bytes(layers)
 
 
 def test_the_table_is_an_open_file_with_a_row_for_each_layer_and_scheme(project):
@@ -55,7 +55,16 @@ def test_sampled_rows_estimate_the_whole_sum():
 def test_the_tightest_of_several_budgets_holds(project):
     source = (project.model / "model.safetensors").stat().st_size
     _, size = planned(project, "objective.bits=8", "objective.ratio=3", "objective.max_bytes=110kB")
-    assert 0.995 * source / 3 < size <= source / 3
+    assert 0.99 * source / 3 < size <= source / 3
+
+
+def test_a_uniform_plan_is_the_baseline_at_exactly_its_own_size(project):
+    _, size = planned(project, "search.schemes=[int4-g64-asym]")
+    assert search.summary(project.open(f"objective.max_bytes={size}"))["uniform"] == "int4-g64-asym"
+    assert (
+        search.summary(project.open(f"objective.max_bytes={size - 1}"))["uniform"]
+        != "int4-g64-asym"
+    )
 
 
 def test_the_smallest_size_that_an_error_names_is_met(project):
@@ -208,7 +217,7 @@ def test_any_point_of_the_frontier_can_be_exported(project):
     assert [p["bytes"] for p in points] == sorted(p["bytes"] for p in points)
     assert [p["kl"] for p in points] == sorted((p["kl"] for p in points), reverse=True)
     metrics = project.compress(f"search.plan={project.output / points[-2]['plan']}")
-    assert 0.99 * points[-2]["bytes"] < metrics["bytes"] <= points[-2]["bytes"]
+    assert metrics["bytes"] == points[-2]["bytes"]
     assert abs(math.log(metrics["kl"] / points[-2]["kl"])) < 0.5
 
 

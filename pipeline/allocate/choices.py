@@ -39,18 +39,14 @@ class Choices:
     notes: tuple[str, ...] = ()
 
     def cost(self, layers: Sequence[Layer], scheme: Scheme) -> int:
-        """What these layers add to the file."""
+        """At most what these layers add to the file, and very nearly."""
         target = self.target
         return sum(
             target.tensor_bytes(x, scheme) + target.overhead_bytes(x, scheme) for x in layers
         )
 
-    def size_bytes(self, schemes: Assignment) -> int:
-        layers = self.target.source.layers
-        return self.target.fixed_bytes() + sum(self.cost([x], schemes[x.name]) for x in layers)
-
     def reach(self) -> tuple[int, int]:
-        """The sizes of the smallest and the largest file."""
+        """The budgets that the smallest and the largest plan need."""
         costs = [[self.cost(unit.layers, s) for s in unit.schemes] for unit in self.units]
         fixed = self.target.fixed_bytes()
         return fixed + sum(map(min, costs)), fixed + sum(map(max, costs))

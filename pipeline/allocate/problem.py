@@ -42,7 +42,8 @@ class Problem:
 
         units = self.choices.units
         losses = [np.array([sum(loss(x, s) for x in u.layers) for s in u.schemes]) for u in units]
-        chosen = knapsack.solve(self._sizes, losses, size_bytes - self._fixed)
+        # A plan's exact size can be a few header bytes below the bound that the knapsack counts.
+        chosen = knapsack.solve(self._sizes, losses, max(size_bytes, self.smallest) - self._fixed)
         picks = {x.name: u.schemes[i] for u, i in zip(units, chosen, strict=True) for x in u.layers}
         return {layer.name: picks[layer.name] for layer in self.layers}
 
@@ -50,7 +51,7 @@ class Problem:
         return sum(self._kl(name, scheme, multipliers) for name, scheme in schemes.items())
 
     def size(self, schemes: Assignment) -> int:
-        return self.choices.size_bytes(schemes)
+        return self.choices.target.file_bytes(schemes)
 
     def smallest_below(self, kl: float, most_bytes: int, multipliers: Multipliers) -> Assignment:
         """The smallest plan predicted to lose at most `kl`; failing that, the best that fits."""

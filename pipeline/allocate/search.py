@@ -68,7 +68,7 @@ class Search:
         given = [self._point(1) | {"size": step / (even - 1)} for step in range(even)]
 
         def evaluate(slot: int, point: Parameters, earlier: list[FrozenTrial]) -> Outcome:
-            size = max(low, round(low * (high / low) ** point["size"]))
+            size = round(low * (high / low) ** point["size"])
             plan = problem.solve(size, self._multipliers(point))
             kl = float(self.judge.measure(plan).kl.mean())
             return Outcome([problem.size(plan), kl], self._describe("frontier", plan, kl))
@@ -88,8 +88,11 @@ class Search:
     ) -> tuple[Assignment, list[FrozenTrial]]:
         problem, judge = self.problem, self.judge
         plain = problem.solve(size_bytes, price=price)
+        uniform = problem.uniform(problem.size(plain) if price else size_bytes)
         if not self.trials:
-            return plain, []
+            # Sized exactly, the uniform plan can fit where the knapsack's bound says it does not.
+            rivals = [plain, uniform[1]] if uniform and not price else [plain]
+            return min(rivals, key=problem.predict), []
 
         def cost(plan: Assignment) -> float:
             return sum(price(x, plan[x.name]) for x in problem.layers) if price else 0.0
@@ -97,11 +100,10 @@ class Search:
         def evaluate(slot: int, point: Parameters, earlier: list[FrozenTrial]) -> Outcome:
             label = (*_BASELINES, "corrected")[slot] if slot <= len(_BASELINES) else "sampled"
             if label == "uniform":
-                uniform = problem.uniform(problem.size(plain) if price else size_bytes)
                 label, plan = ("uniform", uniform[1]) if uniform else ("knapsack", plain)
             else:
                 plan = problem.solve(size_bytes, self._multipliers(point), price)
-            if label == "sampled" and (leader := _leader(earlier)):
+            if label in ("uniform", "sampled") and (leader := _leader(earlier)):
                 rival = plan_of(leader)
                 gap = float((judge.glance(plan).kl - judge.glance(rival).kl).mean())
                 if gap + cost(plan) - cost(rival) > 0:

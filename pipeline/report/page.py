@@ -74,7 +74,7 @@ def _bit_map(layers: pd.DataFrame) -> dict[str, list[dict[str, Any] | None]]:
 
 
 def _tile(row: Any) -> dict[str, Any]:
-    depth = min(max((row.bits - 2) / 7, 0), 1)  # 2 to 9 bits span the colours
+    depth = min(max((row.bits - 2) / 7, 0.0), 1.0)  # 2 to 9 bits span the colours
     colours = {"fill": to_hex(colormaps["YlGnBu"](depth)), "ink": "#fff" if depth > 0.5 else "#000"}
     return {"layer": row.layer, "scheme": row.scheme, "bits": f"{row.bits:.1f}", **colours}
 

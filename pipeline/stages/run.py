@@ -157,7 +157,7 @@ class Run:
             check_text_file(Path(data.path))
         _ = self.source.tokenizer, self.given_table
         plan = self.given_plan
-        self.check_reach(self.choices.size_bytes(plan.layers) if plan else self.choices.reach()[0])
+        self.check_reach(self.target.file_bytes(plan.layers) if plan else self.choices.reach()[0])
 
     def check_reach(self, smallest: int) -> None:
         for setting, allowed in self.limits.sizes.items():

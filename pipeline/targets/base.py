@@ -51,6 +51,12 @@ class Target(ABC):
     def overhead_bytes(self, layer: Layer, scheme: Scheme) -> int:
         """The layer's index entries and alignment: at most this."""
 
+    def file_bytes(self, schemes: Mapping[str, Scheme]) -> int:
+        """The exact size of the file. Override it where the bounds above are not exact."""
+        sizes = (self.tensor_bytes, self.overhead_bytes)
+        layers = self.source.layers
+        return self.fixed_bytes() + sum(size(x, schemes[x.name]) for x in layers for size in sizes)
+
     @abstractmethod
     def write(self, path: Path, schemes: Mapping[str, Scheme], encoder: Encoder) -> None: ...
 

@@ -39,6 +39,8 @@ _DEFAULTS = (
     "BF16",
 )
 _PREAMBLE_BYTES = 64  # of a safetensors file: the header's length, metadata, braces and padding
+_ITEM_BYTES = {"I64": 8, "F32": 4, "I32": 4, "BF16": 2, "F16": 2, "I8": 1}  # in the file's order
+_Slot = tuple[str, tuple[int, ...]]  # a stored tensor's type and shape
 
 
 class Transformers(Target):
@@ -74,17 +76,25 @@ class Transformers(Target):
         return total
 
     def tensor_bytes(self, layer: Layer, scheme: Scheme) -> int:
-        size = super().tensor_bytes(layer, scheme)
-        if not isinstance(scheme, IntScheme):
-            return size
-        if not _unpacked(layer):
-            return size + 16  # weight_shape
-        scales = math.prod(_scale_shape(layer, scheme))
-        return layer.parameters + 2 * scales * len(layer.modules)
+        return sum(map(_size, _layout(layer, scheme).values()))
 
     def overhead_bytes(self, layer: Layer, scheme: Scheme) -> int:
-        names = _tensor_names(layer, scheme)
+        names = _layout(layer, scheme)
         return sum(self._entry_bytes(name, (layer.rows, layer.cols)) for name in names)
+
+    def file_bytes(self, schemes: Mapping[str, Scheme]) -> int:
+        """Lays the header out as safetensors does: by type and then name, padded to 8 bytes."""
+        slots = {name: (s.name, self.source.shape(name)) for name, s in self.untouched().items()}
+        for layer in self.source.layers:
+            slots |= _layout(layer, schemes[layer.name])
+        header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+        end, types = 0, list(_ITEM_BYTES)
+        for name in sorted(slots, key=lambda name: (types.index(slots[name][0]), name)):
+            start, end = end, end + _size(slots[name])
+            dtype, shape = slots[name]
+            header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
+        length = len(json.dumps(header, separators=(",", ":")))
+        return 8 + length + -length % 8 + end
 
     def _entry_bytes(self, name: str, shape: tuple[int, ...]) -> int:
         """A header entry, with the longest offsets that this model can have."""
@@ -95,7 +105,7 @@ class Transformers(Target):
         tensors = {name: self.source.tensor(name) for name in self.source.untouched}
         for layer in progress(self.source.layers, "quantize"):
             encoded = encoder(layer)
-            names = _tensor_names(layer, encoded.scheme)
+            names = _layout(layer, encoded.scheme)
             tensors.update(zip(names, _tensors(layer, encoded), strict=True))
         save_tensors(path / "model.safetensors", tensors)
         folder = self.source.checkpoint.folder
@@ -145,23 +155,32 @@ def _unpacked(layer: Layer) -> bool:
     return layer.lookup
 
 
-def _scale_shape(layer: Layer, scheme: IntScheme) -> tuple[int, ...]:
-    if scheme.group == "tensor":
-        return (1,)
-    return (layer.rows, layer.cols // scheme.width(layer.cols))
-
-
-def _tensor_names(layer: Layer, scheme: Scheme) -> list[str]:
+def _layout(layer: Layer, scheme: Scheme) -> dict[str, _Slot]:
+    """The layer's tensors in the file."""
+    weight, rows, cols = f"{layer.name}.weight", layer.rows, layer.cols
     if not isinstance(scheme, IntScheme):
-        return [f"{layer.name}.weight"]
+        return {weight: (scheme.name, (rows, cols))}
+    groups, per_tensor = cols // scheme.width(cols), scheme.group == "tensor"
+    scale: _Slot = ("BF16", (1,) if per_tensor else (rows, groups))
     if _unpacked(layer):  # a tied table is stored once, but each of its modules needs the scale
-        return [f"{layer.name}.weight", *(f"{module}.weight_scale" for module in layer.modules)]
-    parts = ["packed", "scale", "shape"] + ([] if scheme.symmetric else ["zero_point"])
-    return [f"{layer.name}.weight_{part}" for part in parts]
+        return {weight: ("I8", (rows, cols)), **{f"{m}.weight_scale": scale for m in layer.modules}}
+    slots: dict[str, _Slot] = {
+        f"{weight}_packed": ("I32", (rows, math.ceil(cols * scheme.bits / 32))),
+        f"{weight}_scale": scale,
+        f"{weight}_shape": ("I64", (2,)),
+    }
+    if not scheme.symmetric:
+        packed = ("I32", (math.ceil(rows * scheme.bits / 32), groups))
+        slots[f"{weight}_zero_point"] = ("I8", (1,)) if per_tensor else packed
+    return slots
+
+
+def _size(slot: _Slot) -> int:
+    return _ITEM_BYTES[slot[0]] * math.prod(slot[1])
 
 
 def _tensors(layer: Layer, encoded: Encoded) -> list[Tensor]:
-    """In the order of `_tensor_names`. Packed codes and zero points are unsigned, as ours are."""
+    """In the order of `_layout`. Packed codes and zero points are unsigned, as ours are."""
     scheme = encoded.scheme
     if not isinstance(scheme, IntScheme):
         return [encoded.codes]
