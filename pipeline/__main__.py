@@ -10,10 +10,10 @@ from typing import Any
 import hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
 from pipeline import console
-from pipeline.config import CONF, parse_config
+from pipeline.config import CONF, parse_config, resolved
 from pipeline.errors import exit_code_of
 from pipeline.overrides import tidy
 from pipeline.stages import sweep
@@ -26,8 +26,7 @@ def _job(composed: DictConfig) -> None:
     in_sweep = about.mode == RunMode.MULTIRUN
 
     def work() -> None:
-        raw: Any = OmegaConf.to_container(composed, resolve=True)
-        config = parse_config(raw, Path(about.runtime.cwd))
+        config = parse_config(resolved(composed), Path(about.runtime.cwd))
         from pipeline.stages.job import run_job
 
         if in_sweep:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
 from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 from pydantic import (
     BaseModel,
     BeforeValidator,
@@ -176,6 +177,15 @@ def parse_config(raw: Mapping[str, Any], launch_folder: Path) -> Config:
             "model.path=NAME_OR_FOLDER."
         )
     return config
+
+
+def resolved(composed: Any) -> Any:
+    """Hydra's config as plain values."""
+    try:
+        return OmegaConf.to_container(composed, resolve=True)
+    except OmegaConfBaseException as error:
+        reason = str(error).splitlines()[0]
+        raise UserError(f"{error.full_key}: {reason}. Write \\${{ for a literal ${{.") from None
 
 
 def defaults() -> dict[Any, Any]:

@@ -9,7 +9,6 @@ from hydra import compose, initialize_config_dir
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
-from omegaconf import OmegaConf
 
 from pipeline.config import (
     CONF,
@@ -19,6 +18,7 @@ from pipeline.config import (
     keys,
     options,
     parse_config,
+    resolved,
     unknown_key,
 )
 from pipeline.errors import UserError, suggestion
@@ -37,7 +37,7 @@ def tidy(arguments: list[str]) -> list[str]:
 def composed(overrides: list[str]) -> Any:
     """What Hydra makes of these overrides, as plain values."""
     with initialize_config_dir(str(CONF), version_base="1.3"):
-        return OmegaConf.to_container(compose("config", tidy(overrides)), resolve=True)
+        return resolved(compose("config", tidy(overrides)))
 
 
 def config_from(overrides: list[str], launch_folder: Path | None = None) -> Config:
@@ -68,8 +68,8 @@ def _tidy(argument: str, own_folder: bool) -> str:
     except HydraException:
         example = shlex.quote(f"{key}={_quoted(value)}")
         raise UserError(f"Cannot read {argument}. If the value is text, write {example}.") from None
-    # A profile's keys exist only once one is chosen; `++` sets them either way.
-    return f"++{argument}" if written.startswith("hardware.") else argument
+    # These keys exist only in some choices of their group; `++` sets them either way.
+    return f"++{argument}" if written.startswith(("hardware.", "target.")) else argument
 
 
 def _is_text(argument: str) -> bool:

@@ -21,6 +21,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 SMALL = ("data.samples=12", "data.length=48", "data.search_samples=4", "data.report_samples=4")
+SAME_EVERYWHERE = ("search.trials=0", "calibrate.precision=fp32")
 
 
 class Project:
@@ -32,7 +33,7 @@ class Project:
     def overrides(self, *extra):
         places = {"model.path": self.model, "data.path": self.text}
         places |= {"store": self.store, "output": self.output}
-        words = [*(f"{key}={path}" for key, path in places.items()), *SMALL, "search.trials=0"]
+        words = [*(f"{key}={path}" for key, path in places.items()), *SMALL, *SAME_EVERYWHERE]
         return list({word.partition("=")[0]: word for word in (*words, *extra)}.values())
 
     def config(self, *extra):

@@ -56,6 +56,7 @@ def test_sizes(written, size):
         ("objective.max_bytes=big", "such as 90MB"),
         ("quantize.rounding=awq", "'gptq' or 'nearest'"),
         ("search.skip=[a", "Cannot read"),
+        ("output=${nowhere}", "output: .*nowhere"),
         ("seed=0", "No model is given"),
     ],
 )

@@ -61,8 +61,11 @@ def test_the_three_splits_share_no_row(project, sampled):
     assert len(torch.cat(list(splits.values())).unique(dim=0)) == 20
 
 
-def test_sampled_text_follows_the_models_own_distribution(project):
-    run = project.open("data.path=null", "data.report_samples=40")
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_sampled_text_follows_the_models_own_distribution(project, precision):
+    run = project.open(
+        "data.path=null", "data.report_samples=40", f"calibrate.precision={precision}"
+    )
     reference = calibrate.reference(run, "report")
     logs = torch.stack([reference.log_probabilities(row, slice(0, -1)) for row in range(40)])
     surprise = -logs.gather(2, reference.ids[:, 1:, None]).mean()

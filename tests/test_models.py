@@ -69,14 +69,13 @@ def test_statistics_equal_those_of_the_stock_model(project):
     model(ids)
     x, found = seen[0].flatten(0, 1), calibrate.statistics(run)
     expected = {"min": x.min(), "max": x.max(), "mean": x.mean(), "std": x.std(), "calls": 1}
-    loose = 1e-3 if run.precision == "fp32" else 5e-2
     for key, value in expected.items():
-        assert found[name][key] == pytest.approx(float(value), rel=loose, abs=loose)
+        assert found[name][key] == pytest.approx(float(value), rel=1e-3, abs=1e-5)
     assert found[name]["hessian"] == "model.layers.1.self_attn.q_proj"
     assert found["model.embed_tokens"]["calls"] == 2
     layer = next(layer for layer in run.source.layers if layer.name == name)
     hessian = Rounder(run).curvature.plain(layer)
-    torch.testing.assert_close(hessian, x.T @ x / len(x), atol=loose, rtol=loose)
+    torch.testing.assert_close(hessian, x.T @ x / len(x), atol=1e-4, rtol=1e-3)
 
 
 @pytest.mark.parametrize("tied", [True, False])

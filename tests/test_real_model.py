@@ -11,7 +11,7 @@ def test_smollm2_to_gguf(project, tmp_path):
     project.text.write_text(pydoc_data.topics.topics["objects"] + pydoc_data.topics.topics["types"])
     small = ("data.samples=8", "data.length=128", "data.search_samples=2", "data.report_samples=2")
     overrides = ("target=llamacpp", "sensitivity.rows=16", "evaluate.uniform=false", *small)
-    metrics = project.compress(*overrides)
+    metrics = project.compress(*overrides, "calibrate.precision=auto")
     assert 0.995 * metrics["budget_bytes"] < metrics["bytes"] <= metrics["budget_bytes"]
     assert metrics["kl"] < 0.06
 

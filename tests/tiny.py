@@ -13,10 +13,6 @@ PROSE = (
     "river stone light garden number 1984 42 7 it's we'll café naïve Über 東京 <b>bold</b> x=y+1"
 )
 WORDS = PROSE.split()
-LLAMA3_SPLIT = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
 TEMPLATE = "{% for m in messages %}<s>{{ m.role }}: {{ m.content }}</s>{% endfor %}"
 
 

@@ -15,7 +15,7 @@ if TYPE_CHECKING:  # the config imports this module, and must load without torch
 class Hardware(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
-    name: str
+    name: str = "the hardware profile"
     bits: list[PositiveInt] | None = None  # the widths that it runs; None for any
     formats: list[str] | None = None  # globs over scheme names; None for any
     memory_mb: PositiveFloat | None = None

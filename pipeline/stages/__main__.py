@@ -12,7 +12,7 @@ from typing import Any, get_args
 from omegaconf import OmegaConf
 
 from pipeline import console
-from pipeline.config import Stage, parse_config
+from pipeline.config import Stage, parse_config, resolved
 from pipeline.errors import UserError, exit_code_of
 from pipeline.files import write_json
 from pipeline.stages.job import enforce_gate, open_run, prepare
@@ -22,8 +22,7 @@ MANIFESTS = Path("manifests")
 
 def run_stage(name: Any) -> None:
     started = time.time()
-    raw: Any = OmegaConf.to_container(OmegaConf.load("params.yaml"), resolve=True)
-    config = parse_config(raw, Path.cwd())
+    config = parse_config(resolved(OmegaConf.load("params.yaml")), Path.cwd())
     if config.repeat or config.dry_run or config.stop_after != "evaluate":
         raise UserError("repeat, dry_run and stop_after work with `python -m pipeline` only.")
     run = open_run(config)
@@ -37,13 +36,12 @@ def run_stage(name: Any) -> None:
         write_json(MANIFESTS / "saved.json", contents)
         return
     seconds = chain.advance(run, name)
-    manifest = {"key": chain.STAGES[name].key(run)}
     if name == "evaluate":
         findings, _ = output.conclude(run, started, seconds)
         write_json(MANIFESTS / "metrics.json", findings.scalars())
         enforce_gate(findings.metrics, config.output)
     else:
-        write_json(MANIFESTS / f"{name}.json", manifest)
+        write_json(MANIFESTS / f"{name}.json", {"key": chain.STAGES[name].key(run)})
 
 
 if __name__ == "__main__":

@@ -35,7 +35,7 @@ def check(run: Run) -> None:
     if model.is_dir():
         foreign = any(model.iterdir()) and not (model / quantize.RECORDED_PLAN).exists()
     else:
-        foreign = model.exists() and not (output / search.PLAN).exists()
+        foreign = model.exists() and not (output / sensitivity.FILE).exists()  # written first
     if foreign:
         raise UserError(f"{model} was not written by bitbudget. Move it, or choose another output.")
 

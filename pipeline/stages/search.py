@@ -68,7 +68,7 @@ def _latency(run: Run, problem: Problem) -> Price | None:
         time = hardware.latency_ms(layer, scheme, problem.calls[layer.name])
         if time is None:
             raise UserError(
-                f"The profile {hardware.name} has no latency for {scheme.name}. Add it to "
+                f"There is no latency for {scheme.name} in {hardware.name}. Add it to "
                 "hardware.ns_per_weight, or set hardware.bandwidth_gb_s."
             )
         return time
