@@ -1,5 +1,6 @@
 """target=transformers beside llm-compressor's 4-bit GPTQ: quality at its size, time and memory."""
 
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
@@ -10,6 +11,7 @@ from experiments.bench import Bench, arguments
 def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("--peer-python", required=True, help="a Python that has llmcompressor")
+    parser.add_argument("--overrides", nargs="*", default=[], help="for the two scored runs")
     args = parser.parse_args()
     bench = Bench(args, "llm-compressor")
     folder, script = bench.folder, Path(__file__).parent / "peers" / "llm_compressor.py"
@@ -18,16 +20,12 @@ def main() -> None:
     rows = {"peer": bench.step("peer", lambda: bench.timed(command))}
     rows["peer"] |= bench.score("peer", folder / "peer")
     budget = f"objective.max_bytes={rows['peer']['bytes']}"
-    runs = {
-        # name: overrides, and the store. The first run in a store is cold.
-        "searched": ([bench.text, budget], "cold-store"),
-        "skipped": ([bench.text, budget, "search.skip=[model.embed_tokens]"], "store"),
-        "bare": ([], "bare-store"),
-    }
-    for name, (overrides, store) in runs.items():
-        rows[name] = bench.step(name, lambda: bench.compress(name, *overrides, store=store))  # noqa: B023
-        if rows[name]:
-            rows[name] |= bench.score(name, folder / name / "model")
+    for name, skip in (("searched", "[]"), ("skipped", "[model.embed_tokens]")):
+        overrides = [bench.text, budget, f"search.skip={skip}", "stop_after=quantize"]
+        if bench.step(name, partial(bench.compress, name, *overrides, *args.overrides)):
+            rows[name] = bench.score(name, folder / name / "model")
+    # The bare command in an empty store does all that any cold run does, and samples text too.
+    rows["bare, cold"] = bench.step("bare", partial(bench.compress, "bare", store="cold-store"))
     print(pd.DataFrame.from_dict(rows, orient="index").to_string())
 
 
