@@ -107,10 +107,10 @@ def test_llama_cpp_runs_every_type_as_we_decode_it(project, tmp_path):
 @pytest.mark.parametrize("kind", ["llama", "mistral", "qwen2", "qwen3", "gpt2"])
 def test_llama_cpp_agrees_with_the_evaluate_stage(project, tmp_path, kind):
     project.model = tiny.save_model(tmp_path / "source", kind, head_dim=8)
-    overrides = (
-        "target=llamacpp",
-        "objective.ratio=2.7" if kind != "gpt2" else "objective.ratio=1.9",
-    )
+    # A tight budget, so that our error outweighs llama.cpp's rounding of activations to 8 bits.
+    plain = project.open("target=llamacpp")
+    budget = plain.choices.reach()[0] + sum(x.parameters for x in plain.source.layers) // 20
+    overrides = ("target=llamacpp", f"objective.max_bytes={budget}")
     metrics = project.compress(*overrides, "data.report_samples=16")
     path, run = project.output / "model.gguf", project.open(*overrides, "data.report_samples=16")
     assert metrics["bytes"] == path.stat().st_size <= metrics["budget_bytes"]

@@ -1,5 +1,6 @@
 """Continue many rows at once, by sampling or greedily."""
 
+import inspect
 from typing import Any
 
 import torch
@@ -47,9 +48,12 @@ def continue_rows(
     cache.layers = [
         _Preallocated(length) if type(layer) is DynamicLayer else layer for layer in cache.layers
     ]
+    # transformers is renaming this argument, a model at a time.
+    renamed = "cache" in inspect.signature(network.model.forward).parameters
+    options = {"cache" if renamed else "past_key_values": cache, "use_cache": True}
     pieces = [prompts]
     for _ in progress(range(length - prompts.shape[1]), what):
-        output = forward(pieces[-1], past_key_values=cache, use_cache=True, logits_to_keep=1)
+        output = forward(pieces[-1], logits_to_keep=1, **options)
         logits = output.logits[:, -1].float()
         chosen = logits.argmax(-1) if generator is None else draw(logits.softmax(-1), generator)
         pieces.append(chosen[:, None])

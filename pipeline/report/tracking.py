@@ -23,6 +23,7 @@ from pipeline.files import digest, write_json
 from pipeline.report.findings import Findings, flatten
 
 _LONGEST_VALUE, _LONGEST_NAME = 500, 200  # within what any MLflow server takes
+_EXPERIMENT_TAGS = {"mlflow.experimentKind": "custom_model_development"}  # the UI shows runs first
 _LAYER_METRICS = ("bits", "sensitivity", "weight_error", "output_error", "scale_mean")
 
 
@@ -121,7 +122,7 @@ class Tracker:
                 else:
                     served = urlsplit(self.uri).scheme in ("http", "https", "databricks", "")
                     place = None if served else (self._store / "mlflow-artifacts").as_uri()
-                    experiment = client.create_experiment(self._experiment, place)
+                    experiment = client.create_experiment(self._experiment, place, _EXPERIMENT_TAGS)
                 yield client, experiment
         except (MlflowException, SQLAlchemyError) as error:
             usual = "The output is written. Mend MLFLOW_TRACKING_URI or unset it, and run again."
