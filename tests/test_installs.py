@@ -82,7 +82,7 @@ def test_lm_eval_scores_both_models(project, tmp_path, target):
         "\n".join(json.dumps({"text": tiny.text(3, s)}) for s in range(4))
     )
     task = {
-        "task": "own",
+        "task": "own_prose",
         "dataset_path": "json",
         "dataset_kwargs": {"data_files": {"test": str(folder / "rows.jsonl")}},
         "test_split": "test",
@@ -93,7 +93,9 @@ def test_lm_eval_scores_both_models(project, tmp_path, target):
     }
     OmegaConf.save(task, folder / "own.yaml")
     overrides = (f"target={target}", f"evaluate.task_folder={folder}")
-    scores = project.compress(*overrides, "evaluate.tasks=[own]")["tasks"]["own/bits_per_byte,none"]
+    scores = project.compress(*overrides, "evaluate.tasks=[own_prose]")["tasks"][
+        "own_prose/bits_per_byte,none"
+    ]
     assert 0 < abs(scores["compressed"] / scores["original"] - 1) < 0.02
-    with pytest.raises(UserError, match="Did you mean own"):
-        project.compress(*overrides, "evaluate.tasks=[owm]")
+    with pytest.raises(UserError, match="Did you mean own_prose"):
+        project.compress(*overrides, "evaluate.tasks=[own_prse]")
