@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import time
+import timeit
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,11 @@ def arguments(description: str | None, scored: bool = True) -> argparse.Argument
             help="a script with the arguments and output of score.py",
         )
     return parser
+
+
+def best_seconds(work: Callable[[], object], repeats: int = 5) -> float:
+    """The quickest of several calls, so the first can compile and fill caches."""
+    return min(timeit.repeat(work, number=1, repeat=repeats))
 
 
 class Bench:

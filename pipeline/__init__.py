@@ -1,3 +1,24 @@
-"""bitbudget: the most faithful model that fits a budget. Run it with `python -m pipeline`."""
+"""bitbudget: the most faithful model that fits a budget. Run it with `python -m pipeline`.
+
+The names below are imported on first use, so that the command starts without torch.
+"""
+
+import importlib
+from typing import Any
 
 __version__ = "0.1.0"
+
+_MODULES = {"gradients": "pipeline.gradients"}
+_NAMES: dict[str, str] = {}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _MODULES:
+        return importlib.import_module(_MODULES[name])
+    if name in _NAMES:
+        return getattr(importlib.import_module(_NAMES[name]), name)
+    raise AttributeError(f"module 'pipeline' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*_MODULES, *_NAMES]

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterable
 
 
-class UserError(Exception):
+class UserError(ValueError):
     """Bad input. The message names the cause and the remedy."""
 
     exit_code = 2

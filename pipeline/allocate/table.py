@@ -74,6 +74,8 @@ class Table:
             if not np.isfinite(frame.predicted_kl.to_numpy(float)).all():
                 raise UserError(f"{path} has a predicted_kl that is not a number. {remedy}")
             return cls(frame, header["model"], header["weights_id"], header["target"])
+        except UserError:
+            raise
         except (OSError, ValueError, KeyError, pa.ArrowException) as error:
             raise UserError(f"Cannot read {path} ({error}). {remedy}") from None
 

@@ -60,19 +60,22 @@ def table_gradient(source: Source, network: Network, ids: Tensor, gradient: Tens
 def block_factors(
     network: Network, layers: Sequence[Layer], index: int, entering: Tensor, gradient: Tensor
 ) -> dict[str, Tensor]:
-    """`<layer>/inputs` and `<layer>/rows` for one block. Moves `gradient` back through it."""
+    """`<layer>/inputs`, `/rows` and `/tokens` for one block. Moves `gradient` back through it."""
+    weights: dict[str, list[Tensor]] = {layer.name: [] for layer in layers}
     inputs = {layer.name: torch.zeros(layer.cols, layer.cols) for layer in layers}
     rows = {layer.name: torch.zeros(layer.rows) for layer in layers}
 
     def visit(layer: Layer, x: Tensor, g: Tensor) -> None:
         squares = g.square()
-        inputs[layer.name] += gram(x * squares.sum(1, keepdim=True).sqrt())
+        weights[layer.name].append(squares.sum(1))
+        inputs[layer.name] += gram(x * weights[layer.name][-1][:, None].sqrt())
         rows[layer.name] += squares.sum(0)
 
     with tapped(network.model, layers, visit):
         network.retreat(index, entering, gradient)
     tokens = entering.shape[0] * entering.shape[1]
     factors = {f"{name}/inputs": total / tokens for name, total in inputs.items()}
+    factors |= {f"{name}/tokens": torch.cat(w or [torch.zeros(0)]) for name, w in weights.items()}
     return factors | {f"{name}/rows": _shares(total) for name, total in rows.items()}
 
 

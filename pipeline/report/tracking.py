@@ -99,6 +99,26 @@ class Tracker:
             client.set_terminated(run_id, "FINISHED" if (table.status == "ok").all() else "FAILED")
         return run_id
 
+    def log_curve(
+        self, name: str, config: dict[str, Any], curve: Sequence[dict[str, float]]
+    ) -> str:
+        """A training run: each point's figures at its `step`."""
+        from mlflow.entities import Metric, Param
+
+        now = int(time.time() * 1000)
+        metrics = [
+            Metric(key, float(value), now, int(point["step"]))
+            for point in curve
+            for key, value in point.items()
+            if key != "step"
+        ]
+        params = [Param(metric_name(k), _short(v)) for k, v in flatten(config).items()]
+        with self._client() as (client, experiment):
+            run_id = client.create_run(experiment, run_name=name).info.run_id
+            client.log_batch(run_id, metrics, params)
+            client.set_terminated(run_id)
+        return run_id
+
     def download(self, run_id: str, names: Sequence[str], folder: Path) -> None:
         remedy = "Check the id, and that `store` or MLFLOW_TRACKING_URI is the one that it used."
         folder.mkdir(parents=True, exist_ok=True)

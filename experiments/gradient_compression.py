@@ -1,0 +1,162 @@
+"""Gradient compression beside plain DDP and torch's PowerSGD hook, on two Gloo ranks.
+
+`quality` trains each workload from each seed. `speed` times top-k and a PowerSGD step. `link`
+trains across two network namespaces joined at 100 Mbit/s, and needs root and iproute2.
+"""
+
+import argparse
+import contextlib
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook as peer
+from torch.nn.parallel import DistributedDataParallel
+
+from experiments.bench import best_seconds
+from pipeline import gradients
+from pipeline.gradients import workloads
+from pipeline.gradients.training import on_ranks, train
+
+
+def show(rows: Any) -> None:
+    if not dist.is_initialized() or dist.get_rank() == 0:
+        print(pd.DataFrame(rows).to_string(), flush=True)
+
+
+def peer_hook(model: DistributedDataParallel, rank: int) -> Any:
+    """Two plain steps first are the fewest that it accepts."""
+    state = peer.PowerSGDState(None, rank, start_powerSGD_iter=2)
+    model.register_comm_hook(state, peer.powerSGD_hook)
+    return state
+
+
+def makers(args: argparse.Namespace) -> dict[str, Callable[[], workloads.Workload]]:
+    return {"digits": workloads.digits, "text": partial(workloads.text, args.text)}
+
+
+def quality(args: argparse.Namespace) -> None:
+    rows = []
+    for name in args.workloads:
+        for seed in range(args.seeds):
+            states: list[Any] = []
+            run = partial(train, makers(args)[name], steps=args.steps, seed=seed, points=1)
+            found = {"plain DDP": run(lambda model: None)[-1] | {"ratio": 1}}
+            found["torch PowerSGD"] = run(lambda m: states.append(peer_hook(m, 1)))[-1]  # noqa: B023
+            ratio = states[0].compression_stats()[0]  # its plain steps are not held against it
+            found["torch PowerSGD"]["ratio"] = ratio
+            hook = partial(adaptive_hook, ratio=max(ratio, args.ratio))
+            found["adaptive"] = run(hook)[-1]
+            rows += [{"workload": name, "method": k, "seed": seed} | v for k, v in found.items()]
+    figures = ["ratio", "accuracy", "validation_loss", "train_seconds"]
+    grouped = pd.DataFrame(rows).groupby(["workload", "method"], sort=False)[figures]
+    show(grouped.agg(["mean", "std"]).round(4))
+
+
+def adaptive_hook(model: DistributedDataParallel, ratio: float) -> gradients.Statistics:
+    return gradients.attach(model, ratio=ratio).statistics
+
+
+def powersgd_step(args: argparse.Namespace) -> None:
+    """A backward pass of one sample through 16M weights, so that the hook is most of it."""
+    rows = []
+    hooks: dict[str, Callable[..., Any]] = {
+        "torch": peer_hook,
+        "bitbudget": lambda model, rank: gradients.attach(model, "powersgd", rank=rank),
+    }
+    for rank in (1, 4):
+        for name, hook in hooks.items():
+            layers = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(16)))
+            # One bucket: under Gloo, torch's hook deadlocks on several.
+            model = DistributedDataParallel(layers, bucket_cap_mb=1000)
+            hook(model, rank)
+            step = partial(lambda m: m(torch.randn(1, 1024)).sum().backward(), model)
+            rows.append({"hook": name, "rank": rank, "ms": 1000 * best_seconds(step, 12)})
+    show(rows)
+
+
+def speed(args: argparse.Namespace) -> None:
+    values, codec = torch.randn(2**24), gradients.compressor("topk", ratio=0.01)
+    times = {
+        "torch.topk": best_seconds(lambda: values.abs().topk(len(values) // 100, sorted=False)),
+        "bitbudget top-k": best_seconds(lambda: codec.compress(values)),
+    }
+    show({"ms": {name: 1000 * seconds for name, seconds in times.items()}})
+    on_ranks(2, powersgd_step, args)
+
+
+def race(args: argparse.Namespace) -> None:
+    """Compression gets a tenth more steps, to make up what it loses on each."""
+    rows = []
+    for name in args.workloads:
+        run = partial(train, makers(args)[name], seed=0, points=1)
+        run(partial(adaptive_hook, ratio=args.ratio), steps=2)  # loads the kernels
+        found = {
+            "plain DDP": run(lambda model: None, steps=args.steps),
+            "adaptive": run(partial(adaptive_hook, ratio=args.ratio), steps=args.steps * 11 // 10),
+        }
+        rows += [{"workload": name, "method": method} | c[-1] for method, c in found.items()]
+    show(pd.DataFrame(rows)[["workload", "method", "step", "validation_loss", "train_seconds"]])
+
+
+@contextlib.contextmanager
+def namespaces() -> Iterator[list[str]]:
+    names = [f"bitbudget{os.getpid()}-{side}" for side in (0, 1)]
+    commands = [f"netns add {name}" for name in names]
+    commands.append(f"link add wire netns {names[0]} type veth peer name wire netns {names[1]}")
+    for side, name in enumerate(names):
+        commands += [
+            f"-n {name} addr add 10.77.0.{side + 1}/24 dev wire",
+            f"-n {name} link set wire up",
+            f"-n {name} link set lo up",
+            f"netns exec {name} tc qdisc add dev wire root tbf rate 100mbit burst 16kb latency 1s",
+        ]
+    try:
+        for command in commands:
+            subprocess.run(["ip", *command.split()], check=True)
+        yield names
+    finally:
+        for name in names:
+            subprocess.run(["ip", "netns", "delete", name])
+
+
+def link(args: argparse.Namespace) -> None:
+    if "RANK" in os.environ:
+        on_ranks(2, race, args)
+        return
+    group = {"MASTER_ADDR": "10.77.0.1", "MASTER_PORT": "29500", "WORLD_SIZE": "2"}
+    command = [sys.executable, "-m", "experiments.gradient_compression", *sys.argv[1:]]
+    with namespaces() as names:
+        processes = []
+        for rank, name in enumerate(names):
+            env = os.environ | group | {"RANK": str(rank), "GLOO_SOCKET_IFNAME": "wire"}
+            processes.append(subprocess.Popen(["ip", "netns", "exec", name, *command], env=env))
+            time.sleep(1)
+        sys.exit(max(abs(process.wait()) for process in processes))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=["quality", "speed", "link"])
+    parser.add_argument("--text", type=Path, help="for the transformer")
+    parser.add_argument("--workloads", nargs="+", default=["digits", "text"])
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=500)
+    parser.add_argument("--ratio", type=float, default=50.5)
+    args = parser.parse_args()
+    if args.part != "speed" and "text" in args.workloads and not args.text:
+        parser.error("the text workload needs --text FILE")
+    {"quality": partial(on_ranks, 2, quality), "speed": speed, "link": link}[args.part](args)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,58 @@
+"""Error feedback: what a step leaves unsent is added to the next."""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from pipeline.errors import UserError
+from pipeline.gradients.base import Compressor, Exchange, Packet
+
+
+@dataclass
+class ErrorFeedback(Compressor):
+    inner: Compressor
+    dtype: torch.dtype = torch.float32  # of the residual
+
+    def __post_init__(self) -> None:
+        self.inner = self.inner.contractive()
+
+    @property
+    def residual(self) -> Tensor | None:
+        return self.state.get("residual")
+
+    def corrected(self, values: Tensor, shape: torch.Size) -> Tensor:
+        """Flat `values` plus the residual, in new memory."""
+        if self.residual is None:
+            return values.clone()
+        if self.residual.shape != shape:
+            raise UserError(
+                f"The residual has shape {tuple(self.residual.shape)} and this gradient "
+                f"{tuple(shape)}. Make one compressor for each tensor."
+            )
+        return values + self.residual.view(-1).to(values.device)
+
+    def encode(self, values: Tensor, blank: Packet) -> tuple[Tensor, ...]:
+        total = self.corrected(values, blank.shape)
+        parts = self.inner.encode(total, blank)
+        self._keep(total - self.inner.decode(replace(blank, parts=parts)), blank.shape)
+        return parts
+
+    def decode(self, packet: Packet) -> Tensor:
+        return self.inner.decode(packet)
+
+    def exchange(self, values: Tensor, shape: torch.Size) -> Exchange:
+        total = self.corrected(values, shape)
+        mean, own = yield from self.inner.exchange(total, shape)
+        self._keep(torch.zeros_like(total) if own is total else total.sub_(own), shape)
+        return mean, own
+
+    def state_bytes(self, shape: torch.Size) -> int:
+        return self.dtype.itemsize * math.prod(shape) + self.inner.state_bytes(shape)
+
+    def _blank(self, shape: torch.Size, dtype: torch.dtype) -> Packet:
+        return self.inner._blank(shape, dtype)
+
+    def _keep(self, residual: Tensor, shape: torch.Size) -> None:
+        self.state["residual"] = residual.view(shape).to(self.dtype)

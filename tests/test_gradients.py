@@ -1,0 +1,197 @@
+"""One contract for every compressor, their mathematics, and the kernels against torch."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import pipeline
+from bitkernels import gradients_torch as twin
+from pipeline.errors import UserError
+from pipeline.gradients import COMPRESSORS, adaptive, analyze, benchmark, compressor
+from pipeline.gradients.base import kernel
+
+VARIANTS = [(name, {}) for name in COMPRESSORS]
+VARIANTS += [(f"int{bits}", {"stochastic": True}) for bits in (8, 4, 2, 1)]
+VARIANTS += [("randomk", {"ratio": 0.2, "unbiased": True}), ("topk", {"half": True})]
+every_variant = pytest.mark.parametrize(("name", "options"), VARIANTS, ids=str)
+
+
+def noise(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def through(codec, tensor):
+    return codec.decompress(codec.compress(tensor))
+
+
+@every_variant
+@pytest.mark.parametrize("feedback", [False, True])
+def test_any_shape_and_type_comes_back_and_the_input_is_left_alone(name, options, feedback):
+    for tensor in (
+        noise(),
+        noise(0, 3),
+        noise(301).half(),
+        noise(33, 17).T,
+        noise(8, 3, 3, 3).bfloat16(),
+        noise(40, 50).double(),
+        torch.full((20, 20), 65000.0).half(),
+    ):
+        before = tensor.clone()
+        back = through(compressor(name, error_feedback=feedback, **options), tensor)
+        assert (back.shape, back.dtype) == (tensor.shape, tensor.dtype)
+        assert back.isfinite().all()
+        back.zero_()
+        assert torch.equal(tensor, before)
+    assert not through(compressor(name, **options), torch.zeros(30, 40)).any()
+
+
+@every_variant
+def test_another_instance_decodes_a_packet(name, options):
+    sender = compressor(name, **options)
+    packet = [sender.compress(noise(30, 40)) for _ in range(2)][-1]
+    assert torch.equal(compressor(name, **options).decompress(packet), sender.decompress(packet))
+
+
+@every_variant
+def test_sent_plus_residual_is_the_gradient_and_the_residual_stays_bounded(name, options):
+    codec, owed = compressor(name, error_feedback=True, **options), torch.zeros(30, 40)
+    for step in range(150):
+        gradient = noise(30, 40, seed=step)
+        owed += gradient - through(codec, gradient)
+    torch.testing.assert_close(codec.residual, owed, atol=1e-3, rtol=1e-3)
+    assert owed.norm() < 150**0.5 * gradient.norm()  # what sending nothing would leave
+    with pytest.raises(UserError, match="NaN"):
+        codec.compress(gradient / 0)
+    assert codec.residual.isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "size"),
+    [
+        ("none", {}, 4 * 131072),
+        ("int8", {}, 131072 + 4 * 512),
+        ("int4", {"block": 64}, 65536 + 4 * 2048),
+        ("int1", {}, 16384 + 4 * 512),
+        ("topk", {"ratio": 0.01}, 1311 * 8),
+        ("randomk", {"ratio": 0.01}, 1311 * 4),
+        ("powersgd", {"rank": 3}, 4 * 3 * (256 + 512)),
+        ("sketch", {"ratio": 5 / 128, "heavy": 100}, 4 * (5 * 1024 + 100)),
+    ],
+)
+def test_bytes_include_indices_and_scales(name, options, size):
+    assert pipeline.gradients.compressor(name, **options).compress(noise(256, 512)).nbytes == size
+
+
+def test_top_k_and_threshold_go_by_magnitude():
+    values = torch.tensor([-9.0, 1, 2])
+    codec = compressor("topk", ratio=1 / 3, error_feedback=True)
+    assert through(codec, values).tolist() == [-9, 0, 0]
+    assert codec.residual.tolist() == [0, 1, 2]
+    assert through(compressor("threshold", threshold=1.5), values).tolist() == [-9, 0, 2]
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_nearest_rounding_errs_by_half_a_step(bits):
+    values = noise(4, 256)
+    step = values.abs().amax(1, keepdim=True) / (2 ** (bits - 1) - 1)
+    assert ((through(compressor(f"int{bits}"), values) - values).abs() <= 0.501 * step).all()
+
+
+@pytest.mark.parametrize(
+    ("name", "options"), [v for v in VARIANTS if v[1].keys() & {"stochastic", "unbiased"}], ids=str
+)
+def test_unbiased_compressors_average_to_the_gradient(name, options):
+    codec, values = compressor(name, **options), noise(203)
+    draws = torch.stack([through(codec, values) for _ in range(1600)])
+    assert (draws.mean(0) - values).norm() < 1.3 * (draws[:20] - values).norm(dim=1).mean() / 40
+
+
+def test_a_sketch_recovers_the_heavy_values():
+    values, heavy = 0.01 * noise(50_000), torch.arange(7, 50_000, 1000)
+    values[heavy] = 5 * noise(50).sign()
+    assert torch.equal(through(compressor("sketch"), values)[heavy], values[heavy])
+
+
+def test_a_warm_start_converges_to_the_best_low_rank_matrix():
+    matrix = noise(40, 30) * 0.8 ** torch.arange(30)
+    codec = compressor("powersgd", rank=3)
+    through(codec, 0 * matrix)
+    errors = [(through(codec, 1e-20 * matrix) * 1e20 - matrix).norm() for _ in range(30)]
+    assert errors[-1] < 1.001 * torch.linalg.svdvals(matrix)[3:].norm()
+    assert errors[-1] < 0.95 * errors[0]
+
+
+@given(st.integers(1, 700), st.sampled_from([1, 2, 4, 8]), st.sampled_from([-1, 5]), st.booleans())
+def test_the_quantizing_kernels_match_torch(count, bits, seed, refit):
+    values = noise(count, seed=count)
+    codes, scales = kernel("quantize_blocks", values, bits, 100, seed, refit)
+    expected = twin.quantize_blocks(values, bits, 100, seed, refit)
+    assert (codes != expected[0]).sum() <= 1  # a value on the edge between two levels
+    torch.testing.assert_close(scales, expected[1], rtol=1e-2, atol=0)
+    arguments = (codes, scales, bits, 100, count)
+    assert torch.equal(kernel("dequantize_blocks", *arguments), twin.dequantize_blocks(*arguments))
+
+
+@given(st.sampled_from([5, 999, 70_001]), st.floats(0, 1), st.sampled_from([1, 1000]))
+def test_selection_matches_torch_with_and_without_ties(count, share, fineness):
+    values, k = (noise(count) * fineness).round(), max(1, int(count * share**3))
+    assert torch.equal(kernel("select_largest", values, k), twin.select_largest(values, k))
+    assert torch.equal(kernel("select_above", values, 0.5), twin.select_above(values, 0.5))
+
+
+@given(st.integers(1, 900), st.integers(1, 6), st.integers(1, 50), st.integers(0, 2**32 - 1))
+def test_the_sketching_kernels_match_torch(count, rows, width, seed):
+    table = kernel("sketch", noise(count), rows, width, seed)
+    torch.testing.assert_close(table, twin.sketch(noise(count), rows, width, seed))
+    assert torch.equal(kernel("unsketch", table, count, seed), twin.unsketch(table, count, seed))
+
+
+def test_the_adaptive_choice_suits_each_tensor_and_meets_its_goal():
+    spiky = 0.001 * noise(200, 200)
+    spiky.view(-1)[::401] = 9 * noise(100)
+    tensors = [noise(200, 1) * noise(1, 200), spiky, noise(200, 200)]
+    sizes, figures = adaptive.measure(tensors)
+    rows = range(3)
+    picks = adaptive.choose(adaptive.Goal(ratio=50), sizes, figures, 2, 9600)
+    assert [adaptive.CANDIDATES[pick][0] for pick in picks] == ["powersgd", "topk", "int1"]
+    assert sizes[rows, picks].sum() <= 9600
+    picks = adaptive.choose(adaptive.Goal(tolerance=0.1), sizes, figures, 2, 0)
+    energy = figures[:, -2] ** 2
+    assert figures[rows, picks] @ energy <= 0.01 * energy.sum()
+    assert sizes[rows, picks].sum() < 25_000
+    with pytest.raises(UserError, match="needs at least"):
+        adaptive.choose(adaptive.Goal(ratio=1e5), sizes, figures, 2, 5)
+
+
+def test_analysis_describes_and_recommends_from_measurement():
+    low = analyze(noise(100, 2) @ noise(2, 100, seed=1), tolerance=0.01)
+    assert (low.rank, low.compressor, low.options, low.ratio) == (2, "powersgd", {"rank": 2}, 25)
+    sparse = analyze(torch.eye(300).flatten() * 2)
+    assert (sparse.compressor, sparse.rank, sparse.max) == ("topk", None, 2)
+    assert sparse.sparsity == pytest.approx(299 / 300)
+    assert analyze(noise(9000)).kurtosis == pytest.approx(3, abs=0.2)
+
+
+def test_the_benchmark_covers_every_compressor_on_a_models_gradients():
+    model = torch.nn.Linear(64, 64)
+    with pytest.raises(UserError, match="backward"):
+        benchmark(model)
+    model(noise(80, 64)).square().sum().backward()
+    table = benchmark(model).set_index("compressor")
+    assert {name.split()[0] for name in table.index} == set(COMPRESSORS)
+    assert table.error["none"] == 0 < table.error["int8"] < table.error["int4"]
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("top", {}, "Did you mean topk"),
+        ("topk", {"ratio": 50}, "share"),
+        ("topk", {"rank": 1}, "no option 'rank'"),
+        ("powersgd", {"rank": 0}, "at least 1"),
+    ],
+)
+def test_bad_settings_are_named(name, options, message):
+    with pytest.raises(UserError, match=message):
+        compressor(name, **options)
