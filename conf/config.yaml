@@ -1,15 +1,18 @@
 defaults:
   - _self_
-  - target: transformers # or vllm, llamacpp
+  - target: transformers # or vllm, llamacpp, native
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
 model:
   path: null # a Hugging Face name or a folder; +model=llama sets it
   revision: null # a branch, tag or commit on the hub
+  task: auto # or causal-lm, seq2seq, text-classification, image-classification
 
 data:
-  path: null # a text file; with none, the model writes its own text
+  path: null # a file, a folder or a data set's name; with none, the model writes its own text
+  report_path: null # other data for the report split
+  column: null # the field that holds the text, where it is not obvious
   samples: 64 # rows that the statistics are taken from
   length: 512 # tokens in a row
   gradient_samples: 16 # how many of those rows the backward pass uses
@@ -30,6 +33,7 @@ hardware: null # a profile: +hardware=laptop
 
 calibrate:
   precision: auto # of the passes that gather statistics: auto, fp32 or bf16
+  observer: mse # for static activations; or maxabs, ema, percentile, entropy
 
 sensitivity:
   rows: 128 # rows of each matrix that are rounded to predict a scheme's error
@@ -41,17 +45,26 @@ search:
   skip: [] # patterns of layers that stay as they are
   pins: null # {pattern: scheme}
   protect_above: null # a layer of higher sensitivity keeps 8 bits or more
-  trials: 6 # besides the two baselines; 0 takes the knapsack's plan
+  trials: 3 # besides the two baselines; 0 takes the knapsack's plan
   frontier: 0 # trials of the size and quality frontier
   plan: null # a saved or edited plan.json, in place of searching
 
 quantize:
   rounding: gptq # or nearest
   range: search # or minmax
-  damping: 0.1 # added to a Hessian's diagonal, as a share of its median
+  damping: 0.2 # added to a Hessian's diagonal, as a share of its median
+  groups: static # dynamic fits each group's range after the feedback from earlier groups
+  correction: false # refit each block's last layer to cancel the errors before it
+  train_steps: 0 # of distillation from the original under the plan
+  train_rate: 1.0 # multiplies the learning rates
+  activations: none # or dynamic, static: 8-bit inputs for every layer that can have them
+  smoothing: true # move outliers into the weights where activations are quantized
+  bias: none # or int8
+  kv_cache: none # or fp8: store scales for an FP8 attention cache
 
 evaluate:
   uniform: true # also write and measure the best uniform plan
+  speed: true # time a language model in the packed runtime
   tasks: [] # lm-eval tasks; needs the `eval` extra
   task_folder: null # a folder of your own lm-eval tasks
   task_limit: null # examples a task

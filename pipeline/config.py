@@ -1,6 +1,5 @@
 """The typed configuration. `conf/config.yaml` holds the defaults and says what each key does."""
 
-import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
@@ -21,27 +20,17 @@ from pydantic import (
 
 from pipeline.allocate.hardware import Hardware
 from pipeline.errors import UserError, suggestion
+from pipeline.sizes import parse_size
 
-_SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
 _PACKAGE = Path(__file__).resolve().parent
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
-
-
-def _bytes(value: Any) -> Any:
-    if not isinstance(value, str):
-        return value
-    if not (match := _SIZE.fullmatch(value.strip())):
-        raise ValueError("write a number of bytes, or a size such as 90MB or 1.5GiB")
-    number, prefix, binary = match.groups()
-    power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
-    return round(float(number) * (1024 if binary else 1000) ** power)
 
 
 def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str | int) else value
 
 
-Size = Annotated[PositiveInt, BeforeValidator(_bytes)]
+Size = Annotated[PositiveInt, BeforeValidator(parse_size)]
 Names = Annotated[list[str], BeforeValidator(_listed)]
 Stage = Literal["calibrate", "sensitivity", "search", "quantize", "evaluate"]
 
@@ -55,10 +44,13 @@ class _Section(BaseModel):
 class Model(_Section):
     path: str | None
     revision: str | None
+    task: Literal["auto", "causal-lm", "seq2seq", "text-classification", "image-classification"]
 
 
 class Data(_Section):
     path: str | None
+    report_path: str | None
+    column: str | None
     samples: PositiveInt
     length: Annotated[int, Field(ge=4)]
     gradient_samples: PositiveInt
@@ -78,13 +70,14 @@ class Objective(_Section):
 
 
 class TargetOptions(_Section):
-    name: Literal["transformers", "vllm", "llamacpp"]
+    name: Literal["transformers", "vllm", "llamacpp", "native"]
     tensor_parallel: PositiveInt = 1
     device: Literal["gpu", "cpu"] = "gpu"
 
 
 class Calibrate(_Section):
     precision: Literal["auto", "fp32", "bf16"]
+    observer: Literal["maxabs", "ema", "percentile", "entropy", "mse"]
 
 
 class Sensitivity(_Section):
@@ -107,10 +100,19 @@ class Quantize(_Section):
     rounding: Literal["gptq", "nearest"]
     range: Literal["search", "minmax"]
     damping: NonNegativeFloat
+    groups: Literal["static", "dynamic"]
+    correction: bool
+    train_steps: NonNegativeInt
+    train_rate: PositiveFloat
+    activations: Literal["none", "dynamic", "static"]
+    smoothing: bool
+    bias: Literal["none", "int8"]
+    kv_cache: Literal["none", "fp8"]
 
 
 class Evaluate(_Section):
     uniform: bool
+    speed: bool
     tasks: Names
     task_folder: str | None
     task_limit: PositiveInt | None
@@ -149,12 +151,14 @@ class Config(_Section):
 PATH_KEYS = (
     "model.path",
     "data.path",
+    "data.report_path",
     "sensitivity.table",
     "search.plan",
     "evaluate.task_folder",
     "output",
     "store",
 )
+_MAY_BE_ON_THE_HUB = ("model.path", "data.path", "data.report_path")
 
 
 def parse_config(raw: Mapping[str, Any], launch_folder: Path) -> Config:
@@ -168,7 +172,7 @@ def parse_config(raw: Mapping[str, Any], launch_folder: Path) -> Config:
         holder = values[section] if section else values
         if holder[name] is not None:
             path = (launch_folder / Path(holder[name]).expanduser()).resolve()
-            if key != "model.path" or path.exists():  # otherwise it is a name on the hub
+            if key not in _MAY_BE_ON_THE_HUB or path.exists():
                 holder[name] = str(path)
     config = Config.model_validate(values)
     if not config.model.path and config.repeat is None:

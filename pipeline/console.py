@@ -6,14 +6,18 @@ import logging
 import os
 import sys
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from tqdm import tqdm
 
 T = TypeVar("T")
 
+Listener = Callable[[str, int, int], object]  # what is being done, steps done, steps in all
+
 log = logging.getLogger("bitbudget")
+_listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
 
 # Read by the libraries as they are imported. The user's own settings win.
 _ENVIRONMENT = {
@@ -61,11 +65,31 @@ class _Lines:
 
 def progress(items: Iterable[T], what: str) -> Iterable[T]:
     """A bar with the time left. Quick loops show none, and a log file gets few lines."""
+    if listener := _listener.get():
+        return _reported(items, what, listener)
     options: dict[str, Any] = {"delay": 1}
     if not sys.stderr.isatty():
         options = {"file": _Lines(), "position": 0, "delay": 10, "mininterval": 10, "ascii": " #"}
     layout = "{desc}: {percentage:3.0f}%|{bar:24}| {n}/{total}, {remaining} left"
     return tqdm(items, desc=what, leave=False, maxinterval=60, bar_format=layout, **options)
+
+
+def _reported(items: Iterable[T], what: str, listener: Listener) -> Iterator[T]:
+    listed = list(items)
+    for done, item in enumerate(listed):
+        listener(what, done, len(listed))
+        yield item
+    listener(what, len(listed), len(listed))
+
+
+@contextlib.contextmanager
+def reporting_to(listener: Listener | None) -> Iterator[None]:
+    """Show no bars. Tell the listener instead, if there is one."""
+    token = _listener.set(listener or (lambda what, done, total: None))
+    try:
+        yield
+    finally:
+        _listener.reset(token)
 
 
 @contextlib.contextmanager

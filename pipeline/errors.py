@@ -22,6 +22,11 @@ def suggestion(word: str, valid: Iterable[str]) -> str:
     return f" Did you mean {close[0]}?" if close else ""
 
 
+def gist(error: BaseException) -> str:
+    """The first line of a library's message."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)[:200]
+
+
 def exit_code_of(work: Callable[[], object]) -> int:
     """Do the work, and turn what is not a bug into a message and an exit code."""
     again = "Finished work is in the store: the same command resumes."

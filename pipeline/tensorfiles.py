@@ -1,16 +1,62 @@
 """Named tensors on disk, as safetensors: atomic, and never pickled."""
 
+import contextlib
 import json
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
 from pipeline.errors import UserError
 from pipeline.files import atomic, check_format
+
+
+Slot = tuple[str, tuple[int, ...]]  # a stored tensor's type, as safetensors names it, and shape
+
+TYPES = {  # in the order in which safetensors lays them out
+    "I64": torch.int64,
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "I32": torch.int32,
+    "BF16": torch.bfloat16,
+    "F16": torch.float16,
+    "I16": torch.int16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
+
+
+def slot_bytes(slot: Slot) -> int:
+    return TYPES[slot[0]].itemsize * math.prod(slot[1])
+
+
+def entry_bytes(name: str, slot: Slot, file_bytes: int) -> int:
+    """At most what a tensor adds to the header of a file that is no larger than this."""
+    entry = {"dtype": slot[0], "shape": slot[1], "data_offsets": [file_bytes] * 2}
+    return _json_bytes({name: entry})
+
+
+def file_size(slots: Mapping[str, Slot], header: Any = None) -> int:
+    """Exactly what `save_tensors` writes: by type and then name, with the header padded to 8."""
+    index: dict[str, Any] = {"__metadata__": file_metadata(header)}
+    end, types = 0, list(TYPES)
+    for name in sorted(slots, key=lambda name: (types.index(slots[name][0]), name)):
+        start, end = end, end + slot_bytes(slots[name])
+        dtype, shape = slots[name]
+        index[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
+    length = _json_bytes(index)
+    return 8 + length + -length % 8 + end
+
+
+def _json_bytes(value: Any) -> int:
+    return len(json.dumps(value, separators=(",", ":"), ensure_ascii=False).encode())
 
 
 def file_metadata(header: Any = None) -> dict[str, str]:
@@ -35,9 +81,15 @@ def save_tensors(path: Path, tensors: Mapping[str, Tensor], header: Any = None) 
 
 def load_tensors(path: Path, *names: str) -> dict[str, Tensor]:
     """The named tensors, or all of them."""
+    with _opened(path) as file:
+        return {name: file.get_tensor(name) for name in names or file.keys()}
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[Any]:
     try:
         with safe_open(path, "pt") as file:
-            return {name: file.get_tensor(name) for name in names or file.keys()}
+            yield file
     except (SafetensorError, FileNotFoundError) as error:
         raise UserError(
             f"{path} is damaged or missing ({error}). If it is in the store, delete its folder "
@@ -60,6 +112,15 @@ def load_with_header(
 ) -> tuple[dict[str, Tensor], dict[str, Any]]:
     header = read_header(path, name, version)
     return load_tensors(path), header
+
+
+def find_tensor(path: Path, name: str) -> Tensor | None:
+    return load_tensor(path, name) if name in tensor_names(path) else None
+
+
+def tensor_names(path: Path) -> list[str]:
+    with _opened(path) as file:
+        return file.keys()
 
 
 def load_tensor(path: Path, name: str) -> Tensor:

@@ -21,7 +21,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 SMALL = ("data.samples=12", "data.length=48", "data.search_samples=4", "data.report_samples=4")
-SAME_EVERYWHERE = ("search.trials=0", "calibrate.precision=fp32")
+SAME_EVERYWHERE = ("search.trials=0", "calibrate.precision=fp32", "evaluate.speed=false")
 
 
 class Project:

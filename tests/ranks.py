@@ -29,7 +29,9 @@ def hooked(model, *arguments, **settings):
 
 
 def backward(model, step, rank=None, factor=1.0):
-    generator = torch.Generator().manual_seed(100 * step + (dist.get_rank() if rank is None else rank))
+    generator = torch.Generator().manual_seed(
+        100 * step + (dist.get_rank() if rank is None else rank)
+    )
     model.zero_grad()
     (model(torch.randn(4, 3, 6, 6, generator=generator)).square().mean() * factor).backward()
     return torch.cat([parameter.grad.flatten() for parameter in model.parameters()])

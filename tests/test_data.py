@@ -2,7 +2,7 @@ import pytest
 import tiny
 import torch
 
-from pipeline.data.text import check_text_file, text_rows
+from pipeline.data.text import text_rows
 from pipeline.errors import UserError
 from pipeline.stages import calibrate
 from pipeline.tensorfiles import load_tensors
@@ -45,12 +45,6 @@ def test_unusable_text_is_refused_with_its_cause(tmp_path, content, message):
 
 def test_only_the_start_of_a_long_file_is_read(tmp_path):
     assert rows_of(tmp_path, tiny.text(4000).encode() + b"\xff\xfe").shape == (6, 16)
-
-
-def test_a_structured_file_is_not_read_as_prose(tmp_path):
-    (tmp_path / "rows.JSONL").write_text('{"text": "a"}')
-    with pytest.raises(UserError, match="not plain text"):
-        check_text_file(tmp_path / "rows.JSONL")
 
 
 @pytest.mark.parametrize("sampled", [True, False])

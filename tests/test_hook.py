@@ -27,7 +27,9 @@ def test_the_experiment_learns_and_logs_its_curves(tmp_path):
     done = python("-m", "pipeline.gradients", "steps=150", "points=3", f"store={tmp_path}")
     assert done.returncode == 0, done.stderr
     client = MlflowClient(Tracker(tmp_path, "").uri)
-    (run,) = client.search_runs([client.get_experiment_by_name("bitbudget-gradients").experiment_id])
+    (run,) = client.search_runs(
+        [client.get_experiment_by_name("bitbudget-gradients").experiment_id]
+    )
     assert run.data.metrics["accuracy"] > 0.9
     assert run.data.metrics["ratio"] >= 50
     assert [m.step for m in client.get_metric_history(run.info.run_id, "error")] == [50, 100, 150]

@@ -182,8 +182,8 @@ def test_a_bad_checkpoint_is_refused_before_any_work(project, tmp_path, damage, 
     assert not (project.store / "calibrate").exists()
 
 
-def test_fused_experts_are_refused(tmp_path):
-    with pytest.raises(UserError, match="fused experts"):
+def test_fused_experts_are_refused_with_the_target_that_takes_them(tmp_path):
+    with pytest.raises(UserError, match=r"fused experts.*target=native"):
         source_of(tiny.save_model(tmp_path, "mixtral", num_local_experts=4))
 
 

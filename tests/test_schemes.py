@@ -4,16 +4,20 @@ import gguf
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bitkernels import reference
 from pipeline.errors import UserError
+from pipeline.quant.blobs import from_blob, to_blob
+from pipeline.quant.correction import regress
+from pipeline.quant.fp8 import code_values, value_codes
 from pipeline.quant.ggml import GGML_SCHEMES
-from pipeline.quant.ggml_blocks import pack_blocks
+from pipeline.quant.ggml_blocks import pack_blocks, unpack_blocks
 from pipeline.quant.integer import IntScheme
 from pipeline.quant.registry import parse_scheme
 from pipeline.quant.rounding import encode, gptq_feedback, plain_feedback, row_losses, typical
+from pipeline.quant.solver import Options, Solver
 
 INTEGERS = [
     IntScheme(bits, group, symmetric)
@@ -22,7 +26,17 @@ INTEGERS = [
     for symmetric in (True, False)
 ]
 GGML = list(GGML_SCHEMES.values())
-every_scheme = pytest.mark.parametrize("scheme", INTEGERS + GGML, ids=lambda s: s.name)
+OTHERS = [
+    parse_scheme(name)
+    for name in (
+        "int12-g32-asym",
+        "int16-channel-sym",
+        "fp8-channel",
+        "ternary-g64",
+        "ternary2-channel",
+    )
+]
+every_scheme = pytest.mark.parametrize("scheme", INTEGERS + GGML + OTHERS, ids=lambda s: s.name)
 
 
 def normal(seed, *shape):
@@ -48,7 +62,10 @@ def test_each_method_improves_on_the_last(scheme):
 
     nearest, searched = loss(plain(256), False), loss(plain_feedback(hessian), True)
     assert searched < 1.02 * nearest
-    assert loss(gptq_feedback(hessian, 0.01), True) < 0.5 * searched
+    assert (
+        loss(gptq_feedback(hessian, 0.01), True)
+        < (0.5 if len(scheme.levels) > 3 else 0.7) * searched
+    )
 
 
 @every_scheme
@@ -126,7 +143,8 @@ def test_the_gguf_package_decodes_our_blocks_exactly(scheme):
     packed = pack_blocks(encoded)
     decoded = gguf.dequantize(packed, gguf.GGMLQuantizationType[scheme.name])
     assert packed.nbytes == scheme.size_bytes(9, 512)
-    assert len(encoded.codes.unique()) > 0.9 * 2**scheme.bits
+    assert len(encoded.codes.unique()) > 0.9 * len(scheme.levels)
+    np.testing.assert_array_equal(decoded, unpack_blocks(packed, scheme).decode().numpy())
     np.testing.assert_array_equal(decoded, encoded.decode().numpy())
 
 
@@ -135,7 +153,73 @@ def test_names_parse_in_any_case(scheme):
     assert parse_scheme(scheme.name.swapcase()) == scheme
 
 
-@pytest.mark.parametrize("name", ["int9-g32-sym", "int4-g0-sym", "Q4_K_M", ""])
+@pytest.mark.parametrize("name", ["int17-g32-sym", "int4-g0-sym", "Q4_K_M", ""])
 def test_an_unknown_name_lists_the_valid_ones(name):
     with pytest.raises(UserError, match=r"int4-g64-asym.*Q4_K"):
         parse_scheme(name)
+
+
+@given(
+    st.sampled_from([*(f"int{bits}" for bits in range(1, 17)), "ternary", "ternary2", "fp8"]),
+    st.sampled_from(["g7", "channel", "tensor"]),
+    st.sampled_from(["-sym", "-asym"]),
+)
+@settings(max_examples=120)
+def test_a_blob_has_exactly_the_schemes_bytes_and_reads_back(family, extent, symmetry):
+    scheme = parse_scheme(f"{family}-{extent}{symmetry * family.startswith('int')}")
+    encoded = encode(normal(11, 5, 21), scheme, plain(21))
+    blob = to_blob(encoded)
+    assert len(blob) == scheme.size_bytes(5, 21)
+    assert torch.equal(from_blob(blob, scheme, 5, 21).decode(), encoded.decode())
+
+
+def test_fp8_weights_are_real_casts():
+    weight = normal(12, 4, 300) * normal(13, 4, 300).mul(3).exp()
+    encoded = encode(weight, parse_scheme("fp8-channel"), plain(300))
+    cast = (weight / encoded.fields["scale"].float()).to(torch.float8_e4m3fn)
+    assert torch.equal(code_values(encoded.codes).float(), cast.float())
+    assert torch.equal(value_codes(cast), encoded.codes)
+
+
+def test_few_levels_are_the_least_squares_ones():
+    def rounded(name, *values):
+        return encode(torch.tensor([values]), parse_scheme(name), plain(4)).decode()[0].tolist()
+
+    assert rounded("binary", 1.0, 3, -2, -2) == [2, 2, -2, -2]
+    assert rounded("binary-channel-asym", 1.0, 2, 7, 8) == [1.5, 1.5, 7.5, 7.5]
+    assert rounded("ternary", 0.1, -0.2, 3, -5) == [0, 0, 4, -4]
+
+
+def two_sided_loss(solver, weight, scheme, outputs):
+    error = solver.solve(weight, parse_scheme(scheme)).decode() - weight
+    return float((outputs @ error @ solver.hessian * error).sum())
+
+
+@pytest.mark.parametrize("scheme", ["IQ4_NL", "Q4_K", "int4-g32-asym"])
+def test_feedback_between_rows_gains_what_it_predicts(scheme):
+    weight, hessian, outputs = (
+        normal(14, 128, 256),
+        correlated_hessian(15, 256),
+        correlated_hessian(19, 128),
+    )
+    both = Solver(hessian, Options(), outputs)
+    losses = [
+        two_sided_loss(s, weight, scheme, outputs) for s in (both, Solver(hessian, Options()))
+    ]
+    assert losses[0] / losses[1] < 1.1 * both.gain(weight) < 0.8
+
+
+def test_dynamic_groups_beat_static_ones():
+    weight, hessian = normal(16, 256, 256), correlated_hessian(17, 256)
+    static, dynamic = (
+        two_sided_loss(Solver(hessian, Options(groups=groups)), weight, "IQ4_NL", torch.eye(256))
+        for groups in ("static", "dynamic")
+    )
+    assert dynamic < static
+
+
+def test_the_correction_fits_what_is_there_and_not_noise():
+    x, true, noise = normal(20, 2000, 64), normal(21, 32, 64), normal(22, 2000, 32)
+    factors = (torch.ones(2000), x.T @ x / 2000, torch.ones(32), 0.01)
+    assert (regress(x, x @ true.T + noise, *factors) - true).norm() < 0.06 * true.norm()
+    assert regress(x, noise, *factors).norm() < 0.3 * torch.linalg.lstsq(x, noise).solution.norm()

@@ -16,9 +16,10 @@ from pipeline.allocate.plan import Plan
 from pipeline.allocate.problem import Problem
 from pipeline.allocate.search import corrections
 from pipeline.allocate.study import Outcome, run_study
-from pipeline.allocate.table import Table, sample_rows
+from pipeline.allocate.table import Table
 from pipeline.errors import GateError, UserError
 from pipeline.quant.registry import parse_scheme
+from pipeline.quant.sampling import sample_rows
 from pipeline.stages import search, sensitivity
 from pipeline.stages.judge import StoredJudge
 

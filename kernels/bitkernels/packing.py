@@ -1,4 +1,4 @@
-"""Bit packing of uint8 codes."""
+"""Bit packing of unsigned codes: uint8, or int32 where they are wider than 8 bits."""
 
 import numpy as np
 from numba import njit, prange
@@ -26,11 +26,18 @@ def pack_words(codes: np.ndarray, bits: int) -> np.ndarray:
     return words.view(np.int32)
 
 
-@njit(cache=True, parallel=True)
 def unpack_words(words: np.ndarray, bits: int, cols: int) -> np.ndarray:
     """The inverse of `pack_words`."""
-    codes = np.empty((len(words), cols), np.uint8)
-    mask = (1 << bits) - 1
+    if words.shape[1] * 32 < cols * bits:
+        raise ValueError(f"{words.shape[1]} words cannot hold {cols} codes of {bits} bits")
+    codes = np.empty((len(words), cols), np.uint8 if bits <= 8 else np.int32)
+    _unpack_words(np.ascontiguousarray(words), bits, codes)
+    return codes
+
+
+@njit(cache=True, parallel=True)
+def _unpack_words(words: np.ndarray, bits: int, codes: np.ndarray) -> None:
+    cols, mask = codes.shape[1], (1 << bits) - 1
     for r in prange(len(words)):
         pending, filled, w = np.int64(0), 0, 0
         for c in range(cols):
@@ -39,7 +46,6 @@ def unpack_words(words: np.ndarray, bits: int, cols: int) -> np.ndarray:
                 filled, w = filled + 32, w + 1
             codes[r, c] = pending & mask
             pending, filled = pending >> bits, filled - bits
-    return codes
 
 
 @njit(cache=True, parallel=True)
@@ -61,3 +67,26 @@ def pack_plane(codes: np.ndarray, shift: int, bits: int, span: int) -> np.ndarra
                     value = (codes[b, start + i] >> shift) & mask
                     packed[b, run * span + i] |= value << (field * bits)
     return packed
+
+
+def unpack_plane(packed: np.ndarray, shift: int, bits: int, span: int) -> np.ndarray:
+    """The inverse of `pack_plane`: [blocks, n] codes whose other bits are 0."""
+    positions = np.arange(0, 8, bits, dtype=np.uint8)[:, None]
+    fields = (packed.reshape(len(packed), -1, 1, span) >> positions) & np.uint8(2**bits - 1)
+    return fields.reshape(len(packed), -1) << np.uint8(shift)
+
+
+def pack_trits(codes: np.ndarray, digits: int, span: int) -> np.ndarray:
+    """Up to five codes of 0, 1 or 2 a byte, interleaved as in `pack_plane`.
+
+    A byte is their base-3 fraction, the first code foremost, in 256ths rounded up.
+    """
+    powers = 3 ** np.arange(4, 4 - digits, -1, dtype=np.uint16)[:, None]
+    numbers = (codes.reshape(len(codes), -1, digits, span) * powers).sum(2, dtype=np.uint32)
+    return ((numbers * 256 + 242) // 243).astype(np.uint8).reshape(len(codes), -1)
+
+
+def unpack_trits(packed: np.ndarray, digits: int, span: int) -> np.ndarray:
+    powers = 3 ** np.arange(digits, dtype=np.uint8)[:, None]
+    shifted = packed.reshape(len(packed), -1, 1, span) * powers  # wraps, dropping earlier digits
+    return (shifted.astype(np.uint16) * 3 >> 8).astype(np.uint8).reshape(len(packed), -1)

@@ -85,3 +85,11 @@ def pack_plane(codes: np.ndarray, shift: int, bits: int, span: int) -> np.ndarra
     fields = ((codes >> shift) & ((1 << bits) - 1)).reshape(len(codes), -1, 8 // bits, span)
     positions = np.arange(0, 8, bits, dtype=np.uint8)[:, None]
     return (fields << positions).sum(2, dtype=np.uint8).reshape(len(codes), -1)
+
+
+def quantize_blocks(x: np.ndarray) -> np.ndarray:
+    """[tokens, cols] as the int8 products see it: each block of 32 rounded on a scale of its own."""
+    blocks = np.pad(x, ((0, 0), (0, -x.shape[1] % 32))).reshape(len(x), -1, 32)
+    peak = np.maximum(np.abs(blocks).max(-1, keepdims=True), 1e-30)
+    rounded = np.rint(blocks * (np.float32(127) / peak)) * (peak / np.float32(127))
+    return rounded.reshape(len(x), -1)[:, : x.shape[1]]

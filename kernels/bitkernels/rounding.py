@@ -1,7 +1,8 @@
 """Range search and error-feedback rounding.
 
 A grid decodes as `scale * levels[code] + offset`, with one scale and offset for each group of a
-row. `levels` is ascending float32: consecutive integers, or a table of 16 integers.
+row. `levels` is ascending float32: consecutive integers, or a table of 16 integers. `round_block`
+also takes a table of any other length, such as FP8's.
 
 Rows are independent, so every kernel gives a thread a tile of `LANES` rows and puts one row in
 each SIMD lane: the inner loops have a constant length and no reduction. The kernels share one
@@ -71,6 +72,16 @@ def _snap_to_integers(units: np.ndarray, low: np.ndarray, high: np.ndarray) -> N
     for k in range(len(units) // LANES):
         for r in range(LANES):
             units[k * LANES + r] = min(max(np.rint(units[k * LANES + r]), low[r]), high[r])
+
+
+@njit(cache=True, fastmath=_FAST)
+def _nearest_index(levels: np.ndarray, unit: float) -> int:
+    low, high = 0, len(levels) - 1
+    while low < high:
+        middle = (low + high) // 2
+        up = unit + unit > levels[middle] + levels[middle + 1]
+        low, high = (middle + 1, high) if up else (low, middle)
+    return low
 
 
 @njit(inline="always", fastmath=_FAST)
@@ -300,14 +311,15 @@ def round_block(
     """Round a block of columns in turn, each one making up for the errors of those before it.
 
     Column j rounds `weight[j] + carried[j] + sum(coupling[i, j] * errors[i] for i < j)`.
-    Matrices are transposed here: `weight`, `carried` and the outputs `codes` (uint8) and `errors`
+    Matrices are transposed here: `weight`, `carried` and the outputs `codes` and `errors`
     (weight minus decoded value) are [block, rows]; `scale` and `offset` are [groups, rows], and
     `group_of` [block] gives each column's group.
     """
     block, rows = weight.shape
     table, first = _is_table(levels), levels[0]
+    searched = table and len(levels) != 16
     code_of = np.zeros(256, np.uint8)  # by a level's distance from the first
-    for k in range(len(levels)):
+    for k in range(16 if table and not searched else 0):
         code_of[np.uint8(levels[k] - first)] = k
     for tile in prange((rows + LANES - 1) // LANES):
         row: Any = np.int64(tile) * LANES
@@ -333,12 +345,18 @@ def round_block(
             _invert_scales(state)
             for r in range(LANES):
                 state[_LEVEL + r] = total[r] * state[_INVERSE + r]
-            if table:
+            new, error, code = made[j], errors[j, row:], codes[j, row:]
+            if searched:
+                for r in range(lanes):
+                    code[r] = _nearest_index(levels, state[_LEVEL + r])
+                    state[_LEVEL + r] = levels[code[r]]
+            elif table:
                 _snap_to_table(state[_LEVEL : _LEVEL + LANES], levels)
+                for r in range(lanes):
+                    code[r] = code_of[np.uint32(state[_LEVEL + r] - first)]
             else:
                 _snap_to_integers(state[_LEVEL : _LEVEL + LANES], state[_LOW:], state[_HIGH:])
-            new, error, code = made[j], errors[j, row:], codes[j, row:]
+                for r in range(lanes):
+                    code[r] = np.int32(state[_LEVEL + r] - first)
             for r in range(lanes):
                 new[r] = error[r] = column[r] - (scales[r] * state[_LEVEL + r] + offsets[r])
-            for r in range(lanes):
-                code[r] = code_of[np.uint32(state[_LEVEL + r] - first)]

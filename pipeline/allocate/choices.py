@@ -10,7 +10,9 @@ from pipeline.allocate.hardware import Hardware
 from pipeline.allocate.plan import Assignment
 from pipeline.errors import UserError, suggestion
 from pipeline.models.layers import Layer
-from pipeline.quant.schemes import Scheme
+from pipeline.quant.fp8 import Fp8Scheme
+from pipeline.quant.inputs import InputFormat
+from pipeline.quant.schemes import Activated, GridScheme, Scheme
 from pipeline.targets.base import Target
 
 
@@ -30,6 +32,7 @@ class Wishes:
     skip: Sequence[str] = ()
     pins: Mapping[str, Scheme] = field(default_factory=dict)
     hardware: Hardware | None = None
+    activations: str = "none"  # or dynamic, static: joined to each candidate that names none
 
 
 @dataclass(frozen=True)
@@ -78,7 +81,7 @@ def find_choices(target: Target, wishes: Wishes) -> Choices:
             kinds = list(dict.fromkeys(layer.kind for layer in layers))
             raise UserError(
                 f"The pattern {pattern!r} matches no layer.{suggestion(pattern, modules + kinds)} "
-                f"Patterns match whole dotted parts of names such as {layers[1].name}; the kinds "
+                f"Patterns match whole dotted parts of names such as {layers[min(1, len(layers) - 1)].name}; the kinds "
                 f"of layer are {', '.join(kinds)}."
             )
     listed = _listed(target, wishes)
@@ -91,18 +94,41 @@ def find_choices(target: Target, wishes: Wishes) -> Choices:
             continue
         kept = [group[0].original]
         keeps = wishes.schemes is None and (wishes.bits is None or kept[0].bits in wishes.bits)
-        legal = _legal(target, group, [*listed, *kept] if keeps else listed, wishes.hardware)
+        offered = _with_activations(target, group, listed, wishes)
+        legal = _legal(target, group, [*offered, *kept] if keeps else offered, wishes.hardware)
         if not legal:
             others = _legal(target, group, [*target.defaults(), *kept], wishes.hardware) or kept
             legal = [next_larger(min(listed or kept, key=density), others)]
-        if not set(legal) & set(listed):
+        if not set(legal) & set(offered):
             for layer in group:
                 key = (layer.kind, legal[0].name)
                 replaced[key] = replaced.get(key, 0) + 1
         units.append(Unit(group, tuple(legal)))
+    if wishes.activations != "none" and not any(s.activations for u in units for s in u.schemes):
+        raise UserError(
+            f"target={target.name} can quantize the activations of no layer with these schemes. "
+            "Use W8A8 or FP8 with target=transformers, vllm or native, or activations=none."
+        )
     for (kind, name), count in replaced.items():
         notes.append(f"No candidate scheme can store {kind} ({count} of them): using {name}.")
     return Choices(target, tuple(units), tuple(notes))
+
+
+def _with_activations(
+    target: Target, group: Sequence[Layer], listed: list[Scheme], wishes: Wishes
+) -> list[Scheme]:
+    """Tables and heads keep weight-only schemes."""
+    if wishes.activations == "none" or not all(x.owns_input and not x.head for x in group):
+        return listed
+    static = wishes.activations == "static"
+    joined = [
+        Activated(s, InputFormat("fp8" if isinstance(s, Fp8Scheme) else "int8", static))
+        if isinstance(s, GridScheme)
+        else s
+        for s in [*listed, *([] if wishes.schemes or wishes.bits else [Fp8Scheme("channel")])]
+    ]
+    legal = _legal(target, group, joined, wishes.hardware)
+    return legal if any(scheme.activations for scheme in legal) else listed
 
 
 def _legal(
@@ -124,7 +150,7 @@ def _listed(target: Target, wishes: Wishes) -> list[Scheme]:
     def usable(schemes: Sequence[Scheme]) -> list[Scheme]:
         return [s for s in schemes if any(_legal(target, [x], [s], hardware) for x in layers)]
 
-    known = usable([*target.defaults(), target.source.head.original])
+    known = usable([*target.defaults(), target.source.stored_as, *target.on_request()])
     offer = ", ".join(scheme.name for scheme in known) or "none"
     listed = usable(wishes.schemes or target.defaults())
     for scheme in wishes.schemes or ():
@@ -139,7 +165,7 @@ def _listed(target: Target, wishes: Wishes) -> list[Scheme]:
             if not of_width:
                 widths = ", ".join(map(str, sorted({s.bits for s in wishes.schemes or known})))
                 raise UserError(f"{where} has no {bits}-bit candidate. Its widths are {widths}.")
-            listed += [s for s in of_width if s not in listed]
+            listed += [] if set(of_width) & set(listed) else of_width
     if not listed:
         raise UserError(
             f"{where} can quantize no layer of this model. Choose another target or hardware "

@@ -5,7 +5,7 @@ from __future__ import annotations
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING
 
-from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt
+from pydantic import BaseModel, ConfigDict, NonNegativeFloat, PositiveFloat, PositiveInt
 
 if TYPE_CHECKING:  # the config imports this module, and must load without torch
     from pipeline.models.layers import Layer
@@ -22,6 +22,7 @@ class Hardware(BaseModel):
     bandwidth_gb_s: PositiveFloat | None = None
     # Arithmetic time for one weight, by a glob over scheme names. The first match counts.
     ns_per_weight: dict[str, PositiveFloat] | None = None
+    us_per_call: NonNegativeFloat | None = None  # what each product adds, whatever its size
 
     def runs(self, scheme: Scheme) -> bool:
         named = self.formats is None or any(_matches(scheme, glob) for glob in self.formats)
@@ -40,7 +41,9 @@ class Hardware(BaseModel):
         times_ns = [rate * layer.parameters for rate in rates[:1]]
         if self.bandwidth_gb_s:
             times_ns.append(scheme.size_bytes(layer.rows, layer.cols) / self.bandwidth_gb_s)
-        return (calls - layer.lookup) * max(times_ns) / 1e6 if times_ns else None
+        if not times_ns:
+            return None
+        return max(calls - layer.lookup, 0) * (max(times_ns) / 1e6 + (self.us_per_call or 0) / 1e3)
 
 
 def _matches(scheme: Scheme, glob: str) -> bool:

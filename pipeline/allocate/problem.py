@@ -108,7 +108,7 @@ class Problem:
     def _protected(self, unit: Unit, threshold: float | None) -> Unit:
         for layer in () if unit.fixed else unit.layers:
             if not self.calls[layer.name]:
-                reason = "never ran during calibration"
+                reason = "never ran during calibration, or never reached the output"
             elif threshold is not None and self._sensitivity[layer.name] > threshold:
                 reason = f"has sensitivity {self._sensitivity[layer.name]:.3g}"
             else:

@@ -1,22 +1,28 @@
 """The sensitivity table: predicted KL and exact bytes for each layer and scheme."""
 
 import json
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
-import torch
 from torch import Tensor
 
 from pipeline.errors import UserError
 from pipeline.files import atomic, check_format
+from pipeline.models.curvature import Curvature
+from pipeline.models.input_errors import Found
+from pipeline.models.layers import Layer
 from pipeline.quant.integer import IntScheme
 from pipeline.quant.rounding import row_losses
-from pipeline.quant.schemes import Scheme
+from pipeline.quant.sampling import sample_rows
+from pipeline.quant.schemes import GridScheme, Scheme
+from pipeline.quant.solver import Options, Solver
+from pipeline.targets.base import Target
 
 FORMAT, VERSION = "bitbudget-sensitivity", 1
 COLUMNS = (
@@ -34,6 +40,7 @@ COLUMNS = (
 # A layer's `sensitivity` is its predicted KL in this scheme, which fits every shape.
 YARDSTICK = IntScheme(4, "channel", symmetric=False)
 _MAX_ROWS = 1_000_000
+_ROWS_OF_TABLES = 16  # times as many
 
 
 @dataclass(frozen=True)
@@ -80,19 +87,45 @@ class Table:
             raise UserError(f"Cannot read {path} ({error}). {remedy}") from None
 
 
-def sample_rows(stakes: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """About `count` rows, and factors that make a sum over them estimate the sum over all.
+def layer_rows(
+    target: Target,
+    layer: Layer,
+    schemes: Sequence[Scheme],
+    weight: Tensor,
+    curvature: Curvature,
+    options: Options,
+    sampled_rows: int,
+    calls: float,
+    input_errors: Found,
+) -> list[dict[str, Any]]:
+    """The layer's rows of the table."""
+    stored = list(dict.fromkeys([YARDSTICK, *(scheme.weights for scheme in schemes)]))
+    # An embedding is large, and a plan's weightiest decision.
+    count = sampled_rows * (_ROWS_OF_TABLES if layer.lookup or layer.head else 1)
+    factors = (curvature.inputs(layer), curvature.rows(layer))
+    # Dynamic groups are slower, and gain about as much in every layer.
+    solver = curvature.solver(layer, replace(options, groups="static"))
+    losses = dict(zip(stored, predict_kl(weight, *factors, stored, solver, count), strict=True))
+    return [
+        {
+            "layer": layer.name,
+            "kind": layer.kind,
+            "block": layer.block,
+            "parameters": layer.parameters,
+            "calls": calls,
+            "sensitivity": losses[YARDSTICK],
+            "scheme": scheme.name,
+            "bits": scheme.bits,
+            "bytes": target.tensor_bytes(layer, scheme),
+            "predicted_kl": losses[scheme.weights]
+            + (input_errors[layer.name][form.name]["kl"] if (form := scheme.activations) else 0),
+        }
+        for scheme in schemes
+    ]
 
-    Rows are taken at even steps along the running total of `stakes`, so a row's chance follows
-    its stake and the weightiest are always taken.
-    """
-    if len(stakes) <= count:
-        return torch.arange(len(stakes)), torch.ones(len(stakes))
-    shares = stakes.double() / stakes.double().sum().clamp(min=1e-300) + 0.05 / len(stakes)
-    chance = (count * shares / shares.sum()).clamp(max=1)
-    steps = (chance.cumsum(0) + 0.5).floor()
-    rows = steps.diff(prepend=steps.new_zeros(1)).nonzero()[:, 0]
-    return rows, (1 / chance[rows]).float()
+
+def frame_of(rows: Sequence[dict[str, Any]]) -> pd.DataFrame:
+    return pd.DataFrame(rows, columns=list(COLUMNS)).astype({"block": "Int64"})
 
 
 def predict_kl(
@@ -100,20 +133,21 @@ def predict_kl(
     inputs: Tensor,
     row_weights: Tensor,
     schemes: Sequence[Scheme],
-    rounded: Callable[[Tensor, Scheme], Tensor],
+    solver: Solver,
     count: int,
 ) -> list[float]:
     """The KL that each scheme adds, from really rounding a sample of `count` rows.
 
-    Rows are rounded independently, so a sample costs a fraction and loses a few percent of
-    accuracy. `inputs` and `row_weights` are the Fisher factors.
+    A sample costs a fraction and loses a few percent of accuracy. Its rows are rounded alone, and
+    the gain of feedback between rows is computed. `inputs` and `row_weights` are Fisher factors.
     """
-    sample = sample_rows(row_weights * weight.square().sum(1), count)
+    sample, gain = sample_rows(row_weights * weight.square().sum(1), count), solver.gain(weight)
     predictions = []
     for scheme in schemes:
-        whole = isinstance(scheme, IntScheme) and scheme.group == "tensor"  # rows share a range
+        whole = isinstance(scheme, GridScheme) and scheme.shares_range
         rows, factors = sample_rows(row_weights, len(weight)) if whole else sample
         part = weight[rows]
-        losses = row_losses(rounded(part, scheme) - part, inputs)
-        predictions.append(0.5 * float((losses * row_weights[rows] * factors).sum()))
+        losses = row_losses(solver.independent(part, scheme).decode() - part, inputs)
+        loss = 0.5 * float((losses * row_weights[rows] * factors).sum())
+        predictions.append(loss * gain if isinstance(scheme, GridScheme) and not whole else loss)
     return predictions

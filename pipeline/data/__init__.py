@@ -1,1 +1,1 @@
-"""Rows of tokens to calibrate on: from a text file, or sampled from the model."""
+"""What a model is calibrated on: the user's data, or text that it samples itself."""

@@ -36,7 +36,9 @@ class Goal:
         if (self.ratio is None) == (self.tolerance is None):
             raise UserError("Adaptive compression needs one goal: ratio=50, or tolerance=0.3.")
         if self.ratio is not None and not self.ratio >= 1:
-            raise UserError(f"ratio={self.ratio} means that many times fewer bytes: give 1 or more.")
+            raise UserError(
+                f"ratio={self.ratio} means that many times fewer bytes: give 1 or more."
+            )
         if self.tolerance is not None and not 0 <= self.tolerance <= 1:
             raise UserError(f"tolerance={self.tolerance} is a relative error: give 0 to 1.")
         check_count("every", self.every)

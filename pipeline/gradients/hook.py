@@ -158,7 +158,9 @@ class HookState:
         if self._goal and not warming and self.steps >= self._next_choice:
             self._choose(self._goal, values, sum(g.nbytes for g in gradients.values()))
         exchanges = [
-            (Uncompressed() if warming else self._codecs[name]).exchange(flat, gradients[name].shape)
+            (Uncompressed() if warming else self._codecs[name]).exchange(
+                flat, gradients[name].shape
+            )
             for name, flat in values.items()
         ]
         varies = any(codec.varies for codec in self._codecs.inner.values())

@@ -51,7 +51,9 @@ class Codecs:
             needed = sum(map(sized.state_bytes, self.shapes.values()))
             if memory_bytes is None or needed <= memory_bytes:
                 if dtype == torch.bfloat16:
-                    log.warning(f"Residuals are kept in bf16, to fit memory_bytes={memory_bytes:,}.")
+                    log.warning(
+                        f"Residuals are kept in bf16, to fit memory_bytes={memory_bytes:,}."
+                    )
                 return dtype
         raise UserError(
             f"Gradient compression needs {needed:,} bytes of state, and memory_bytes allows "

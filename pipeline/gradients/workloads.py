@@ -83,4 +83,6 @@ def text(path: Path) -> Workload:
     train = ids[:cut].unfold(0, _CONTEXT + 1, 1)
     held = ids[cut:].unfold(0, _CONTEXT + 1, _CONTEXT)[:_VALIDATION_ROWS]
     splits = [(rows[:, :-1], rows[:, 1:]) for rows in (train, held)]
-    return Workload(_ByteTransformer(), lambda p: torch.optim.AdamW(p, 3e-3), splits[0], splits[1], 8)
+    return Workload(
+        _ByteTransformer(), lambda p: torch.optim.AdamW(p, 3e-3), splits[0], splits[1], 8
+    )

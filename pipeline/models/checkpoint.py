@@ -1,11 +1,12 @@
 """A Hugging Face checkpoint on disk: found, and checked before any work starts."""
 
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from pipeline.errors import UserError
+from pipeline.errors import UserError, gist
 from pipeline.files import read_json
 
 _INDEX = "model.safetensors.index.json"
@@ -20,6 +21,7 @@ _COMPANIONS = (
     "spiece.model",
     "chat_template.*",
     "additional_chat_templates/*.jinja",
+    "preprocessor_config.json",
     "LICENSE*",
 )
 
@@ -48,6 +50,12 @@ class Checkpoint:
         found = {path for pattern in _COMPANIONS for path in self.folder.glob(pattern)}
         return sorted(path for path in found if path.is_file())
 
+    def copy_companions(self, folder: Path) -> None:
+        for companion in self.companions:
+            destination = folder / companion.relative_to(self.folder)
+            destination.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(companion, destination)
+
 
 def find_checkpoint(name: str, revision: str | None = None) -> Checkpoint:
     folder, commit = Path(name), None
@@ -74,10 +82,9 @@ def _download(name: str, revision: str | None) -> Path:
             enable_progress_bars()
         return Path(snapshot_download(name, revision=revision, allow_patterns=wanted))
     except Exception as error:  # the hub client and its HTTP library raise many unrelated types
-        reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
         raise UserError(
             f"model.path={name} is neither a folder nor a model that the Hugging Face hub serves "
-            f"({reason}). Check the name and the network; for a gated model run `hf auth login`."
+            f"({gist(error)}). Check the name and the network; for a gated model run `hf auth login`."
         ) from None
 
 

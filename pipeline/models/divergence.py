@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -11,8 +12,11 @@ from pipeline.console import progress
 from pipeline.models.fisher import table_gradient, tapped
 from pipeline.models.layers import Layer
 from pipeline.models.network import Network, spans
-from pipeline.models.source import Source, Weights
+from pipeline.models.subject import Weights
 from pipeline.quant.linalg import matmul
+
+if TYPE_CHECKING:
+    from pipeline.models.source import Source
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,15 @@ class Reference:
 
     def rows(self, rows: slice) -> "Reference":
         return Reference(self.network, self.ids[rows], self.states[rows])
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def compare(self, network: Network, what: str) -> "Divergence":
+        return compare(self, network, what)
+
+    def attribute(self, source: "Source", weights: Weights) -> dict[str, float]:
+        return attribute(source, self, weights)
 
     @torch.no_grad()
     def log_probabilities(self, row: int, span: slice) -> Tensor:
@@ -40,21 +53,27 @@ class Divergence:
     original_loss: Tensor
     top: Tensor
     original_top: Tensor
+    label: Tensor  # negative where there is none
 
     def followed_by(self, other: "Divergence") -> "Divergence":
         return Divergence(**{k: torch.cat([v, vars(other)[k]]) for k, v in vars(self).items()})
 
-    def summary(self) -> dict[str, float]:
-        loss, original_loss = float(self.loss.mean()), float(self.original_loss.mean())
-        return {
+    def summary(self, task: str = "causal-lm") -> dict[str, float]:
+        found = {
             "kl": float(self.kl.mean()),
             "kl_stderr": standard_error(self.kl),
             "kl_p99": float(self.kl.flatten().quantile(0.99)),
-            "top1": float((self.top == self.original_top).float().mean()),
-            "perplexity": _exp(loss),
-            "original_perplexity": _exp(original_loss),
-            "perplexity_rise": _exp(loss - original_loss) - 1,
         }
+        if task != "regression":
+            found["top1"] = float((self.top == self.original_top).float().mean())
+        if task in ("causal-lm", "seq2seq"):
+            loss, original_loss = float(self.loss.mean()), float(self.original_loss.mean())
+            found |= {"perplexity": _exp(loss), "original_perplexity": _exp(original_loss)}
+            found["perplexity_rise"] = _exp(loss - original_loss) - 1
+        elif (known := self.label >= 0).any():
+            for name, top in (("accuracy", self.top), ("original_accuracy", self.original_top)):
+                found[name] = float((top == self.label)[known].float().mean())
+        return found
 
 
 def standard_error(values: Tensor) -> float:
@@ -80,10 +99,10 @@ def compare(reference: Reference, network: Network, what: str) -> Divergence:
             indices[0, row, span] = torch.from_numpy(q.numpy().argmax(-1))
             indices[1, row, span] = torch.from_numpy(p.numpy().argmax(-1))
             floats[0, row, span] = q.neg_().add_(p).mul_(p.exp_()).sum(-1).clamp(min=0)
-    return Divergence(*(part.clone() for part in (*floats, *indices)))
+    return Divergence(*(part.clone() for part in (*floats, *indices, ids[:, 1:])))
 
 
-def attribute(source: Source, reference: Reference, weights: Weights) -> dict[str, float]:
+def attribute(source: "Source", reference: Reference, weights: Weights) -> dict[str, float]:
     """Split the measured KL of `weights` among the layers, with one backward pass.
 
     KL is close to quadratic in the errors Δ, so by Euler's theorem it is the sum over layers of

@@ -10,15 +10,19 @@ of the first position, which hardly move the output, from passing for sensitivit
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
+from pipeline.errors import UserError
 from pipeline.models.layers import Layer
 from pipeline.models.network import Network
-from pipeline.models.source import Source
-from pipeline.quant.linalg import gram
+from pipeline.quant.clusters import cluster_rows
+from pipeline.quant.linalg import gram, matmul
+
+if TYPE_CHECKING:  # importing it imports transformers
+    from pipeline.models.source import Source
 
 Visit = Callable[[Layer, Tensor, Tensor], None]  # a layer, x [tokens, cols], g [tokens, rows]
 
@@ -40,7 +44,7 @@ def tapped(model: Any, layers: Sequence[Layer], visit: Visit) -> Iterator[None]:
 
 
 @torch.enable_grad()
-def table_gradient(source: Source, network: Network, ids: Tensor, gradient: Tensor) -> Tensor:
+def table_gradient(source: "Source", network: Network, ids: Tensor, gradient: Tensor) -> Tensor:
     """From the gradient at the first block's input, that at each looked-up row: [tokens, width]."""
     table = network.model.get_input_embeddings()
     looked_up: list[Tensor] = []
@@ -57,30 +61,56 @@ def table_gradient(source: Source, network: Network, ids: Tensor, gradient: Tens
     return at_output * (looked_up[0].detach().norm() / stored)
 
 
+class FisherSums:
+    """Running sums over one layer's inputs x and output gradients g."""
+
+    def __init__(self, layer: Layer, both_sides: bool) -> None:
+        self.name = layer.name
+        self.inputs, self.rows = torch.zeros(layer.cols, layer.cols), torch.zeros(layer.rows)
+        self.outputs = torch.zeros(layer.rows, layer.rows) if both_sides else None
+        self.tokens = [torch.zeros(0)]
+
+    def add(self, x: Tensor, g: Tensor) -> None:
+        squares = g.square()
+        self.tokens.append(squares.sum(1))
+        size = self.tokens[-1][:, None].sqrt()
+        self.inputs += gram(x * size)
+        self.rows += squares.sum(0)
+        if self.outputs is not None:  # left at full size, a few tokens would decide the matrix
+            self.outputs += gram(g / (size + size.median()).clamp(min=1e-30))
+
+    def factors(self, count: int) -> dict[str, Tensor]:
+        """`<layer>/inputs` and `/rows`; `/tokens`, each one's |g|²; perhaps `/outputs`."""
+        found = {"inputs": self.inputs / count, "rows": shares(self.rows)}
+        found["tokens"] = torch.cat(self.tokens)
+        if self.outputs is not None:
+            found["outputs"] = self.outputs
+        return {f"{self.name}/{part}": factor for part, factor in found.items()}
+
+
 def block_factors(
     network: Network, layers: Sequence[Layer], index: int, entering: Tensor, gradient: Tensor
 ) -> dict[str, Tensor]:
-    """`<layer>/inputs`, `/rows` and `/tokens` for one block. Moves `gradient` back through it."""
-    weights: dict[str, list[Tensor]] = {layer.name: [] for layer in layers}
-    inputs = {layer.name: torch.zeros(layer.cols, layer.cols) for layer in layers}
-    rows = {layer.name: torch.zeros(layer.rows) for layer in layers}
+    """The factors of one block's layers. Moves `gradient` back through it.
 
-    def visit(layer: Layer, x: Tensor, g: Tensor) -> None:
-        squares = g.square()
-        weights[layer.name].append(squares.sum(1))
-        inputs[layer.name] += gram(x * weights[layer.name][-1][:, None].sqrt())
-        rows[layer.name] += squares.sum(0)
-
-    with tapped(network.model, layers, visit):
+    The layers with the most rows feed a pointwise function, which leaves their gradients all but
+    uncorrelated, so only the others get the whole output side.
+    """
+    most = max(layer.rows for layer in layers)
+    sums = {layer.name: FisherSums(layer, layer.rows < most) for layer in layers}
+    with tapped(network.model, layers, lambda layer, x, g: sums[layer.name].add(x, g)):
         network.retreat(index, entering, gradient)
-    tokens = entering.shape[0] * entering.shape[1]
-    factors = {f"{name}/inputs": total / tokens for name, total in inputs.items()}
-    factors |= {f"{name}/tokens": torch.cat(w or [torch.zeros(0)]) for name, w in weights.items()}
-    return factors | {f"{name}/rows": _shares(total) for name, total in rows.items()}
+    count = entering.shape[0] * entering.shape[1]
+    return {name: t for layer in sums.values() for name, t in layer.factors(count).items()}
 
 
 def head_factors(
-    source: Source, network: Network, states: Tensor, generator: torch.Generator
+    source: "Source",
+    network: Network,
+    ids: Tensor,
+    states: Tensor,
+    clusters: int,
+    generator: torch.Generator,
 ) -> tuple[dict[str, Tensor], Tensor]:
     """The head's factors, and the gradient at the last block's output under sampled labels.
 
@@ -88,22 +118,29 @@ def head_factors(
     up about as often as it is predicted, so the same row weights serve the embedding.
     """
     head = source.head
-    inputs, rows = torch.zeros(head.cols, head.cols), torch.zeros(head.rows)
+    with torch.no_grad():
+        contexts = torch.cat([network.head_inputs(row).float() for row in states])
+    if not contexts.isfinite().all():
+        raise UserError(f"The input of {head.head} holds inf or NaN. Check the original model.")
+    counts = torch.bincount(ids.flatten(), minlength=head.rows) + 0.1
+    cluster = cluster_rows(source.weight(head), contexts, counts, clusters, generator)
+    members = torch.nn.functional.one_hot(cluster).float()
+    rows, stakes = torch.zeros(head.rows), []
 
     def loss(logits: Tensor, row: int, span: slice) -> Tensor:
         with torch.no_grad():
             p = logits.softmax(-1)
             variance = p - p.square()
-            x = network.head_inputs(states[row, span]).float()
-            inputs.add_(gram(x * variance.sum(1, keepdim=True).sqrt()))
             rows.add_(variance.sum(0))
+            stakes.append(matmul(variance, members))
             p[torch.arange(len(p)), draw(p, generator)] -= 1
         return (logits * p).sum()  # its gradient is that of the sampled label's log loss
 
     gradient = network.head_gradient(states, loss, "sensitivity, head")
-    factors = {f"{layer.name}/rows": _shares(rows) for layer in source.layers_in(None)}
-    factors[f"{head.name}/inputs"] = inputs / (states.shape[0] * states.shape[1])
-    return factors, gradient
+    found = {"contexts": contexts, "cluster": cluster, "stakes": torch.cat(stakes)}
+    found["inputs"] = gram(contexts * found["stakes"].sum(1, keepdim=True).sqrt()) / len(contexts)
+    factors = {f"{layer.name}/rows": shares(rows) for layer in source.layers_in(None)}
+    return factors | {f"{head.name}/{part}": value for part, value in found.items()}, gradient
 
 
 def draw(probabilities: Tensor, generator: torch.Generator) -> Tensor:
@@ -113,5 +150,5 @@ def draw(probabilities: Tensor, generator: torch.Generator) -> Tensor:
     return torch.searchsorted(edges, points, right=True)[:, 0].clamp(max=edges.shape[1] - 1)
 
 
-def _shares(total: Tensor) -> Tensor:
+def shares(total: Tensor) -> Tensor:
     return total / total.sum() if total.sum() > 0 else torch.full_like(total, 1 / len(total))

@@ -38,6 +38,11 @@ class _Preallocated(DynamicLayer):
         return self.keys, self.values
 
 
+def cache_argument(model: Any) -> str:
+    """transformers is renaming it, a model at a time."""
+    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+
+
 @torch.no_grad()
 def continue_rows(
     network: Network, prompts: Tensor, length: int, generator: torch.Generator | None, what: str
@@ -48,9 +53,7 @@ def continue_rows(
     cache.layers = [
         _Preallocated(length) if type(layer) is DynamicLayer else layer for layer in cache.layers
     ]
-    # transformers is renaming this argument, a model at a time.
-    renamed = "cache" in inspect.signature(network.model.forward).parameters
-    options = {"cache" if renamed else "past_key_values": cache, "use_cache": True}
+    options = {cache_argument(network.model): cache, "use_cache": True}
     pieces = [prompts]
     for _ in progress(range(length - prompts.shape[1]), what):
         output = forward(pieces[-1], logits_to_keep=1, **options)

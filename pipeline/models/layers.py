@@ -1,38 +1,65 @@
 """The matrices of a model that can be quantized."""
 
-from dataclasses import dataclass
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
-from pipeline.quant.schemes import FloatScheme
+from torch import Tensor, nn
+
+from pipeline.errors import UserError
+from pipeline.quant.schemes import FLOAT_SCHEMES, FloatScheme
 
 
 @dataclass(frozen=True)
 class Layer:
     """One weight matrix, seen as [rows, cols]: outputs by inputs, or tokens by width."""
 
-    name: str  # of its module
+    name: str  # of its module; or of its parameter, and then its expert's number
     kind: str  # the name without its block's prefix, such as "mlp.up_proj"
     block: int | None
     rows: int
     cols: int
     original: FloatScheme  # how the source stores it
     transposed: bool = False  # the source stores [cols, rows], as GPT-2's Conv1D does
-    lookup: bool = False  # the token embedding
+    lookup: bool = False  # an embedding
     head: str | None = None  # the module that turns states into logits with this matrix
+    aliases: tuple[str, ...] = ()  # further modules that share the matrix
+    bare: str | None = None  # its parameter, if no module of its own multiplies by it
+    expert: int | None = None  # its place in a parameter that fuses several
 
     @property
     def parameters(self) -> int:
         return self.rows * self.cols
 
     @property
+    def parameter(self) -> str:
+        return self.bare or f"{self.name}.weight"
+
+    @property
     def modules(self) -> tuple[str, ...]:
         """Every module that uses the matrix: two for a tied embedding."""
-        return (self.name, self.head) if self.head and self.lookup else (self.name,)
+        return (self.name, *([self.head] if self.head and self.lookup else []), *self.aliases)
 
     @property
     def product(self) -> str | None:
         """The module that multiplies by the matrix. A mere lookup table has none."""
         return self.head if self.lookup else self.name
+
+    @property
+    def owns_input(self) -> bool:
+        """Whether one module takes the layer's input, so that it can be quantized."""
+        return not (self.lookup or self.bare or self.aliases)
+
+    def matrix(self, parameter: Tensor) -> Tensor:
+        """A view of the parameter where its layout allows."""
+        part = parameter if self.expert is None else parameter[self.expert]
+        return part.T if self.transposed else part.flatten(1)
+
+    def store(self, parameter: Tensor, matrix: Tensor) -> None:
+        part = parameter if self.expert is None else parameter[self.expert]
+        part.copy_(matrix.T if self.transposed else matrix.reshape(part.shape))
 
     def matches(self, pattern: str) -> bool:
         """Whether a glob matches a run of whole dotted parts of the layer's name."""
@@ -42,4 +69,61 @@ class Layer:
             all(map(fnmatchcase, parts[start : start + len(globs)], globs))
             for parts in names
             for start in range(len(parts) - len(globs) + 1)
+        )
+
+
+def is_conv1d(module: nn.Module) -> bool:
+    """transformers' Conv1D, known by name so that other models need not import transformers."""
+    return type(module).__name__ == "Conv1D" and hasattr(module, "nf")
+
+
+def find_layers(model: nn.Module) -> tuple[Layer, ...]:
+    """Linear, Conv1D, Conv2d, embeddings, attention's input projection and fused experts."""
+    found: dict[tuple[int, int | None], Layer] = {}
+    for prefix, module in model.named_modules():
+        for own_name, parameter in module.named_parameters(recurse=False):
+            for layer in _layers_of(prefix, module, own_name, parameter):
+                key = (id(parameter), layer.expert)
+                found[key] = _shared(found[key], layer) if key in found else layer
+    return tuple(found.values())
+
+
+def _shared(first: Layer, second: Layer) -> Layer:
+    if second.lookup and not first.lookup:  # a table names the layer, wherever it stands
+        return replace(second, head=first.name, aliases=first.aliases)
+    if first.lookup and not second.lookup and not first.head:
+        return replace(first, head=second.name)
+    return replace(first, aliases=(*first.aliases, second.name))
+
+
+def _layers_of(prefix: str, module: nn.Module, own_name: str, weight: Tensor) -> Iterator[Layer]:
+    parameter = f"{prefix}.{own_name}".lstrip(".")
+    usual = own_name == "weight" and (
+        isinstance(module, nn.Linear | nn.Conv2d | nn.Embedding) or is_conv1d(module)
+    )
+    fused = weight.dim() == 3 and "expert" in f"{parameter} {type(module).__name__}".lower()
+    attention = isinstance(module, nn.MultiheadAttention) and own_name.endswith("proj_weight")
+    if not (usual or fused or attention) or not weight.numel():
+        return
+    if weight.dtype not in FLOAT_SCHEMES:
+        raise UserError(f"{parameter} is {weight.dtype}. Start from bf16, fp16 or fp32 weights.")
+    transposed = is_conv1d(module) or (fused and getattr(module, "is_transposed", False))
+    shape = weight.shape[fused:]
+    rows, cols = (shape[0], math.prod(shape[1:]))[:: -1 if transposed else 1]
+    # Attention multiplies by its output projection's weight without calling that module.
+    called = usual and prefix and type(module).__name__ != "NonDynamicallyQuantizableLinear"
+    for expert in range(len(weight)) if fused else [None]:
+        name = prefix if usual and prefix else parameter + (f".{expert}" if fused else "")
+        numbered = re.search(r"\.(\d+)\.", name)
+        yield Layer(
+            name=name,
+            kind=name.replace(numbered[0], ".*.", 1) if numbered else name,
+            block=int(numbered[1]) if numbered else None,
+            rows=rows,
+            cols=cols,
+            original=FLOAT_SCHEMES[weight.dtype],
+            transposed=transposed,
+            lookup=isinstance(module, nn.Embedding),
+            bare=None if called else parameter,
+            expert=expert,
         )

@@ -17,6 +17,7 @@ from torch.func import functional_call
 from pipeline.console import progress
 from pipeline.errors import UserError
 from pipeline.models.products import Precision, fast_products
+from pipeline.models.subject import Inputs, quantizing
 
 # Block index, or None for what lies outside the blocks -> float32 parameters by full name.
 Fetch = Callable[[int | None], dict[str, Tensor]]
@@ -57,9 +58,13 @@ class Network:
     """
 
     def __init__(
-        self, model: Any, fetch: Fetch | None = None, precision: Precision = "fp32"
+        self,
+        model: Any,
+        fetch: Fetch | None = None,
+        precision: Precision = "fp32",
+        inputs: Inputs | None = None,
     ) -> None:
-        self.model, self.precision = model, precision
+        self.model, self.precision, self._inputs = model, precision, inputs or {}
         self.prefix, self.blocks = find_blocks(model)
         self._fetch: Fetch = fetch or (lambda block: {})
         self._calls: dict[int, list[tuple[tuple[Any, ...], dict[str, Any]]]] = {}  # by length
@@ -88,6 +93,11 @@ class Network:
         self._calls[ids.shape[1]] = calls
         return torch.cat(entering).float()
 
+    def like(self, other: "Network") -> "Network":
+        """Take over what `enter` has learned in another network of the same model."""
+        self._calls = other._calls
+        return self
+
     def block(self, index: int) -> Callable[[Tensor], Tensor]:
         """Fetch a block and return it as a function of states. `enter` must have run."""
         prefix = f"{self.prefix}.{index}."
@@ -95,7 +105,7 @@ class Network:
 
         def run(states: Tensor) -> Tensor:
             args, kwargs = self._calls[states.shape[1]][index]
-            with fast_products(self.precision):
+            with fast_products(self.precision), quantizing(self.model, self._inputs, prefix):
                 output = functional_call(self.blocks[index], parameters, (states, *args), kwargs)
             return output.float()
 
@@ -167,7 +177,7 @@ class Network:
             gradient[batch] = torch.autograd.grad(run(leaf), leaf, gradient[batch])[0]
 
     def _call(self, parameters: dict[str, Tensor], ids: Tensor, **kwargs: Any) -> Any:
-        with fast_products(self.precision):
+        with fast_products(self.precision), quantizing(self.model, self._inputs):
             return functional_call(self.model, parameters, (ids,), kwargs, tie_weights=False)
 
     def _around_blocks(self, ids: Tensor, stand_in: Callable[..., Tensor]) -> Any:

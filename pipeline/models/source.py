@@ -1,32 +1,41 @@
 """The source model: an empty skeleton, its layers, and weights read from disk on demand."""
 
-from collections.abc import Callable, Iterator
+import copy
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
 import torch
 from accelerate import init_empty_weights
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
-from pipeline.errors import UserError
+from pipeline.errors import UserError, gist
 from pipeline.files import read_json
 from pipeline.models.checkpoint import Checkpoint
 from pipeline.models.layers import Layer
 from pipeline.models.network import Network, find_blocks
+from pipeline.models.pretrained import load_tokenizer
 from pipeline.models.products import Precision
+from pipeline.models.subject import Inputs, Subject, Tensors, Weights
 from pipeline.quant.schemes import FLOAT_SCHEMES, FloatScheme
 from pipeline.tensorfiles import load_tensor
-
-Weights = Callable[[Layer], Tensor]  # a layer's float32 [rows, cols]
 
 _STORED_AS = {scheme.name: scheme for scheme in FLOAT_SCHEMES.values()}
 
 
-class Source:
+class NotBlockwise(UserError):
+    """A sound model that cannot be run a block at a time, and so must be held whole."""
+
+
+class Source(Subject):
+    checkpoint: Checkpoint
+    task = "causal-lm"
+
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
+        self._factors: Mapping[str, Tensor] = {}
         self.model = _skeleton(checkpoint)
         self.config = self.model.config
         self._prefix, blocks = find_blocks(self.model)
@@ -34,7 +43,6 @@ class Source:
         self._refuse_fused_experts()
         self.layers = tuple(self._find_layers())
         matrices = {f"{module}.weight" for layer in self.layers for module in layer.modules}
-        # Norms, biases, position tables: name -> how the source stores it.
         self.untouched = {
             name: self._scheme(name)
             for name, _ in self.model.named_parameters()
@@ -45,18 +53,7 @@ class Source:
 
     @cached_property
     def tokenizer(self) -> Any:
-        remedy = "Save the model's tokenizer into its folder."
-        try:
-            tokenizer = AutoTokenizer.from_pretrained(
-                self.checkpoint.folder, trust_remote_code=False
-            )
-        except Exception as error:  # tokenizers raises bare Exceptions
-            raise UserError(
-                f"Cannot load the tokenizer of {self.checkpoint.name} ({_gist(error)}). {remedy}"
-            ) from None
-        if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # built from no files at all
-            raise UserError(f"{self.checkpoint.name} has no tokenizer files. {remedy}")
-        return tokenizer
+        return load_tokenizer(self.checkpoint)
 
     @property
     def embedding(self) -> Layer:
@@ -87,31 +84,29 @@ class Source:
         ids = read_json(path).get("eos_token_id") if path.exists() else self.config.eos_token_id
         return [ids] if isinstance(ids, int) else list(ids or ())
 
-    def layers_in(self, block: int | None) -> list[Layer]:
-        return [layer for layer in self.layers if layer.block == block]
-
     def shape(self, name: str) -> tuple[int, ...]:
         return tuple(self.model.get_parameter(name).shape)
 
     def tensor(self, name: str) -> Tensor:
-        """A parameter as the source stores it."""
         key = self._key(name)
-        return load_tensor(self.checkpoint.tensors[key].file, key)
+        stored = load_tensor(self.checkpoint.tensors[key].file, key)
+        return (stored * self._factors[name]).to(stored.dtype) if name in self._factors else stored
 
-    def weight(self, layer: Layer) -> Tensor:
-        weight = self.tensor(f"{layer.name}.weight").float()
-        return weight.T.contiguous() if layer.transposed else weight
+    def rescaled(self, factors: Mapping[str, Tensor]) -> "Source":
+        """The source with some of its parameters multiplied by these factors."""
+        changed = copy.copy(self)
+        changed._factors = factors
+        return changed
 
     def network(
         self,
         weights: Weights | None = None,
         precision: Precision = "fp32",
-        tensors: Callable[[str], Tensor] | None = None,
+        tensors: Tensors | None = None,
+        inputs: Inputs | None = None,
     ) -> Network:
-        """The model, perhaps with other `weights` for its layers and `tensors` for the rest."""
-
         def fetch(block: int | None) -> dict[str, Tensor]:
-            names = [name for name in self.untouched if self._block_of(name) == block]
+            names = [name for name in self.untouched if self.block_of(name) == block]
             parameters = {name: (tensors or self.tensor)(name).float() for name in names}
             for layer in self.layers_in(block):
                 weight = (weights or self.weight)(layer)
@@ -119,9 +114,9 @@ class Source:
                     parameters[f"{module}.weight"] = weight.T if layer.transposed else weight
             return parameters
 
-        return Network(self.model, fetch, precision)
+        return Network(self.model, fetch, precision, inputs)
 
-    def _block_of(self, name: str) -> int | None:
+    def block_of(self, name: str) -> int | None:
         if not name.startswith(self._prefix + "."):
             return None
         return int(name.removeprefix(self._prefix + ".").split(".")[0])
@@ -157,7 +152,7 @@ class Source:
         head_name = next(name for name, module in modules.items() if module is head)
         tied = head.weight is embedding.weight
         for name, module in modules.items():
-            block = self._block_of(name)
+            block = self.block_of(name)
             in_block = block is not None and isinstance(module, nn.Linear | Conv1D)
             if not (in_block or module is embedding or (module is head and not tied)):
                 continue
@@ -178,9 +173,9 @@ class Source:
     def _refuse_fused_experts(self) -> None:
         for name, parameter in self.model.named_parameters():
             if sum(side > 1 for side in parameter.shape) > 2:
-                raise UserError(
+                raise NotBlockwise(
                     f"{name} is one tensor of shape {tuple(parameter.shape)}, as fused experts "
-                    "are, and cannot be quantized. Use a dense model."
+                    "are, and this target cannot store it quantized. Use target=native."
                 )
 
     def _refuse_odd_blocks(self) -> None:
@@ -195,9 +190,9 @@ class Source:
             network.advance(0, states)
             network.head_inputs(states[0])
         except Exception as error:
-            raise UserError(
-                f"{type(self.model).__name__} cannot be run a block at a time ({_gist(error)}). "
-                "Use a Llama-like model such as Llama, Mistral, Qwen or GPT-2."
+            raise NotBlockwise(
+                f"{type(self.model).__name__} cannot be run a block at a time ({gist(error)}). "
+                "Use target=native, or a model such as Llama, Mistral, Qwen or GPT-2."
             ) from None
 
 
@@ -212,7 +207,7 @@ def _skeleton(checkpoint: Checkpoint) -> Any:
     except Exception as error:  # config validation raises types of its own
         raise UserError(
             f"{checkpoint.name} is not a causal language model that transformers builds without "
-            f"remote code ({_gist(error)}). Use a model such as Llama, Mistral, Qwen or GPT-2."
+            f"remote code ({gist(error)}). Use a model such as Llama, Mistral, Qwen or GPT-2."
         ) from None
     if getattr(config, "quantization_config", None):
         raise UserError(f"{checkpoint.name} is already quantized. Start from the original model.")
@@ -230,7 +225,3 @@ def _two_tables(checkpoint: Checkpoint, model: Any) -> bool:
     if not all(key in checkpoint.tensors for key in keys):
         return False
     return not torch.equal(*(load_tensor(checkpoint.tensors[key].file, key) for key in keys))
-
-
-def _gist(error: Exception) -> str:
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)[:200]

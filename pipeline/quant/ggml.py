@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bitkernels.rounding import NEGATIVE_OFFSET, OFFSET, SIGNED, search_ranges
+from bitkernels.rounding import NEGATIVE_OFFSET, OFFSET, POSITIVE, SIGNED, search_ranges
 from pipeline.quant.schemes import Fields, GridScheme, bracket, full_range, least_error
 
 SUPER_BLOCK = 256
@@ -15,7 +15,7 @@ _IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 
 
 @dataclass(frozen=True)
 class BlockScheme(GridScheme):
-    """Blocks of 32. Fields, fp16 [rows, blocks]: the scale `d`, and the offset `m` if any."""
+    """Blocks of one group. Fields, fp16 [rows, blocks]: the scale `d`, and the offset `m` if any."""
 
     name: str
     bits: int
@@ -31,8 +31,13 @@ class BlockScheme(GridScheme):
     def levels(self) -> np.ndarray:
         if self.name.startswith("IQ4"):
             return np.array(_IQ4_LEVELS, np.float32)
+        if self.name.startswith("TQ"):
+            return np.array([-1, 0, 1], np.float32)
         levels = np.arange(2**self.bits, dtype=np.float32)
         return levels if self.has_offset else levels - 2 ** (self.bits - 1)
+
+    def span(self, cols: int) -> int:
+        return self.block
 
     def fits(self, cols: int) -> bool:
         return cols % self.block == 0
@@ -57,6 +62,7 @@ class BlockScheme(GridScheme):
         if importance is None:
             return full_range(weight, self.group, self.levels)
         mode, group = offset_mode if self.has_offset else SIGNED, self.group
+        mode = POSITIVE if len(self.levels) == 3 else mode  # a mirrored grid is the same grid
         scale, offset = search_ranges(weight.numpy(), importance.numpy(), group, self.levels, mode)
         return torch.from_numpy(scale), torch.from_numpy(offset)
 
@@ -130,6 +136,8 @@ GGML_SCHEMES = {
         BlockScheme("Q5_1", 5, 24, has_offset=True),
         BlockScheme("Q8_0", 8, 34),
         BlockScheme("IQ4_NL", 4, 18),
+        BlockScheme("TQ1_0", 2, 54, group=256),
+        BlockScheme("TQ2_0", 2, 66, group=256),
         SuperBlockScheme("Q2_K", 2, 84, has_offset=True, group=16, scale_bits=4),
         SuperBlockScheme("Q3_K", 3, 110, group=16),
         SuperBlockScheme("Q4_K", 4, 144, has_offset=True),

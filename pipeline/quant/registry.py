@@ -5,26 +5,62 @@ import re
 from typing import Any
 
 from pipeline.errors import UserError
+from pipeline.quant.fp8 import Fp8Scheme
 from pipeline.quant.ggml import GGML_SCHEMES
+from pipeline.quant.inputs import InputFormat
 from pipeline.quant.integer import IntScheme
-from pipeline.quant.schemes import FLOAT_SCHEMES, Scheme
+from pipeline.quant.lowbit import BinaryScheme, TernaryScheme
+from pipeline.quant.schemes import FLOAT_SCHEMES, Activated, GridScheme, Scheme
 
 NAMED_SCHEMES: dict[str, Scheme] = {
     **GGML_SCHEMES,
     **{scheme.name: scheme for scheme in FLOAT_SCHEMES.values()},
 }
-_INTEGER = re.compile(r"int([2-8])-(?:g([1-9]\d{0,5})|(channel|tensor))-(sym|asym)")
+_SHORT_NAMES = {
+    "binary": "binary-channel-sym",
+    "ternary": "ternary-channel",
+    **{
+        name + suffix: f"{scheme}-{mode}"
+        for name, scheme in (
+            ("w8a8", "int8-channel-sym+int8"),
+            ("w4a8", "int4-g64-sym+int8"),
+            ("fp8", "fp8-channel+fp8"),
+        )
+        for suffix, mode in (("", "dynamic"), ("-dynamic", "dynamic"), ("-static", "static"))
+    },
+}
+_GROUPED = re.compile(
+    r"(?:int([1-9]|1[0-6])|(binary|ternary2?|fp8))-(?:g([1-9]\d{0,5})|(channel|tensor))(-a?sym)?"
+)
+_INPUTS = re.compile(r"(.+)\+(int8|fp8)-(dynamic|static)")
 
 
 @functools.cache
 def parse_scheme(name: str) -> Scheme:
     """The scheme of that name, in any letter case."""
-    if scheme := NAMED_SCHEMES.get(name.strip().upper()):
+    text = name.strip().lower()
+    text = _SHORT_NAMES.get(text, text)
+    if scheme := NAMED_SCHEMES.get(text.upper()) or _grouped(text):
         return scheme
-    if match := _INTEGER.fullmatch(name.strip().lower()):
-        group: Any = match[3] or int(match[2])
-        return IntScheme(int(match[1]), group, match[4] == "sym")
+    match: Any = _INPUTS.fullmatch(text)
+    if match and isinstance(stored := parse_scheme(match[1]), GridScheme):
+        return Activated(stored, InputFormat(match[2], match[3] == "static"))
     raise UserError(
-        f"Unknown scheme {name!r}. Write int<2 to 8>-<g64, channel or tensor>-<sym or asym>, as "
-        f"in int4-g64-asym, or one of {', '.join(NAMED_SCHEMES)}."
+        f"Unknown scheme {name!r}. Write int<1 to 16>-<g64, channel or tensor>-<sym or asym>, as "
+        f"in int4-g64-asym, or one of {', '.join(NAMED_SCHEMES)}, W8A8, W4A8, FP8, binary, ternary."
     )
+
+
+def _grouped(text: str) -> Scheme | None:
+    if not (match := _GROUPED.fullmatch(text)):
+        return None
+    bits, family, symmetry = match[1], match[2], match[5]
+    group: Any = match[4] or int(match[3])
+    if family in ("ternary", "ternary2", "fp8"):
+        plain = Fp8Scheme(group) if family == "fp8" else TernaryScheme(group, family == "ternary")
+        return None if symmetry == "-asym" else plain
+    if not symmetry:
+        return None
+    if family == "binary" or bits == "1":
+        return BinaryScheme(group, symmetry == "-sym")
+    return IntScheme(int(bits), group, symmetry == "-sym")

@@ -6,8 +6,10 @@ unit upper triangular, a row's loss e H eᵀ is the sum over j of D_j (e_j + Σ_
 each column in turn is rounded to cancel what the earlier ones left in its term.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,6 +19,8 @@ from pipeline.quant.schemes import Encoded, Fields, FloatScheme, GridScheme, Sch
 
 _BLOCK = 96  # columns that the kernel rounds between two matrix products
 _DAMPING_TRIES = 4
+
+Grid = tuple[np.ndarray, np.ndarray, np.ndarray]  # each column's group, scales and offsets
 
 
 @dataclass(frozen=True)
@@ -35,8 +39,8 @@ def plain_feedback(hessian: Tensor, fallback: str | None = None) -> Feedback:
     return Feedback(torch.arange(len(hessian)), None, _unit_mean(importance), fallback)
 
 
-def gptq_feedback(hessian: Tensor, damping: float) -> Feedback:
-    """Factorize, with the most active columns first.
+def gptq_feedback(hessian: Tensor, damping: float, span: int | None = None) -> Feedback:
+    """Factorize, with the most active columns first. Groups of `span` columns stay together.
 
     Damping is relative to the median of the diagonal. The mean, which a few massive activations
     can raise a thousandfold, would drown every other column.
@@ -45,17 +49,21 @@ def gptq_feedback(hessian: Tensor, damping: float) -> Feedback:
     if not (diagonal > 0).any():
         return plain_feedback(hessian, "saw no input, so it is rounded plainly")
     order = diagonal.argsort(descending=True, stable=True)
+    if span:
+        places = diagonal.view(-1, span).mean(1).argsort(descending=True, stable=True).argsort()
+        order = order[places[order // span].argsort(stable=True)]
     backwards = order.flip(0)  # a lower factor of the reversed matrix is an upper one of this
-    matrix = hessian[backwards][:, backwards].double()
+    matrix = hessian.index_select(0, backwards).index_select(1, backwards).double()
     for attempt in range(_DAMPING_TRIES):
         used = max(damping * 10**attempt, 1e-4 * attempt)
         # The second term covers the float32 rounding of the sums in the largest columns.
         ridge = used * (typical(diagonal) + 1e-3 * diagonal[backwards])
-        lower, failed = torch.linalg.cholesky_ex(matrix + ridge.diag())
-        if not failed and lower.isfinite().all():
-            pivots = lower.diagonal()
+        matrix.diagonal().copy_(diagonal[backwards] + ridge)
+        lower, failed = torch.linalg.cholesky_ex(matrix)
+        pivots = lower.diagonal()
+        if not failed and pivots.isfinite().all():
             importance = torch.empty_like(diagonal).index_copy_(0, backwards, pivots.square())
-            coupling = (lower / pivots).float().flip(0, 1).contiguous()
+            coupling = lower.float().div_(pivots.float()).flip(0, 1)
             note = f"has a singular Hessian, so damping rose to {used:g}" if attempt else None
             return Feedback(order, coupling, _unit_mean(importance), note)
     return plain_feedback(hessian, "has a Hessian that damping cannot mend: rounded plainly")
@@ -72,13 +80,52 @@ def encode(weight: Tensor, scheme: Scheme, feedback: Feedback, search: bool = Tr
 
 
 def round_codes(weight: Tensor, scheme: GridScheme, fields: Fields, feedback: Feedback) -> Tensor:
+    grid = _transposed(scheme, fields)
+    group_of = (feedback.order // (weight.shape[1] // len(grid[0]))).numpy()
+    return _sweep(weight, scheme, feedback, _BLOCK, lambda block, _: (group_of[block], *grid))
+
+
+def encode_by_groups(
+    weight: Tensor, scheme: GridScheme, feedback: Feedback, search: bool = True
+) -> Encoded:
+    """Fit each group when its turn comes, to the values that feedback has left it.
+
+    A searched range suits the very values that it was fitted to, and a static one loses that
+    when they move. `feedback` must keep the scheme's groups together.
+    """
+    span = scheme.span(weight.shape[1])
+    found: dict[int, Fields] = {}
+
+    def fit(block: slice, values: Tensor) -> Grid:
+        columns = feedback.order[block]
+        importance = _unit_mean(feedback.importance[columns]) if search else None
+        fields = found[int(columns[0]) // span] = scheme.fit(values.T.contiguous(), importance)
+        return np.zeros(span, np.int64), *_transposed(scheme, fields)
+
+    codes = _sweep(weight, scheme, feedback, span, fit)
+    groups = [found[group] for group in sorted(found)]
+    return Encoded(scheme, codes, {k: torch.cat([g[k] for g in groups], 1) for k in groups[0]})
+
+
+def _transposed(scheme: GridScheme, fields: Fields) -> tuple[np.ndarray, np.ndarray]:
+    scale, offset = scheme.grid(fields)
+    return scale.T.contiguous().numpy(), offset.T.contiguous().numpy()
+
+
+def _sweep(
+    weight: Tensor,
+    scheme: GridScheme,
+    feedback: Feedback,
+    step: int,
+    grid_for: Callable[[slice, Tensor], Grid],
+) -> Tensor:
+    """`grid_for` gets each block of columns, and their values [block, rows] after feedback."""
     rows, cols = weight.shape
-    scale, offset = (side.T.contiguous().numpy() for side in scheme.grid(fields))
-    group_of = (feedback.order // (cols // len(scale))).numpy()
     columns = weight.T.contiguous().index_select(0, feedback.order)  # [cols, rows]
-    codes, errors = torch.empty(cols, rows, dtype=torch.uint8), torch.empty(cols, rows)
-    for start in range(0, cols, _BLOCK):
-        block = slice(start, min(start + _BLOCK, cols))
+    codes, errors = torch.empty(cols, rows, dtype=scheme.code_type), torch.empty(cols, rows)
+    levels = scheme.levels
+    for start in range(0, cols, step):
+        block = slice(start, min(start + step, cols))
         size = block.stop - start
         if feedback.coupling is None:
             carried, coupling = torch.zeros(size, rows), torch.zeros(size, size)
@@ -89,10 +136,8 @@ def round_codes(weight: Tensor, scheme: GridScheme, fields: Fields, feedback: Fe
             columns[block].numpy(),
             carried.numpy(),
             coupling.numpy(),
-            group_of[block],
-            scale,
-            offset,
-            scheme.levels,
+            *grid_for(block, columns[block] + carried),
+            levels,
             codes[block].numpy(),
             errors[block].numpy(),
         )

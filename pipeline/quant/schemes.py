@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from bitkernels.rounding import grid_errors
+from pipeline.quant.inputs import InputFormat, InputQuantizer
 
 Fields = dict[str, Tensor]  # what a format stores beside its codes, each with one row a row
 
@@ -15,6 +16,16 @@ Fields = dict[str, Tensor]  # what a format stores beside its codes, each with o
 class Scheme(ABC):
     name: str
     bits: int  # of one code, scales aside
+
+    @property
+    def weights(self) -> "Scheme":
+        """The scheme without its activation format."""
+        return self
+
+    @property
+    def activations(self) -> InputFormat | None:
+        """How the layer's input is quantized."""
+        return None
 
     def fits(self, cols: int) -> bool:
         """Whether rows of this width can be stored."""
@@ -55,7 +66,20 @@ class GridScheme(Scheme):
     @property
     @abstractmethod
     def levels(self) -> np.ndarray:
-        """Ascending float32 [2**bits]."""
+        """Ascending float32, at most 2**bits of them."""
+
+    @property
+    def code_type(self) -> torch.dtype:
+        return torch.uint8 if self.bits <= 8 else torch.int32
+
+    @property
+    def shares_range(self) -> bool:
+        """Whether all rows have one scale, so that they cannot be rounded apart."""
+        return False
+
+    @abstractmethod
+    def span(self, cols: int) -> int:
+        """The fewest neighbouring columns that can be fitted alone."""
 
     @abstractmethod
     def fit(self, weight: Tensor, importance: Tensor | None) -> Fields:
@@ -82,6 +106,31 @@ class GridScheme(Scheme):
         return least_error(candidates, self.errors(weight, importance, candidates))
 
 
+@dataclass(frozen=True)
+class Activated(Scheme):
+    """Quantized weights whose input is quantized too."""
+
+    stored: Scheme
+    inputs: InputFormat
+
+    def __post_init__(self) -> None:
+        vars(self).update(name=f"{self.stored.name}+{self.inputs.name}", bits=self.stored.bits)
+
+    @property
+    def weights(self) -> Scheme:
+        return self.stored
+
+    @property
+    def activations(self) -> InputFormat:
+        return self.inputs
+
+    def fits(self, cols: int) -> bool:
+        return self.stored.fits(cols)
+
+    def size_bytes(self, rows: int, cols: int) -> int:
+        return self.stored.size_bytes(rows, cols) + 2 * self.inputs.static  # a bf16 scale
+
+
 def least_error(candidates: list[Fields], errors: Tensor) -> Fields:
     winner = errors.min(0, keepdim=True).indices
     return {
@@ -92,11 +141,17 @@ def least_error(candidates: list[Fields], errors: Tensor) -> Fields:
 
 @dataclass(frozen=True)
 class Encoded:
-    """A matrix in a scheme. `codes` is [rows, cols]: uint8 indices of levels, or floats."""
+    """A matrix in a scheme. `codes` is [rows, cols]: indices of levels, or floats."""
 
     scheme: Scheme
     codes: Tensor
     fields: Fields
+    inputs: InputQuantizer | None = None
+
+    @property
+    def whole_scheme(self) -> Scheme:
+        """`scheme` is that of the weights alone."""
+        return Activated(self.scheme, self.inputs.format) if self.inputs else self.scheme
 
     def decode(self) -> Tensor:
         if not isinstance(self.scheme, GridScheme):

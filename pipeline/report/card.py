@@ -12,6 +12,7 @@ _LOADING = {
     'model = AutoModelForCausalLM.from_pretrained("model")  # needs compressed-tensors',
     "vllm": "sh\nvllm serve model",
     "llamacpp": "sh\nllama-cli -m model.gguf",
+    "native": 'python\nimport pipeline\n\nmodel = pipeline.load("model")  # needs bitbudget',
 }
 
 
@@ -24,15 +25,15 @@ def render(findings: Findings) -> str:
     counts = findings.layers.scheme.value_counts()
     gate = findings.metrics["gate"]
     warning = f"**Failed its quality gate:** {_text('; '.join(gate['breaches']))}."
-    text = "a text file" if data["path"] else "text sampled from the model"
+    text = "the author's data" if data["path"] else "generated or stand-in data"
     paragraphs = [
         "\n".join(["---", *header, "tags: [bitbudget, quantized]", "---"]),
         f"# {name}, compressed with bitbudget",
         *([] if gate["passed"] else [warning]),
         findings.verdict(),
         "\n".join(_row(row) for row in (table.columns, ["---"] * table.shape[1], *table.values)),
-        f"Calibrated on {data['samples']} rows of {data['length']} tokens of {text}, and measured "
-        f"on {data['report_samples']} further rows. KL is from the original, in nats a token.",
+        f"Calibrated on {data['samples']} rows of {text}, and measured "
+        f"on {data['report_samples']} further rows. KL is from the original, in nats a prediction.",
         "Layers by scheme: " + ", ".join(f"{n} {scheme}" for scheme, n in counts.items()) + ".",
         *(_text(note) for note in findings.metrics["notes"]),
         f"```{_LOADING[target]}\n```",

@@ -34,6 +34,7 @@ class Findings:
         measured = {"bitbudget": metrics}
         if uniform := metrics["uniform"]:
             measured[f"uniform {uniform['scheme']}"] = uniform
+        score, form = ("accuracy", ".1%") if "accuracy" in metrics else ("perplexity", ".5g")
         rows = [
             {
                 "": name,
@@ -43,20 +44,29 @@ class Findings:
                 "KL": f"{m['kl']:.4g} ± {m['kl_stderr']:.2g}",
                 "KL p99": f"{m['kl_p99']:.3g}",
                 "top-1": f"{m['top1']:.1%}",
-                "perplexity": f"{m['perplexity']:.5g}",
             }
+            | ({score: format(m[score], form)} if score in m else {})
             for name, m in measured.items()
         ]
         bits = 8 * original["bytes"] / original["parameters"]
         plain = ["original", f"{original['bytes']:,}", "1.00", f"{bits:.2f}", "0", "0", "100.0%"]
-        rows.append(dict(zip(rows[0], [*plain, f"{original['perplexity']:.5g}"], strict=True)))
+        plain += [format(original[score], form)] if score in original else []
+        rows.append(dict(zip(rows[0], plain, strict=True)))
         return pd.DataFrame(rows)
+
+    def speed(self) -> str | None:
+        if not (found := self.metrics["runtime"]):
+            return None
+        return (
+            f"Packed, on this machine: {found['tokens_per_second']:,.0f} tokens a second decoding, "
+            f"{found['prompt_tokens_per_second']:,.0f} on a prompt, {found['resident_mb']:,.1f} MB resident."
+        )
 
     def verdict(self) -> str:
         m = self.metrics
         text = (
             f"{megabytes(m['bytes'])}, {m['ratio']:.2f} times smaller, with KL {m['kl']:.3g} and "
-            f"the original's top token {m['top1']:.1%} of the time."
+            f"the original's top choice {m['top1']:.1%} of the time."
         )
         if (uniform := m["uniform"]) and uniform["kl"] > 0:
             share = m["kl"] / uniform["kl"]

@@ -32,12 +32,15 @@ def run_stage(name: Any) -> None:
     if name == "inputs":
         saved = [path for path in (config.sensitivity.table, config.search.plan) if path]
         contents = [run.store.content_digest(Path(path)) for path in saved]
-        write_json(MANIFESTS / "inputs.json", {"model": run.model_id, "text": run.text_id})
+        write_json(
+            MANIFESTS / "inputs.json",
+            {"model": run.model_id, "text": [run.text_id, *run.report_id]},
+        )
         write_json(MANIFESTS / "saved.json", contents)
         return
     seconds = chain.advance(run, name)
     if name == "evaluate":
-        findings, _ = output.conclude(run, started, seconds)
+        findings, *_ = output.conclude(run, started, seconds)
         write_json(MANIFESTS / "metrics.json", findings.scalars())
         enforce_gate(findings.metrics, config.output)
     else:

@@ -8,63 +8,42 @@ from torch import Tensor
 from pipeline.console import log
 from pipeline.errors import UserError
 from pipeline.files import digest
+from pipeline.models.curvature import Curvature
 from pipeline.models.fisher import block_factors, head_factors, table_gradient
 from pipeline.models.layers import Layer
+from pipeline.models.source import Source
 from pipeline.quant.linalg import gram
-from pipeline.quant.rounding import typical
 from pipeline.stages import calibrate
 from pipeline.stages.resume import block_file, forget_progress, resumable
 from pipeline.stages.run import Run
-from pipeline.tensorfiles import load_tensor, load_tensors, save_tensors
+from pipeline.tensorfiles import find_tensor, load_tensor, load_tensors, save_tensors
 
-VERSION = 1
-_WEIGHTED_SHARE = 0.5
+VERSION = 2
+_HEAD_CLUSTERS = 96
+_CLUSTER_ROWS = 128  # the fewest that a cluster should have
 
 
 def key(run: Run) -> str:
     return digest(VERSION, calibrate.key(run), run.config.seed)
 
 
-class Curvature:
-    """Reads both passes' results, a layer at a time."""
+def measured(run: Run) -> Curvature:
+    """Reads both passes' results, a factor at a time."""
+    forward = backward = calibrate.execute(run)  # a model that is held whole makes both at once
+    if isinstance(source := run.source, Source):
+        backward = run.store.build("curvature", key(run), lambda path: _measure(run, source, path))
+    statistics = calibrate.statistics(run)
 
-    def __init__(self, run: Run) -> None:
-        self._forward = calibrate.execute(run)
-        self._backward = run.store.build("curvature", key(run), lambda path: _measure(run, path))
-        self.statistics = calibrate.statistics(run)
+    def read(layer: Layer, part: str) -> Tensor | None:
+        if part == "plain":
+            return load_tensor(block_file(forward, layer.block), statistics[layer.name]["hessian"])
+        return find_tensor(block_file(backward, layer.block), f"{layer.name}/{part}")
 
-    def plain(self, layer: Layer) -> Tensor:
-        """The mean of x xᵀ over the fit split."""
-        owner = self.statistics[layer.name]["hessian"]
-        return load_tensor(block_file(self._forward, layer.block), owner)
-
-    def rows(self, layer: Layer) -> Tensor:
-        return self._factor(layer, "rows")
-
-    def inputs(self, layer: Layer) -> Tensor:
-        """The Fisher's input side. A tied table has two, as head and as embedding."""
-        parts = ["inputs"] * bool(layer.product) + ["lookups"] * layer.lookup
-        return torch.stack([self._factor(layer, part) for part in parts]).sum(0)
-
-    def hessian(self, layer: Layer) -> Tensor:
-        """What rounding minimizes.
-
-        The Fisher's side is the right one but rests on few tokens, so it is mixed with the plain
-        Hessian of them all, brought to the same scale.
-        """
-        inputs = self.inputs(layer)
-        if not layer.product:
-            return inputs
-        weighted, plain = self._factor(layer, "inputs"), self.plain(layer)
-        plain = plain * (typical(weighted.diagonal()) / typical(plain.diagonal()))
-        return inputs + (1 - _WEIGHTED_SHARE) * (plain - weighted)
-
-    def _factor(self, layer: Layer, part: str) -> Tensor:
-        return load_tensor(block_file(self._backward, layer.block), f"{layer.name}/{part}")
+    return Curvature(read)
 
 
-def _measure(run: Run, folder: Path) -> None:
-    source, network = run.source, run.source.network(precision=run.precision)
+def _measure(run: Run, source: Source, folder: Path) -> None:
+    network = source.network(precision=run.precision)
     forward = calibrate.execute(run)
     ids = load_tensor(forward / calibrate.TOKENS, "fit")[: run.config.data.gradient_samples]
     log.info(f"sensitivity: a backward pass over {ids.numel():,} tokens")
@@ -85,7 +64,8 @@ def _measure(run: Run, folder: Path) -> None:
 
     def start() -> dict[str, Tensor]:
         generator = torch.Generator().manual_seed(run.config.seed)
-        factors, gradient = head_factors(source, network, states(None), generator)
+        clusters = min(_HEAD_CLUSTERS, 1 + source.head.rows // _CLUSTER_ROWS)
+        factors, gradient = head_factors(source, network, ids, states(None), clusters, generator)
         save(None, factors)
         return {"gradient": gradient}
 

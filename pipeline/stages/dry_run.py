@@ -35,7 +35,7 @@ def describe(run: Run) -> str:
             f"{head}  legal schemes",
             *(f"{line}  {names}" for line, names in zip(body, schemes, strict=True)),
             "",
-            *(f"Note: {note}" for note in (*run.target.notes, *choices.notes)),
+            *(f"Note: {note}" for note in run.notes),
             f"Reachable: {size(smallest)} to {size(largest)}",
             f"Budget:    {'none' if budget is None else size(budget)}",
             f"Estimates for a cold run: {estimates.seconds(run) / 60:.1f} minutes, "

@@ -9,15 +9,17 @@ from pipeline.allocate.plan import Plan
 from pipeline.console import log, progress
 from pipeline.errors import UserError
 from pipeline.files import digest, file_digest, read_json, remove, write_json
-from pipeline.models.divergence import Divergence, Reference, compare
+from pipeline.models.divergence import Divergence, Reference
 from pipeline.models.generation import continue_rows
 from pipeline.models.network import Network
-from pipeline.models.source import Weights
+from pipeline.models.source import Source
+from pipeline.models.subject import Weights
 from pipeline.quant.rounding import row_losses
+from pipeline.runtime import speed
 from pipeline.stages import calibrate, quantize, rounder, search, tasks
 from pipeline.stages.run import Run
 
-VERSION = 1
+VERSION = 2
 _FILE = "evaluation.json"
 _WORST_TOKENS, _CONTEXT_TOKENS = 10, 16
 _PROMPTS, _PROMPT_TOKENS, _NEW_TOKENS = 3, 16, 24
@@ -28,7 +30,7 @@ def key(run: Run) -> str:
     options = run.config.evaluate
     baseline = _uniform(run)
     parts = (quantize.key(run), baseline and quantize.key(run, baseline), tasks.key(run))
-    return digest(VERSION, parts, options.uniform)
+    return digest(VERSION, parts, options.uniform, options.speed)
 
 
 def execute(run: Run) -> Path:
@@ -38,13 +40,27 @@ def execute(run: Run) -> Path:
         if uniform := _uniform(run):
             found["uniform"] = _score(run, uniform, None)
         found["tasks"] = tasks.scores(run, path)
-        write_json(folder / _FILE, found)
+        write_json(folder / _FILE, found | _speed(run, path))
 
     return run.store.build("evaluate", key(run), build)
 
 
 def evaluation(run: Run) -> dict[str, Any]:
     return read_json(execute(run) / _FILE)
+
+
+def _speed(run: Run, path: Path) -> dict[str, Any]:
+    """The file in our packed runtime, on this machine."""
+    if not (run.config.evaluate.speed and isinstance(run.source, Source)):
+        return {"runtime": None, "notes": []}
+    log.info("evaluate: timing the packed runtime")
+    try:
+        return {
+            "runtime": speed.measure(path, calibrate.reference(run, "report").ids[:1]),
+            "notes": [],
+        }
+    except UserError as error:
+        return {"runtime": None, "notes": [f"Speed was not measured: {error}"]}
 
 
 def _uniform(run: Run) -> Plan | None:
@@ -72,7 +88,7 @@ def _score(run: Run, plan: Plan, written: Path | None) -> Any:
 def _measure(run: Run, path: Path, what: str, detailed: bool) -> dict[str, Any]:
     reference, files = calibrate.reference(run, "report"), run.target.weight_files(path)
     network, weights = run.target.read(path)
-    measured = compare(reference, network, what)
+    measured = reference.compare(network, what)
     if not measured.kl.isfinite().all():
         raise UserError("The written model gives inf or NaN. Raise the budget, or skip layers.")
     size = sum(file.stat().st_size for file in files)
@@ -80,24 +96,26 @@ def _measure(run: Run, path: Path, what: str, detailed: bool) -> dict[str, Any]:
         "bytes": size,
         "ratio": run.checkpoint.size_bytes / size,
         "bits": 8 * size / run.source.parameters,
-        **measured.summary(),
+        **measured.summary(run.source.task),
     }
     if not detailed:
         return {"metrics": metrics}
+    decoder = isinstance(reference, Reference)
     return {
         "metrics": metrics,
         "sha256": {file.name: file_digest(file) for file in files},
         "layers": _layer_errors(run, weights),
-        "worst_tokens": _worst_tokens(run, reference.ids, measured),
-        "generations": _generations(run, reference, network),
+        "worst_tokens": _worst_tokens(run, reference.ids, measured) if decoder else [],
+        "generations": _generations(run, reference, network) if decoder else [],
     }
 
 
 def _layer_errors(run: Run, weights: Weights) -> dict[str, dict[str, float]]:
     """Relative errors: of the weights, and of the layer's output on the calibration inputs."""
-    curvature, errors = rounder.Rounder(run).curvature, {}
+    rounding, errors = rounder.Rounder(run), {}
+    curvature = rounding.curvature
     for layer in progress(run.source.layers, "evaluate, layers"):
-        weight = run.source.weight(layer)
+        weight = rounding.source.weight(layer)
         error = weights(layer) - weight
         noise, signal = error.square().sum(), weight.square().sum()
         errors[layer.name] = {"weight_error": _root_ratio(noise, signal)}
@@ -116,7 +134,7 @@ def _root_ratio(noise: Tensor, signal: Tensor) -> float:
 
 
 def _worst_tokens(run: Run, ids: Tensor, measured: Divergence) -> list[dict[str, Any]]:
-    decode, worst = run.source.tokenizer.decode, []
+    decode, worst = run.tokenizer.decode, []
     for place in measured.kl.flatten().argsort(descending=True, stable=True)[:_WORST_TOKENS]:
         row, at = divmod(int(place), measured.kl.shape[1])
         worst.append(
@@ -134,7 +152,7 @@ def _worst_tokens(run: Run, ids: Tensor, measured: Divergence) -> list[dict[str,
 def _generations(run: Run, reference: Reference, network: Network) -> list[dict[str, str]]:
     start = min(_PROMPT_TOKENS, reference.ids.shape[1] // 2)
     length = min(start + _NEW_TOKENS, reference.ids.shape[1])
-    prompts, decode = reference.ids[:_PROMPTS, :start], run.source.tokenizer.decode
+    prompts, decode = reference.ids[:_PROMPTS, :start], run.tokenizer.decode
     before, after = (
         continue_rows(model, prompts, length, None, "evaluate, samples")[:, start:]
         for model in (reference.network, network)

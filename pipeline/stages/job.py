@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 from pipeline.config import Config
 from pipeline.console import log
 from pipeline.errors import GateError
-from pipeline.models.checkpoint import find_checkpoint
+from pipeline.models.checkpoint import Checkpoint, find_checkpoint
+from pipeline.stages.unchanged import Memo
 
 if TYPE_CHECKING:
     from pipeline.stages.run import Run
@@ -19,9 +20,13 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def open_run(config: Config) -> "Run":
+def _find_model(config: Config) -> Checkpoint:
     assert config.model.path
-    checkpoint = find_checkpoint(config.model.path, config.model.revision)
+    return find_checkpoint(config.model.path, config.model.revision)
+
+
+def open_run(config: Config, checkpoint: Checkpoint | None = None) -> "Run":
+    checkpoint = checkpoint or _find_model(config)
     from pipeline.quant.linalg import use_threads
     from pipeline.stages.run import Run
 
@@ -37,7 +42,7 @@ def prepare(run: "Run", sharers: int = 1) -> None:
     output.check(run)
     tasks.check(run)
     estimates.check_memory(run, sharers)
-    for note in (*run.target.notes, *run.choices.notes):
+    for note in run.notes:
         log.warning(note)
 
 
@@ -49,7 +54,16 @@ def run_job(config: Config, sharers: int = 1, receipt: Receipt | None = None) ->
 
         repeated = Repeat(config)
         config = repeated.config
-    run = open_run(config)
+    checkpoint = _find_model(config)
+    memo = Memo(config, checkpoint)
+    if receipt is None and not repeated and (saved := memo.recall()):
+        log.info("Nothing has changed since this run, so its output stands.")
+        for note in saved["metrics"]["notes"]:
+            log.warning(note)
+        print(saved["printed"], flush=True)
+        enforce_gate(saved["metrics"], config.output)
+        return
+    run = open_run(config, checkpoint)
     from pipeline.stages import chain, dry_run, output
 
     if config.dry_run:
@@ -63,7 +77,8 @@ def run_job(config: Config, sharers: int = 1, receipt: Receipt | None = None) ->
     if config.stop_after != "evaluate":
         output.write_partial(run, config.stop_after)
         return
-    findings, run_id = output.conclude(run, started, seconds)
+    findings, run_id, printed = output.conclude(run, started, seconds)
+    memo.keep(printed, findings.metrics)
     if receipt is not None:
         receipt.update(run_id=run_id, metrics=findings.metrics)
     enforce_gate(findings.metrics, config.output)

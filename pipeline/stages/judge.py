@@ -2,25 +2,28 @@
 
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from pipeline.allocate.plan import Assignment, assignment_digest
 from pipeline.files import digest, read_json, write_json
-from pipeline.models.divergence import Divergence, Reference, attribute, compare
+from pipeline.models.divergence import Divergence
 from pipeline.stages import calibrate, rounder
 from pipeline.stages.run import Run
 from pipeline.tensorfiles import load_tensors, save_tensors
 
-VERSION = 1
+VERSION = 2
 
 
 class StoredJudge:
     def __init__(self, run: Run) -> None:
         self._run = run
-        self._rows = run.config.data.search_samples
-        self._first = max(1, self._rows // 4)
 
     @cached_property
-    def _reference(self) -> Reference:
+    def _first(self) -> int:
+        return max(1, len(self._reference) // 4)
+
+    @cached_property
+    def _reference(self) -> Any:
         return calibrate.reference(self._run, "search")
 
     @cached_property
@@ -31,14 +34,14 @@ class StoredJudge:
         return self._compare(schemes, slice(0, self._first))
 
     def measure(self, schemes: Assignment) -> Divergence:
-        rest = self._compare(schemes, slice(self._first, self._rows))
+        rest = self._compare(schemes, slice(self._first, None))
         return self.glance(schemes).followed_by(rest)
 
     def attribute(self, schemes: Assignment) -> dict[str, float]:
         def build(folder: Path) -> None:
             # The rows that `glance` culls on stay unseen.
-            reference = self._reference.rows(slice(self._first, self._rows))
-            shares = attribute(self._run.source, reference, self._rounder.weights(schemes))
+            reference = self._reference.rows(slice(self._first, None))
+            shares = reference.attribute(self._rounder.source, self._rounder.weights(schemes))
             write_json(folder / "shares.json", shares)
 
         folder = self._run.store.build("trials", self._key(schemes, "shares"), build)
@@ -46,8 +49,8 @@ class StoredJudge:
 
     def _compare(self, schemes: Assignment, rows: slice) -> Divergence:
         def build(folder: Path) -> None:
-            network = self._run.source.network(self._rounder.weights(schemes))
-            measured = compare(self._reference.rows(rows), network, "search, measuring a plan")
+            network = self._rounder.network(schemes)
+            measured = self._reference.rows(rows).compare(network, "search, measuring a plan")
             save_tensors(folder / "divergence.safetensors", vars(measured))
 
         folder = self._run.store.build("trials", self._key(schemes, rows.start), build)

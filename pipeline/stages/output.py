@@ -12,6 +12,7 @@ from pipeline.config import Stage
 from pipeline.console import log
 from pipeline.errors import UserError
 from pipeline.overrides import command_for
+from pipeline.quant.lowbit import lowbit_warning
 from pipeline.report import card, page, summary
 from pipeline.report.findings import Findings
 from pipeline.report.tracking import Tracker
@@ -19,6 +20,7 @@ from pipeline.stages import calibrate, evaluate, quantize, search, sensitivity
 from pipeline.stages.run import Run
 
 METRICS, REPORT = "metrics.json", "report.html"
+_SCORES = ("perplexity", "accuracy")
 _LIBRARIES = ("torch", "transformers", "compressed-tensors", "gguf", "numba", "optuna", "mlflow")
 
 
@@ -50,18 +52,18 @@ def write_partial(run: Run, last: Stage) -> None:
     log.info(f"Stopped after {last}. Results are in {output}")
 
 
-def conclude(run: Run, started: float, seconds: dict[str, float]) -> tuple[Findings, str]:
-    """Write the output folder, log to MLflow and print the summary. Returns the run's id too."""
+def conclude(run: Run, started: float, seconds: dict[str, float]) -> tuple[Findings, str, str]:
+    """Write the output folder and log to MLflow. Also returns the run's id and what it printed."""
     output, findings = Path(run.config.output), _findings(run, seconds)
     _copy_results(run, "evaluate", card.render(findings))
     files.write_text(output / REPORT, page.render(findings))
     files.write_json(output / METRICS, findings.metrics)
-    print(summary.render(findings, output / run.target.file, output / REPORT), flush=True)
+    print(table := summary.render(findings, output / run.target.file, output / REPORT), flush=True)
     tracker = Tracker(run.store.root, run.config.tracking.experiment)
     artifacts = [output / name for name in (search.PLAN, sensitivity.FILE, METRICS, REPORT)]
     run_id = tracker.log_run(findings, artifacts, started)
-    print(f"MLflow run {run_id}. {tracker.how_to_open()}", flush=True)
-    return findings, run_id
+    print(pointer := f"MLflow run {run_id}. {tracker.how_to_open()}", flush=True)
+    return findings, run_id, f"{table}\n{pointer}"
 
 
 def _copy_results(run: Run, last: Stage, model_card: str | None = None) -> None:
@@ -93,12 +95,12 @@ def _findings(run: Run, seconds: dict[str, float]) -> Findings:
     metrics["original"] = {
         "bytes": run.checkpoint.size_bytes,
         "parameters": run.source.parameters,
-        "perplexity": metrics.pop("original_perplexity"),
+        **{k: metrics.pop(f"original_{k}") for k in _SCORES if k in metrics},
     }
     metrics["uniform"] = None
     if uniform := evaluated["uniform"]:
-        del uniform["metrics"]["original_perplexity"]
-        metrics["uniform"] = {"scheme": searched["uniform"], **uniform["metrics"]}
+        own = {k: v for k, v in uniform["metrics"].items() if not k.startswith("original_")}
+        metrics["uniform"] = {"scheme": searched["uniform"], **own}
     if run.target.stays_packed:
         metrics["memory_mb"] = (metrics["bytes"] + run.cache_bytes) / 1e6
     if "latency_ms" in searched:
@@ -108,16 +110,16 @@ def _findings(run: Run, seconds: dict[str, float]) -> Findings:
         "budget_bytes": run.limits.max_bytes,
         "gate": {"passed": not breaches, "breaches": breaches},
         "tasks": evaluated["tasks"],
+        "runtime": evaluated["runtime"],
+        "task": run.task,
         "file": run.target.file,
         "sha256": result["sha256"],
     }
 
-    statistics, rounded, predicted = (
-        calibrate.statistics(run),
-        quantize.layers(run),
-        table.predicted(),
-    )
-    sensitivities, notes, rows = table.by_layer("sensitivity"), list(searched["notes"]), []
+    statistics, facts, predicted = calibrate.statistics(run), quantize.facts(run), table.predicted()
+    sensitivities, rounded, rows = table.by_layer("sensitivity"), facts["layers"], []
+    notes = [*searched["notes"], *facts["notes"], *evaluated["notes"]]
+    notes += lowbit_warning(plan.layers.values(), metrics["kl"], "quantize.train_steps")
     for layer in run.source.layers:
         name, scheme = layer.name, plan.layers[layer.name]
         if fallback := rounded[name].pop("fallback"):
@@ -140,7 +142,7 @@ def _findings(run: Run, seconds: dict[str, float]) -> Findings:
         notes.append(f"Skipped as asked: {', '.join(skipped)}.")
     for note in notes:
         log.warning(note)
-    metrics["notes"] = [*run.target.notes, *run.choices.notes, *notes]
+    metrics["notes"] = [*run.notes, *notes]
 
     config = run.config
     pinned = config.model.model_copy(update={"revision": run.checkpoint.revision})
@@ -157,7 +159,7 @@ def _findings(run: Run, seconds: dict[str, float]) -> Findings:
             "model": run.checkpoint.name,
             "model_revision": run.checkpoint.revision or "a local folder",
             "weights_id": run.weights_id,
-            "data_sha256": run.text_id or "sampled from the model",
+            "data_sha256": run.text_id or "no data was given",
             "precision": run.precision,
             "bitbudget": __version__,
             "python": platform.python_version(),

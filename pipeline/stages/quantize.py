@@ -3,21 +3,25 @@
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from pipeline.allocate.plan import Plan
 from pipeline.console import log
 from pipeline.files import digest, read_json, remove, write_json
 from pipeline.models.layers import Layer
+from pipeline.quant.biases import rounded_bias
 from pipeline.quant.schemes import Encoded, GridScheme
-from pipeline.stages import rounder, search
+from pipeline.stages import inputs, refinement, search
 from pipeline.stages.run import Run
 
-VERSION = 1
+VERSION = 2
 RECORDED_PLAN = "bitbudget_plan.json"
+_FILE = "facts.json"
 
 
 def key(run: Run, plan: Plan | None = None) -> str:
-    plan = plan or search.plan(run)
-    return digest(VERSION, rounder.key(run), plan.to_json())
+    plan, options = plan or search.plan(run), run.config.quantize
+    return digest(VERSION, refinement.key(run), plan.to_json(), options.bias, options.kv_cache)
 
 
 def execute(run: Run) -> Path:
@@ -25,30 +29,40 @@ def execute(run: Run) -> Path:
 
     def build(folder: Path) -> None:
         log.info(f"quantize: writing {run.target.file}")
-        write_json(folder / "layers.json", export(run, plan, folder / run.target.file))
+        write_json(folder / _FILE, export(run, plan, folder / run.target.file))
 
     return run.store.build("quantize", key(run, plan), build)
 
 
-def layers(run: Run) -> dict[str, dict[str, Any]]:
-    return read_json(execute(run) / "layers.json")
+def facts(run: Run) -> dict[str, Any]:
+    return read_json(execute(run) / _FILE)
 
 
-def export(run: Run, plan: Plan, path: Path) -> dict[str, dict[str, Any]]:
-    """Write the model, and return each layer's scales and any fallback."""
-    rounding, facts = rounder.Rounder(run), {}
+def export(run: Run, plan: Plan, path: Path) -> dict[str, Any]:
+    """Write the model. Returns `layers`, each one's scales and any fallback, and `notes`."""
+    refined, layers = refinement.Refined(run, plan.layers), {}
+    source = refined.rounding.source
+    added = inputs.cache_scales(run, source)
+    # The native file stores a bias's codes itself. The others have no place for them.
+    snapped = run.config.quantize.bias == "int8" and run.target.name != "native"
 
     def encoder(layer: Layer) -> Encoded:
-        scheme = plan.layers[layer.name]
-        encoded = rounding.encoded(layer, scheme)
-        facts[layer.name] = {"fallback": rounding.fallback(layer, scheme), **_scales(encoded)}
+        encoded = refined.encoded(layer)
+        layers[layer.name] = {"fallback": refined.fallback(layer), **_scales(encoded)}
         return encoded
 
+    def tensors(name: str) -> Tensor:
+        tensor = added[name] if name in added else source.tensor(name)
+        return rounded_bias(name, tensor) if snapped else tensor
+
     remove(path)  # what a killed run left
-    run.target.write(path, plan.layers, encoder)
+    run.target.write(path, plan.layers, encoder, tensors)
     if path.is_dir():  # in a GGUF file, the tensors' types are the plan
         plan.save(path / RECORDED_PLAN)
-    return facts
+    notes = [*refined.rounding.notes, *refined.notes]
+    if snapped:
+        notes.append("Biases are rounded to int8 but stored as floats, as this format requires.")
+    return {"layers": layers, "notes": notes}
 
 
 def _scales(encoded: Encoded) -> dict[str, Any]:

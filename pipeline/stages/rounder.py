@@ -1,72 +1,113 @@
 """Each (layer, scheme) is rounded once and kept, for every trial, budget and export."""
 
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from bitkernels.packing import pack_words, unpack_words
+from bitkernels.packing import unpack_words
 from pipeline.allocate.plan import Assignment
 from pipeline.files import digest
+from pipeline.models.curvature import Curvature
+from pipeline.models.input_errors import Found, quantizer
 from pipeline.models.layers import Layer
-from pipeline.models.source import Weights
-from pipeline.quant.rounding import Feedback, encode, gptq_feedback, plain_feedback
+from pipeline.models.subject import Subject, Weights
+from pipeline.quant.blobs import packed_words
 from pipeline.quant.schemes import Encoded, FloatScheme, Scheme
-from pipeline.stages import curvature
+from pipeline.quant.solver import Options
+from pipeline.stages import inputs, smoothing
 from pipeline.stages.run import Run
 from pipeline.tensorfiles import load_tensor, load_tensors, save_tensors
 
-VERSION = 1
+VERSION = 2
+
+
+def options(run: Run) -> Options:
+    return Options(**run.config.quantize.model_dump(include=set(vars(Options()))))
 
 
 def key(run: Run) -> str:
-    return digest(VERSION, curvature.key(run), run.config.quantize.model_dump())
+    return digest(VERSION, inputs.key(run), vars(options(run)))
 
 
 class Rounder:
     def __init__(self, run: Run) -> None:
-        self._run, self._options = run, run.config.quantize
+        self._run, self.options = run, options(run)
         self._folder = run.store.path("rounded", key(run))
 
     @cached_property
-    def curvature(self) -> curvature.Curvature:
-        return curvature.Curvature(self._run)
+    def _smoothed(self) -> tuple[Subject, Curvature, list[str]]:
+        return smoothing.smoothed(self._run)
 
-    def feedback(self, layer: Layer) -> Feedback:
-        hessian = self.curvature.hessian(layer)
-        if self._options.rounding == "nearest":
-            return plain_feedback(hessian)
-        return gptq_feedback(hessian, self._options.damping)
+    @property
+    def source(self) -> Subject:
+        return self._smoothed[0]
 
-    def round(self, weight: Tensor, scheme: Scheme, feedback: Feedback) -> Encoded:
-        return encode(weight, scheme, feedback, search=self._options.range == "search")
+    @property
+    def curvature(self) -> Curvature:
+        return self._smoothed[1]
+
+    @property
+    def notes(self) -> list[str]:
+        return self._smoothed[2]
+
+    @cached_property
+    def input_errors(self) -> Found:
+        return inputs.measured(self._run, self.source, self.curvature)
 
     def encoded(self, layer: Layer, scheme: Scheme) -> Encoded:
-        weight = self._run.source.weight
         if isinstance(scheme, FloatScheme):
-            return Encoded(scheme, scheme.cast(weight(layer)), {})
+            return Encoded(scheme, scheme.cast(self.source.weight(layer)), {})
         path = self._path(layer, scheme)
-        if not path.exists():
-            feedback = self.feedback(layer)
-            fresh = self.round(weight(layer), scheme, feedback)
-            words = torch.from_numpy(pack_words(fresh.codes.numpy(), scheme.bits))
-            note = torch.tensor(list((feedback.fallback or "").encode()), dtype=torch.uint8)
-            save_tensors(path, {"words": words, "fallback": note, **fresh.fields})
-            return fresh
-        fields = load_tensors(path)
-        del fields["fallback"]
-        codes = unpack_words(fields.pop("words").numpy(), scheme.bits, layer.cols)
-        return Encoded(scheme, torch.from_numpy(codes), fields)
+        if path.exists():
+            found = load_encoded(path, layer, scheme)
+        else:
+            found = self.solve(layer, scheme, self.source.weight(layer), path)
+        return self.with_inputs(found, layer, scheme)
+
+    def solve(self, layer: Layer, scheme: Scheme, weight: Tensor, path: Path) -> Encoded:
+        solver = self.curvature.solver(layer, self.options)
+        found = solver.solve(weight, scheme)
+        save_encoded(path, found, solver.fallback)
+        return found
+
+    def with_inputs(self, encoded: Encoded, layer: Layer, scheme: Scheme) -> Encoded:
+        if not scheme.activations:
+            return encoded
+        return replace(encoded, inputs=quantizer(self.input_errors, layer, scheme))
 
     def fallback(self, layer: Layer, scheme: Scheme) -> str:
         """What went otherwise than asked when the layer was rounded; empty if nothing did."""
-        if isinstance(scheme, FloatScheme):
-            return ""
-        return bytes(load_tensor(self._path(layer, scheme), "fallback").tolist()).decode()
+        return "" if isinstance(scheme, FloatScheme) else load_fallback(self._path(layer, scheme))
 
     def weights(self, schemes: Assignment) -> Weights:
         return lambda layer: self.encoded(layer, schemes[layer.name]).decode()
 
+    def network(self, schemes: Assignment, weights: Weights | None = None) -> Any:
+        """The plan, simulated in float32."""
+        active = [layer for layer in self.source.layers if schemes[layer.name].activations]
+        found: Any = {x.name: quantizer(self.input_errors, x, schemes[x.name]) for x in active}
+        return self.source.network(weights or self.weights(schemes), inputs=found)
+
     def _path(self, layer: Layer, scheme: Scheme) -> Path:
-        return self._folder / f"{layer.name}@{scheme.name}.safetensors"
+        return self._folder / f"{layer.name}@{scheme.weights.name}.safetensors"
+
+
+def save_encoded(path: Path, encoded: Encoded, fallback: str) -> None:
+    words = packed_words(encoded.codes, encoded.scheme.bits)
+    note = torch.tensor(list(fallback.encode()), dtype=torch.uint8)
+    save_tensors(path, {"words": words, "fallback": note, **encoded.fields})
+
+
+def load_encoded(path: Path, layer: Layer, scheme: Scheme) -> Encoded:
+    fields = load_tensors(path)
+    del fields["fallback"]
+    codes = unpack_words(fields.pop("words").numpy(), scheme.bits, layer.cols)
+    return Encoded(scheme.weights, torch.from_numpy(codes), fields)
+
+
+def load_fallback(path: Path) -> str:
+    return bytes(load_tensor(path, "fallback").tolist()).decode()

@@ -3,6 +3,7 @@
 import math
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from pipeline.allocate.choices import Choices, Wishes, check_assignment, find_choices
 from pipeline.allocate.limits import Limits
@@ -10,27 +11,53 @@ from pipeline.allocate.plan import Assignment, Plan
 from pipeline.allocate.table import Table
 from pipeline.config import Config
 from pipeline.console import megabytes
-from pipeline.data.text import check_text_file
+from pipeline.data.places import data_files, locate
 from pipeline.errors import UserError
 from pipeline.files import digest
 from pipeline.models.checkpoint import Checkpoint
+from pipeline.models.input_errors import formats_of
+from pipeline.models.pretrained import (
+    declared_task,
+    load_image_processor,
+    load_tokenizer,
+    load_whole,
+)
 from pipeline.models.products import Precision, native_precision
-from pipeline.models.source import Source
+from pipeline.models.source import NotBlockwise, Source
+from pipeline.models.subject import Subject
+from pipeline.quant.inputs import InputFormat
 from pipeline.quant.registry import parse_scheme
+from pipeline.sizes import DEFAULT_BITS
 from pipeline.stages.store import Store
 from pipeline.targets.base import Target
 from pipeline.targets.compressed import Transformers
 from pipeline.targets.llamacpp import LlamaCpp
+from pipeline.targets.native import Native
 from pipeline.targets.vllm import Vllm
-
-DEFAULT_BITS = 6
 
 
 class Run:
     def __init__(self, config: Config, checkpoint: Checkpoint) -> None:
         self.config, self.checkpoint = config, checkpoint
         self.store = Store(Path(config.store))
-        self.source = Source(checkpoint)
+        self.task = declared_task(checkpoint) if config.model.task == "auto" else config.model.task
+        self.source = self._open_source()
+
+    def _open_source(self) -> Subject:
+        """A dense decoder runs a block at a time. Any other model is held whole."""
+        native = self.config.target.name == "native"
+        if self.task == "causal-lm":
+            try:
+                return Source(self.checkpoint)
+            except NotBlockwise:
+                if not native:
+                    raise
+        elif not native:
+            raise UserError(
+                f"{self.checkpoint.name} is a model for {self.task}, and target="
+                f"{self.config.target.name} writes causal language models. Use target=native."
+            )
+        return load_whole(self.checkpoint, self.task)
 
     @cached_property
     def weights_id(self) -> str:
@@ -46,7 +73,37 @@ class Run:
     @cached_property
     def text_id(self) -> str | None:
         path = self.config.data.path
-        return None if path is None else self.store.content_digest(Path(path))
+        return None if path is None else self._data_digest(path)
+
+    @cached_property
+    def report_id(self) -> list[str]:
+        """Empty unless the report split has data of its own."""
+        return [self._data_digest(path)] if (path := self.config.data.report_path) else []
+
+    def _data_digest(self, path: str) -> str:
+        place = locate(path)
+        if place.is_file():
+            return self.store.content_digest(place)
+        files = data_files(place)
+        return digest(
+            {f.relative_to(place).as_posix(): self.store.content_digest(f) for f in files}
+        )
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        source = self.source
+        return source.tokenizer if isinstance(source, Source) else load_tokenizer(self.checkpoint)
+
+    @property
+    def notes(self) -> list[str]:
+        """What is known, before any work, to go otherwise than one might expect."""
+        notes = [*self.target.notes, *self.choices.notes]
+        if not self.config.data.path and not isinstance(self.source, Source):
+            notes.append(
+                "With no data.path, stand-in examples are used, which are unlike this model's "
+                "real inputs. Give your own for a better result and figures that apply to you."
+            )
+        return notes
 
     @property
     def precision(self) -> Precision:
@@ -55,12 +112,25 @@ class Run:
 
     @cached_property
     def target(self) -> Target:
-        options = self.config.target
+        options, source = self.config.target, self.source
+        fp8_cache = self.config.quantize.kv_cache == "fp8"
         if options.name == "vllm":
-            return Vllm(self.source, options.tensor_parallel, options.device)
+            assert isinstance(source, Source)
+            return Vllm(source, options.tensor_parallel, options.device, fp8_cache)
         if options.model_dump(exclude_defaults=True).keys() != {"name"}:
             raise UserError("target.tensor_parallel and target.device need target=vllm.")
-        return {"transformers": Transformers, "llamacpp": LlamaCpp}[options.name](self.source)
+        if fp8_cache and options.name != "transformers":
+            raise UserError("quantize.kv_cache=fp8 needs target=transformers or target=vllm.")
+        if options.name == "native":
+            return Native(source, self.config.quantize.bias == "int8")
+        assert isinstance(source, Source)
+        return LlamaCpp(source) if options.name == "llamacpp" else Transformers(source, fp8_cache)
+
+    @cached_property
+    def input_formats(self) -> list[InputFormat]:
+        """Those that any layer may get."""
+        planned = self.given_plan.layers.values() if self.given_plan else ()
+        return formats_of([*planned, *(s for unit in self.choices.units for s in unit.schemes)])
 
     @cached_property
     def choices(self) -> Choices:
@@ -71,6 +141,7 @@ class Run:
             skip=search.skip,
             pins={pattern: parse_scheme(name) for pattern, name in (search.pins or {}).items()},
             hardware=self.config.hardware,
+            activations=self.config.quantize.activations,
         )
         return find_choices(self.target, wishes)
 
@@ -109,8 +180,11 @@ class Run:
 
     @property
     def cache_bytes(self) -> int:
-        """The attention cache at the stated context. Runtimes keep it in 16 bits."""
-        return 2 * self.source.cache_values * self.config.objective.context
+        """The attention cache at the stated context. Ours is in fp32, and others' in 16 bits or FP8."""
+        if not isinstance(self.source, Source):
+            return 0
+        width = {"vllm": 1 if self.target.cache_scales else 2, "native": 4}.get(self.target.name, 2)
+        return width * self.source.cache_values * self.config.objective.context
 
     @cached_property
     def limits(self) -> Limits:
@@ -150,12 +224,16 @@ class Run:
     def check(self) -> None:
         """Everything that can be refused without measuring."""
         data = self.config.data
-        positions = getattr(self.source.config, "max_position_embeddings", None)
+        positions = getattr(self.source.model.config, "max_position_embeddings", None)
         if positions and data.length > positions:
             raise UserError(f"The model takes {positions} tokens at most. Lower data.length.")
-        if data.path:
-            check_text_file(Path(data.path))
-        _ = self.source.tokenizer, self.given_table
+        if self.config.objective.max_perplexity_rise and "classification" in self.task:
+            raise UserError("A classifier has no perplexity. Use objective.max_kl.")
+        if self.task == "image-classification":
+            load_image_processor(self.checkpoint)
+        else:
+            _ = self.tokenizer
+        _ = self.text_id, self.report_id, self.given_table
         plan = self.given_plan
         self.check_reach(self.target.file_bytes(plan.layers) if plan else self.choices.reach()[0])
 

@@ -3,20 +3,17 @@
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
-
-from pipeline.allocate.table import COLUMNS, YARDSTICK, Table, predict_kl
+from pipeline.allocate.table import Table, frame_of, layer_rows
 from pipeline.console import log, progress
 from pipeline.files import digest, read_json, write_json
 from pipeline.models.layers import Layer
 from pipeline.quant.schemes import Scheme
-from pipeline.stages import rounder
+from pipeline.stages import calibrate, rounder
 from pipeline.stages.resume import block_file
 from pipeline.stages.run import Run
 
-VERSION = 1
+VERSION = 2
 FILE = "sensitivity.parquet"
-_ROWS_OF_ENDS = 16  # times as many: the embedding is large, and a plan's weightiest decision
 
 
 def key(run: Run) -> str:
@@ -46,45 +43,30 @@ def _tabulate(run: Run, folder: Path) -> None:
         run.given_table.save(folder / FILE)
         return
     rounding = rounder.Rounder(run)
-    _ = rounding.curvature
+    statistics, _ = calibrate.statistics(run), rounding.input_errors
     log.info(f"sensitivity: predicting the error of {len(run.source.layers)} layers")
     records = []
     for block in progress([None, *range(run.source.depth)], "sensitivity, table"):
         path = block_file(folder, block, ".json")
         if not path.exists():
             layers = run.source.layers_in(block)
-            write_json(path, [row for layer in layers for row in _rows(run, rounding, layer)])
+            found = [_rows(run, rounding, x, statistics[x.name]["calls"]) for x in layers]
+            write_json(path, [row for rows in found for row in rows])
         records += read_json(path)
-    frame = pd.DataFrame(records, columns=list(COLUMNS)).astype({"block": "Int64"})
-    Table(frame, run.checkpoint.name, run.weights_id, run.target.name).save(folder / FILE)
+    Table(frame_of(records), run.checkpoint.name, run.weights_id, run.target.name).save(
+        folder / FILE
+    )
 
 
-def _rows(run: Run, rounding: rounder.Rounder, layer: Layer) -> list[dict[str, Any]]:
-    schemes, feedback, curvature = (
+def _rows(run: Run, rounding: rounder.Rounder, layer: Layer, calls: float) -> list[dict[str, Any]]:
+    return layer_rows(
+        run.target,
+        layer,
         _schemes(run, layer),
-        rounding.feedback(layer),
+        rounding.source.weight(layer),
         rounding.curvature,
+        rounding.options,
+        run.config.sensitivity.rows,
+        calls,
+        rounding.input_errors,
     )
-    sensitivity, *predictions = predict_kl(
-        run.source.weight(layer),
-        curvature.inputs(layer),
-        curvature.rows(layer),
-        [YARDSTICK, *schemes],
-        lambda part, scheme: rounding.round(part, scheme, feedback).decode(),
-        run.config.sensitivity.rows * (_ROWS_OF_ENDS if layer.block is None else 1),
-    )
-    return [
-        {
-            "layer": layer.name,
-            "kind": layer.kind,
-            "block": layer.block,
-            "parameters": layer.parameters,
-            "calls": curvature.statistics[layer.name]["calls"],
-            "sensitivity": sensitivity,
-            "scheme": scheme.name,
-            "bits": scheme.bits,
-            "bytes": run.target.tensor_bytes(layer, scheme),
-            "predicted_kl": predicted,
-        }
-        for scheme, predicted in zip(schemes, predictions, strict=True)
-    ]

@@ -12,6 +12,7 @@ from pipeline.console import log, silenced
 from pipeline.errors import UserError, suggestion
 from pipeline.files import digest
 from pipeline.models.network import Network
+from pipeline.models.source import Source
 from pipeline.stages.run import Run
 
 
@@ -28,6 +29,8 @@ def check(run: Run) -> None:
     options = run.config.evaluate
     if not options.tasks:
         return
+    if not isinstance(run.source, Source) or (run.input_formats and run.target.name == "native"):
+        raise UserError("evaluate.tasks needs a dense decoder; with target=native, weights only.")
     if importlib.util.find_spec("lm_eval") is None:
         raise UserError("evaluate.tasks needs lm-eval. In the checkout: pip install '.[eval]'")
     known = _manager(options.task_folder).all_tasks
@@ -68,7 +71,7 @@ def _score(run: Run, network: Network) -> dict[str, float]:
             setattr(model.get_submodule(module), leaf, nn.Parameter(tensor, requires_grad=False))
     try:
         with silenced():
-            wrapped = HFLM(pretrained=model, tokenizer=copy.deepcopy(run.source.tokenizer))
+            wrapped = HFLM(pretrained=model, tokenizer=copy.deepcopy(run.tokenizer))
         results = simple_evaluate(
             wrapped,
             tasks=list(options.tasks),

@@ -3,11 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from pipeline.models.layers import Layer
-from pipeline.models.network import Network
-from pipeline.models.source import Source, Weights
+from pipeline.models.subject import Subject, Tensors, Weights
 from pipeline.quant.schemes import Encoded, Scheme
 
 Encoder = Callable[[Layer], Encoded]
@@ -20,13 +19,18 @@ class Target(ABC):
     file: ClassVar[str]  # the export's name in the output folder
     stays_packed: ClassVar[bool]  # whether the runtime holds the weights as they are stored
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Subject) -> None:
         self.source = source
         self.notes: list[str] = []  # what the export changes or leaves out, for log and report
+        self.cache_scales: list[str] = []  # the tensors that an FP8 attention cache adds
 
     @abstractmethod
     def defaults(self) -> list[Scheme]:
         """The candidates when the user lists none. A layer may also stay as it is."""
+
+    def on_request(self) -> list[Scheme]:
+        """Further candidates, for widths that the user asks for by name."""
+        return []
 
     @abstractmethod
     def allows(self, layer: Layer, scheme: Scheme) -> bool: ...
@@ -58,11 +62,18 @@ class Target(ABC):
         return self.fixed_bytes() + sum(size(x, schemes[x.name]) for x in layers for size in sizes)
 
     @abstractmethod
-    def write(self, path: Path, schemes: Mapping[str, Scheme], encoder: Encoder) -> None: ...
+    def write(
+        self,
+        path: Path,
+        schemes: Mapping[str, Scheme],
+        encoder: Encoder,
+        tensors: Tensors | None = None,
+    ) -> None:
+        """`tensors` gives those that are not layers; by default the source does."""
 
     @abstractmethod
-    def read(self, path: Path) -> tuple[Network, Weights]:
-        """The written model in float32, and its layers' weights."""
+    def read(self, path: Path) -> tuple[Any, Weights]:
+        """The written model in float32, as `source.network` would give it, and its layers' weights."""
 
     @staticmethod
     def weight_files(path: Path) -> list[Path]:

@@ -1,8 +1,6 @@
 """`target=transformers`: a compressed-tensors folder that a plain `from_pretrained` loads."""
 
-import json
 import math
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,18 +9,21 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
-from bitkernels.packing import pack_words
 from pipeline.console import progress, silenced
 from pipeline.errors import UserError
 from pipeline.files import read_json, write_json
 from pipeline.models.layers import Layer
 from pipeline.models.network import Network
-from pipeline.models.source import Source, Weights
-from pipeline.quant.integer import IntScheme
+from pipeline.models.source import Source
+from pipeline.models.subject import Tensors, Weights
+from pipeline.quant.blobs import packed_words
+from pipeline.quant.fp8 import Fp8Scheme, code_values
+from pipeline.quant.inputs import InputFormat
+from pipeline.quant.integer import GroupedScheme, IntScheme
 from pipeline.quant.registry import parse_scheme
 from pipeline.quant.schemes import Encoded, FloatScheme, Scheme
 from pipeline.targets.base import Encoder, Target
-from pipeline.tensorfiles import save_tensors
+from pipeline.tensorfiles import Slot, entry_bytes, file_size, save_tensors, slot_bytes
 
 _DEFAULTS = (
     "int2-g32-asym",
@@ -39,22 +40,28 @@ _DEFAULTS = (
     "BF16",
 )
 _PREAMBLE_BYTES = 64  # of a safetensors file: the header's length, metadata, braces and padding
-_ITEM_BYTES = {"I64": 8, "F32": 4, "I32": 4, "BF16": 2, "F16": 2, "I8": 1}  # in the file's order
-_Slot = tuple[str, tuple[int, ...]]  # a stored tensor's type and shape
 
 
 class Transformers(Target):
     name = "transformers"
     file = "model"
     stays_packed = False
+    source: Source
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, fp8_cache: bool = False) -> None:
         super().__init__(source)
         if layer := next((layer for layer in source.layers if layer.transposed), None):
             raise UserError(
                 f"compressed-tensors cannot store Conv1D layers such as {layer.name}. "
                 "Use target=llamacpp for this model."
             )
+        # Each block's scales for its keys and values, which belong to its attention module.
+        owners = [x.name.rpartition(".")[0] for x in source.layers if x.name.endswith(".k_proj")]
+        if fp8_cache and len(owners) != source.depth:
+            raise UserError("quantize.kv_cache=fp8 needs a k_proj in every block. Leave it out.")
+        self.cache_scales = [
+            f"{owner}.{side}_scale" for owner in owners * fp8_cache for side in "kv"
+        ]
 
     def defaults(self) -> list[Scheme]:
         # Halving fp32 is a choice; turning fp16 into bf16 would only lose bits.
@@ -62,85 +69,79 @@ class Transformers(Target):
         return [parse_scheme(name) for name in _DEFAULTS if wide or name != "BF16"]
 
     def allows(self, layer: Layer, scheme: Scheme) -> bool:
-        if not isinstance(scheme, IntScheme):
+        stored = scheme.weights
+        if not isinstance(stored, IntScheme | Fp8Scheme):
             return isinstance(scheme, FloatScheme)
-        if _unpacked(layer) and not (scheme.bits == 8 and scheme.symmetric):
-            return False
-        return scheme.fits(layer.cols)
+        if layer.lookup:  # transformers crashes on a packed embedding
+            return isinstance(scheme, IntScheme) and _is_int8(scheme) and scheme.fits(layer.cols)
+        return stored.bits <= 8 and stored.fits(layer.cols)
 
     def fixed_bytes(self) -> int:
-        total = _PREAMBLE_BYTES
-        for name, scheme in self.untouched().items():
-            shape = self.source.shape(name)
-            total += scheme.size_bytes(1, math.prod(shape)) + self._entry_bytes(name, shape)
-        return total
+        slots = self._fixed_slots()
+        return _PREAMBLE_BYTES + sum(map(slot_bytes, slots.values())) + self._index_bytes(slots)
 
     def tensor_bytes(self, layer: Layer, scheme: Scheme) -> int:
-        return sum(map(_size, _layout(layer, scheme).values()))
+        return sum(map(slot_bytes, _layout(layer, scheme).values()))
 
     def overhead_bytes(self, layer: Layer, scheme: Scheme) -> int:
-        names = _layout(layer, scheme)
-        return sum(self._entry_bytes(name, (layer.rows, layer.cols)) for name in names)
+        return self._index_bytes(_layout(layer, scheme))
 
     def file_bytes(self, schemes: Mapping[str, Scheme]) -> int:
-        """Lays the header out as safetensors does: by type and then name, padded to 8 bytes."""
-        slots = {name: (s.name, self.source.shape(name)) for name, s in self.untouched().items()}
+        slots = self._fixed_slots()
         for layer in self.source.layers:
             slots |= _layout(layer, schemes[layer.name])
-        header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
-        end, types = 0, list(_ITEM_BYTES)
-        for name in sorted(slots, key=lambda name: (types.index(slots[name][0]), name)):
-            start, end = end, end + _size(slots[name])
-            dtype, shape = slots[name]
-            header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
-        length = len(json.dumps(header, separators=(",", ":")))
-        return 8 + length + -length % 8 + end
+        return file_size(slots)
 
-    def _entry_bytes(self, name: str, shape: tuple[int, ...]) -> int:
-        """A header entry, with the longest offsets that this model can have."""
-        entry = {"dtype": "BF16", "shape": shape, "data_offsets": [4 * self.source.parameters] * 2}
-        return len(json.dumps({name: entry}, separators=(",", ":")))
+    def _fixed_slots(self) -> dict[str, Slot]:
+        slots = {name: (s.name, self.source.shape(name)) for name, s in self.untouched().items()}
+        return slots | dict.fromkeys(self.cache_scales, ("BF16", (1,)))
 
-    def write(self, path: Path, schemes: Mapping[str, Scheme], encoder: Encoder) -> None:
-        tensors = {name: self.source.tensor(name) for name in self.source.untouched}
+    def _index_bytes(self, slots: Mapping[str, Slot]) -> int:
+        return sum(entry_bytes(*entry, 4 * self.source.parameters) for entry in slots.items())
+
+    def write(
+        self,
+        path: Path,
+        schemes: Mapping[str, Scheme],
+        encoder: Encoder,
+        tensors: Tensors | None = None,
+    ) -> None:
+        stored = {name: (tensors or self.source.tensor)(name) for name in self._fixed_slots()}
         for layer in progress(self.source.layers, "quantize"):
             encoded = encoder(layer)
-            names = _layout(layer, encoded.scheme)
-            tensors.update(zip(names, _tensors(layer, encoded), strict=True))
-        save_tensors(path / "model.safetensors", tensors)
-        folder = self.source.checkpoint.folder
-        for companion in self.source.checkpoint.companions:
-            destination = path / companion.relative_to(folder)
-            destination.parent.mkdir(exist_ok=True)
-            shutil.copyfile(companion, destination)
-        config = read_json(folder / "config.json")
+            names = _layout(layer, encoded.whole_scheme)
+            stored.update(zip(names, _tensors(layer, encoded), strict=True))
+        save_tensors(path / "model.safetensors", stored)
+        self.source.checkpoint.copy_companions(path)
+        config = read_json(self.source.checkpoint.folder / "config.json")
         if self.source.config.tie_word_embeddings and not self.source.head.lookup:
             config["tie_word_embeddings"] = False  # the source holds two different tables
-        if any(isinstance(scheme, IntScheme) for scheme in schemes.values()):
+        if self.cache_scales or not all(isinstance(s, FloatScheme) for s in schemes.values()):
             config["quantization_config"] = self._quantization_config(schemes)
         write_json(path / "config.json", config)
 
     def _quantization_config(self, schemes: Mapping[str, Scheme]) -> dict[str, Any]:
-        groups: dict[tuple[IntScheme, str], list[str]] = {}
+        groups: dict[tuple[Scheme, str], list[str]] = {}
         ignored: list[str] = []
         for layer in self.source.layers:
             scheme = schemes[layer.name]
-            if isinstance(scheme, IntScheme):
-                layout = "naive-quantized" if _unpacked(layer) else "pack-quantized"
-                groups.setdefault((scheme, layout), []).extend(layer.modules)
-            else:
+            if isinstance(scheme, FloatScheme):
                 ignored.extend(layer.modules)
-        layouts = {layout for _, layout in groups}
-        return {
+            else:
+                groups.setdefault((scheme, _format(layer, scheme)), []).extend(layer.modules)
+        formats = {name for _, name in groups} or {"dense"}
+        config = {
             "quant_method": "compressed-tensors",
             "quantization_status": "compressed",
-            "format": layouts.pop() if len(layouts) == 1 else "mixed-precision",
+            "format": formats.pop() if len(formats) == 1 else "mixed-precision",
             "ignore": ignored,
             "config_groups": {
-                f"group_{number}": {"targets": names, "format": layout, "weights": _args(scheme)}
-                for number, ((scheme, layout), names) in enumerate(groups.items())
+                f"group_{number}": {"targets": modules, "format": name, **_arguments(scheme)}
+                for number, ((scheme, name), modules) in enumerate(groups.items())
             },
         }
+        cache = {"kv_cache_scheme": _input_arguments(InputFormat("fp8", static=True))}
+        return config | (cache if self.cache_scales else {})
 
     def read(self, path: Path) -> tuple[Network, Weights]:
         with silenced(), torch.no_grad():
@@ -150,65 +151,92 @@ class Transformers(Target):
         return Network(model), lambda layer: model.get_submodule(layer.name).weight.float()
 
 
-def _unpacked(layer: Layer) -> bool:
-    """transformers crashes on a packed embedding, so a table keeps one int8 a weight."""
-    return layer.lookup
+def _is_int8(scheme: Scheme) -> bool:
+    return isinstance(scheme, IntScheme) and scheme.bits == 8 and scheme.symmetric
 
 
-def _layout(layer: Layer, scheme: Scheme) -> dict[str, _Slot]:
+def _format(layer: Layer, scheme: Scheme) -> str:
+    """All but "pack-quantized" keep one byte a weight."""
+    inputs = scheme.activations.dtype if scheme.activations else None
+    if isinstance(scheme.weights, Fp8Scheme):
+        return "float-quantized" if inputs == "fp8" else "naive-quantized"
+    if layer.lookup:
+        return "naive-quantized"
+    return "int-quantized" if _is_int8(scheme.weights) and inputs == "int8" else "pack-quantized"
+
+
+def _layout(layer: Layer, whole: Scheme) -> dict[str, Slot]:
     """The layer's tensors in the file."""
-    weight, rows, cols = f"{layer.name}.weight", layer.rows, layer.cols
-    if not isinstance(scheme, IntScheme):
+    weight, rows, cols, scheme = f"{layer.name}.weight", layer.rows, layer.cols, whole.weights
+    if not isinstance(scheme, GroupedScheme):
         return {weight: (scheme.name, (rows, cols))}
-    groups, per_tensor = cols // scheme.width(cols), scheme.group == "tensor"
-    scale: _Slot = ("BF16", (1,) if per_tensor else (rows, groups))
-    if _unpacked(layer):  # a tied table is stored once, but each of its modules needs the scale
-        return {weight: ("I8", (rows, cols)), **{f"{m}.weight_scale": scale for m in layer.modules}}
-    slots: dict[str, _Slot] = {
-        f"{weight}_packed": ("I32", (rows, math.ceil(cols * scheme.bits / 32))),
-        f"{weight}_scale": scale,
-        f"{weight}_shape": ("I64", (2,)),
-    }
-    if not scheme.symmetric:
+    groups, per_tensor = cols // scheme.span(cols), scheme.shares_range
+    scale: Slot = ("BF16", (1,) if per_tensor else (rows, groups))
+    slots: dict[str, Slot]
+    if _format(layer, whole) != "pack-quantized":
+        # A tied table is stored once, but each of its modules needs the scale.
+        slots = {weight: ("F8_E4M3" if isinstance(scheme, Fp8Scheme) else "I8", (rows, cols))}
+        slots |= {f"{module}.weight_scale": scale for module in layer.modules}
+    else:
+        slots = {
+            f"{weight}_packed": ("I32", (rows, math.ceil(cols * scheme.bits / 32))),
+            f"{weight}_scale": scale,
+            f"{weight}_shape": ("I64", (2,)),
+        }
+    if isinstance(scheme, IntScheme) and not scheme.symmetric:
         packed = ("I32", (math.ceil(rows * scheme.bits / 32), groups))
         slots[f"{weight}_zero_point"] = ("I8", (1,)) if per_tensor else packed
+    if whole.activations and whole.activations.static:
+        slots[f"{layer.name}.input_scale"] = ("BF16", (1,))
     return slots
-
-
-def _size(slot: _Slot) -> int:
-    return _ITEM_BYTES[slot[0]] * math.prod(slot[1])
 
 
 def _tensors(layer: Layer, encoded: Encoded) -> list[Tensor]:
     """In the order of `_layout`. Packed codes and zero points are unsigned, as ours are."""
-    scheme = encoded.scheme
-    if not isinstance(scheme, IntScheme):
-        return [encoded.codes]
-    per_tensor = scheme.group == "tensor"
-    scale = encoded.fields["scale"][0] if per_tensor else encoded.fields["scale"]
-    if _unpacked(layer):
-        return [(encoded.codes ^ 128).view(torch.int8), *(scale.clone() for _ in layer.modules)]
-    tensors = [_packed(encoded.codes, scheme.bits), scale, torch.tensor([layer.rows, layer.cols])]
-    if not scheme.symmetric:
-        zero = encoded.fields["zero"]
-        if per_tensor:  # a lone zero point is not packed, and is signed
+    scheme, codes = encoded.scheme, encoded.codes
+    if not isinstance(scheme, GroupedScheme):
+        return [codes]
+    scale = encoded.fields["scale"][0] if scheme.shares_range else encoded.fields["scale"]
+    if _format(layer, encoded.whole_scheme) != "pack-quantized":
+        weight = (
+            code_values(codes) if isinstance(scheme, Fp8Scheme) else (codes ^ 128).view(torch.int8)
+        )
+        tensors = [weight, *(scale.clone() for _ in layer.modules)]
+    else:
+        tensors = [packed_words(codes, scheme.bits), scale, torch.tensor(codes.shape)]
+    if (zero := encoded.fields.get("zero")) is not None:
+        if scheme.shares_range:  # a lone zero point is not packed, and is signed
             tensors.append((zero[0].short() - 2 ** (scheme.bits - 1)).to(torch.int8))
         else:
-            tensors.append(_packed(zero.T, scheme.bits).T)
+            tensors.append(packed_words(zero.T, scheme.bits).T)
+    if encoded.inputs and encoded.inputs.format.static:
+        tensors.append(torch.tensor([encoded.inputs.scale], dtype=torch.bfloat16))
     return tensors
 
 
-def _packed(codes: Tensor, bits: int) -> Tensor:
-    return torch.from_numpy(pack_words(codes.contiguous().numpy(), bits))
-
-
-def _args(scheme: IntScheme) -> dict[str, Any]:
+def _arguments(whole: Scheme) -> dict[str, Any]:
+    scheme = whole.weights
+    assert isinstance(scheme, GroupedScheme)
     grouped = isinstance(scheme.group, int)
-    return {
-        "type": "int",
+    weights = {
+        "type": "int" if isinstance(scheme, IntScheme) else "float",
         "num_bits": scheme.bits,
-        "symmetric": scheme.symmetric,
+        "symmetric": not isinstance(scheme, IntScheme) or scheme.symmetric,
         "strategy": "group" if grouped else scheme.group,
         "group_size": scheme.group if grouped else None,
         "dynamic": False,
+    }
+    inputs = whole.activations
+    return {"weights": weights} | (
+        {"input_activations": _input_arguments(inputs)} if inputs else {}
+    )
+
+
+def _input_arguments(inputs: InputFormat) -> dict[str, Any]:
+    return {
+        "type": "int" if inputs.dtype == "int8" else "float",
+        "num_bits": 8,
+        "symmetric": True,
+        "strategy": "tensor" if inputs.static else "token",
+        "dynamic": not inputs.static,
     }

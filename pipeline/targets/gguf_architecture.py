@@ -8,6 +8,7 @@ import numpy as np
 
 from pipeline.errors import UserError
 from pipeline.models.source import Source
+from pipeline.targets.gguf_file import row_order
 
 _ARCHITECTURES = {
     "llama": gguf.MODEL_ARCH.LLAMA,
@@ -64,15 +65,8 @@ class Architecture:
         return name
 
     def row_order(self, parameter: str) -> np.ndarray | None:
-        """The source row at each place in the file, where they differ.
-
-        transformers rotates a head's row i with row i + width/2; llama.cpp's llama rotates
-        neighbours.
-        """
-        if self.name != "llama" or parameter.split(".")[-2] not in ("q_proj", "k_proj"):
-            return None
-        rows, width = self.source.shape(parameter)[0], self.source.heads[2]
-        return np.arange(rows).reshape(-1, 2, width // 2).swapaxes(1, 2).flatten()
+        rows = self.source.shape(parameter)[0]
+        return row_order(self.name, parameter, rows, self.source.heads[2])
 
     def describe(self, writer: gguf.GGUFWriter) -> None:
         config = self.config

@@ -1,5 +1,6 @@
 """`target=llamacpp`: one GGUF file."""
 
+import json
 import math
 import tempfile
 from collections import Counter
@@ -14,20 +15,23 @@ from torch import Tensor
 
 from pipeline.console import progress
 from pipeline.errors import UserError
+from pipeline.files import read_json
 from pipeline.models.layers import Layer
 from pipeline.models.network import Network
-from pipeline.models.source import Source, Weights
+from pipeline.models.source import Source
+from pipeline.models.subject import Tensors, Weights
 from pipeline.quant.ggml import GGML_SCHEMES, BlockScheme
 from pipeline.quant.ggml_blocks import pack_blocks
 from pipeline.quant.registry import parse_scheme
 from pipeline.quant.schemes import FLOAT_SCHEMES, Encoded, FloatScheme, Scheme
 from pipeline.targets.base import Encoder, Target
 from pipeline.targets.gguf_architecture import Architecture
+from pipeline.targets.gguf_file import CONFIG_KEY, open_gguf
 from pipeline.targets.gguf_vocabulary import Vocabulary
 
 _F16, _F32 = FLOAT_SCHEMES[torch.float16], FLOAT_SCHEMES[torch.float32]
-# Q4_0 is left out: IQ4_NL has the same size and less error.
-_DEFAULTS = [name for name in GGML_SCHEMES if name != "Q4_0"]
+# IQ4_NL has Q4_0's size and less error, and the ternary types need a model trained for them.
+_DEFAULTS = [name for name in GGML_SCHEMES if name not in ("Q4_0", "TQ1_0", "TQ2_0")]
 _MOSTLY = {"Q3_K": "Q3_K_M", "Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M"}
 
 
@@ -35,6 +39,7 @@ class LlamaCpp(Target):
     name = "llamacpp"
     file = "model.gguf"
     stays_packed = True
+    source: Source
 
     def __init__(self, source: Source) -> None:
         super().__init__(source)
@@ -77,14 +82,20 @@ class LlamaCpp(Target):
     def overhead_bytes(self, layer: Layer, scheme: Scheme) -> int:
         return -self.tensor_bytes(layer, scheme) % gguf.GGUF_DEFAULT_ALIGNMENT
 
-    def write(self, path: Path, schemes: Mapping[str, Scheme], encoder: Encoder) -> None:
+    def write(
+        self,
+        path: Path,
+        schemes: Mapping[str, Scheme],
+        encoder: Encoder,
+        tensors: Tensors | None = None,
+    ) -> None:
         writer = self._begin(path, schemes)
         try:
             for array in self.architecture.extra_tensors.values():
                 writer.write_tensor_data(array)
             for name, scheme in self.untouched().items():
                 assert isinstance(scheme, FloatScheme)
-                tensor = self.source.tensor(name).to(scheme.dtype)
+                tensor = (tensors or self.source.tensor)(name).to(scheme.dtype)
                 if not tensor.isfinite().all():
                     raise UserError(f"{name} is not finite in {scheme.name}. Use another target.")
                 writer.write_tensor_data(_bytes(tensor[self._row_order(name)]))
@@ -96,7 +107,7 @@ class LlamaCpp(Target):
 
     def read(self, path: Path) -> tuple[Network, Weights]:
         """Decoded by the `gguf` package, a block at a time."""
-        stored = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
+        stored = {tensor.name: tensor for tensor in open_gguf(path).tensors}
 
         def tensor(name: str) -> Tensor:
             entry = stored[self.architecture.tensor_name(name)]
@@ -121,6 +132,9 @@ class LlamaCpp(Target):
         writer.add_quantized_by("bitbudget")
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         writer.add_file_type(self._file_type(schemes))
+        settings = read_json(self.source.checkpoint.folder / "config.json")
+        settings.pop("_name_or_path", None)
+        writer.add_string(CONFIG_KEY, json.dumps(settings, separators=(",", ":")))
         self.architecture.describe(writer)
         self.vocabulary.describe(writer)
         for name, array in self.architecture.extra_tensors.items():

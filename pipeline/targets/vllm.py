@@ -7,7 +7,7 @@ from pipeline.models.layers import Layer
 from pipeline.models.source import Source
 from pipeline.quant.integer import IntScheme
 from pipeline.quant.registry import parse_scheme
-from pipeline.quant.schemes import Scheme
+from pipeline.quant.schemes import FloatScheme, Scheme
 from pipeline.targets.compressed import Transformers
 
 _DEFAULTS = (
@@ -18,6 +18,7 @@ _DEFAULTS = (
     "int8-channel-sym",
     "int8-g128-sym",
 )
+_SCALED = (("int8-channel-sym", "int8"), ("fp8-channel", "fp8"))
 _GROUPS = (32, 64, 128, "channel")
 _FUSED = {"q_proj": "qkv", "k_proj": "qkv", "v_proj": "qkv", "gate_proj": "up", "up_proj": "up"}
 _SPLIT_BY_INPUT = ("o_proj", "down_proj")  # the other layers are split across ranks by output
@@ -28,9 +29,13 @@ class Vllm(Transformers):
     stays_packed = True
 
     def __init__(
-        self, source: Source, ranks: int = 1, device: Literal["gpu", "cpu"] = "gpu"
+        self,
+        source: Source,
+        ranks: int = 1,
+        device: Literal["gpu", "cpu"] = "gpu",
+        fp8_cache: bool = False,
     ) -> None:
-        super().__init__(source)
+        super().__init__(source, fp8_cache)
         self.ranks, self.device = ranks, device
         heads, shared, _ = source.heads
         uneven = any(side % ranks for layer in source.layers for side in _split_side(layer))
@@ -48,8 +53,13 @@ class Vllm(Transformers):
         return usable + [scheme for scheme in super().defaults() if scheme.bits >= 16]
 
     def allows(self, layer: Layer, scheme: Scheme) -> bool:
+        if scheme.activations:
+            # Its scaled products: 8 bits of one type on both sides, with no groups.
+            usable = scheme.activations.dtype == "int8" or self.device == "gpu"
+            shape = (scheme.weights.name, scheme.activations.dtype) in _SCALED
+            return usable and shape and layer.block is not None
         if not isinstance(scheme, IntScheme):
-            return super().allows(layer, scheme)
+            return isinstance(scheme, FloatScheme)
         if layer.block is None or scheme.group not in _GROUPS:
             return False
         by_input = layer.name.endswith(_SPLIT_BY_INPUT)

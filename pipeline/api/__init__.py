@@ -1,0 +1,1 @@
+"""The Python API: any module, no Hydra, and no files unless asked."""

@@ -1,0 +1,106 @@
+"""Quantization-aware training: `simulate`, then `distil` or your own loop, then `export`."""
+
+import copy
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from pipeline.allocate.choices import Wishes, find_choices
+from pipeline.allocate.plan import Plan
+from pipeline.api.result import Result
+from pipeline.api.session import prepared, take_batches
+from pipeline.console import Listener, reporting_to
+from pipeline.errors import UserError
+from pipeline.models import tasks
+from pipeline.models.module import ModuleSource
+from pipeline.quant.fake import fitted
+from pipeline.quant.inputs import InputQuantizer
+from pipeline.quant.registry import parse_scheme
+from pipeline.targets.native import Native
+from pipeline.training import distillation
+from pipeline.training.simulation import encodings, origin, simulated
+
+
+def simulate(
+    model: nn.Module | Result,
+    plan: Plan | Mapping[str, str] | str | None = None,
+    task: str = "auto",
+) -> nn.Module:
+    """A trainable float32 copy that rounds its weights, with learnable scales, as it runs.
+
+    Give a result of `compress`, to start from its rounding. Or give a model with a plan, a
+    scheme for all layers, or `{pattern: scheme}`, which leaves other layers as they are.
+    """
+    if isinstance(model, Result):
+        if plan is not None:
+            raise UserError("A result has its own plan. Give the original model with another.")
+        return simulated(model.source, model.encoded)
+    if plan is None:
+        raise UserError('simulate needs a plan, or a scheme such as "int3-channel-asym".')
+    source = ModuleSource(model, task if task == "auto" else tasks.task_of(model, task, None))
+    if isinstance(plan, Plan):
+        if strangers := plan.layers.keys() - {layer.name for layer in source.layers}:
+            raise UserError(
+                f"The plan names {min(strangers)}, which the model lacks. Give {plan.model}."
+            )
+        schemes = dict(plan.layers)
+    else:
+        pins = {
+            k: parse_scheme(v) for k, v in ({"*": plan} if isinstance(plan, str) else plan).items()
+        }
+        units = find_choices(Native(source), Wishes(pins=pins)).units
+        schemes = {unit.layers[0].name: unit.schemes[0] for unit in units if unit.fixed}
+    starts = {}
+    for layer in source.layers:
+        scheme = schemes.get(layer.name, layer.original)
+        if (form := scheme.activations) and form.static:
+            raise UserError("Static activations need calibrating: simulate a result of `compress`.")
+        start = fitted(source.weight(layer), scheme.weights)
+        starts[layer.name] = replace(start, inputs=form and InputQuantizer(form))
+    return simulated(source, starts)
+
+
+def distil(
+    model: nn.Module,
+    data: Iterable[Any],
+    steps: int = 200,
+    *,
+    rate: float = 1.0,
+    loss: tasks.Loss | None = None,
+    compression: Mapping[str, Any] | None = None,
+    max_batches: int = 4096,
+    seed: int = 0,
+    progress: Listener | None = None,
+) -> list[float]:
+    """Train a simulated model towards its original, or on `loss(output, batch)`. Returns the losses.
+
+    In a process group, as under torchrun, the ranks share the batches, and `compression` holds
+    the settings of `pipeline.gradients.attach`: by default ten times fewer bytes.
+    """
+    if not (isinstance(steps, int) and steps > 0 and rate > 0):
+        raise UserError(f"steps={steps} and rate={rate} must both be positive.")
+    source, batches = origin(model), take_batches(data, max_batches)
+    if source.task == "auto":  # a plain module's task shows only in its labels
+        source.task = tasks.task_of(source.model, "auto", batches[0])
+    with reporting_to(progress):
+        return distillation.distil(
+            model,
+            prepared(source, batches),
+            steps,
+            rate,
+            loss=loss,
+            compression=compression,
+            seed=seed,
+        )
+
+
+@torch.no_grad()
+def export(model: nn.Module) -> Result:
+    """Exactly what the simulated model computes in eval mode, ready to save."""
+    source, state = origin(model), model.state_dict()
+    trained = copy.deepcopy(source.model)
+    trained.load_state_dict({k: state[k] for k in trained.state_dict() if k in state}, strict=False)
+    return Result(ModuleSource(trained.to(source.device), source.task), encodings(model))

@@ -1,0 +1,41 @@
+"""A Hessian for each cluster of a head's rows.
+
+A token's row matters only in the contexts where that token is likely, and those are a narrow part
+of all contexts. Rows that answer to the same contexts therefore share a Hessian of their own.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from pipeline.quant.linalg import gram, matmul
+from pipeline.quant.sampling import sample_rows
+
+_ROUNDS = 8
+_TOKENS = 4096  # that a cluster's Hessian is estimated from
+OWN_SHARE = 0.8  # the rest is the Hessian of all rows, which covers contexts that were not seen
+
+
+def cluster_rows(
+    weight: Tensor, inputs: Tensor, stakes: Tensor, count: int, generator: torch.Generator
+) -> Tensor:
+    """Each row's cluster: k-means on how its output varies over `inputs` [tokens, cols].
+
+    Rows with high `stakes` draw more clusters to them.
+    """
+    values, vectors = torch.linalg.eigh(gram(inputs).double() / len(inputs))
+    centred = weight - stakes @ weight / stakes.sum()
+    points = normalize(matmul(centred, (vectors * values.clamp(min=0).sqrt()).float()))
+    centres = points[torch.multinomial(stakes, min(count, len(points)), generator=generator)]
+    for _ in range(_ROUNDS):
+        cluster = matmul(points, centres.T).argmax(1)
+        totals = torch.zeros_like(centres).index_add_(0, cluster, points * stakes[:, None])
+        centres = normalize(totals)
+    return cluster
+
+
+def cluster_hessian(inputs: Tensor, stakes: Tensor) -> Tensor:
+    """The mean of x xᵀ over `inputs`, weighted by the cluster's `stakes` [tokens]."""
+    tokens, factors = sample_rows(stakes, _TOKENS)
+    weights = stakes[tokens] * factors / stakes.sum().clamp(min=1e-30)
+    return gram(inputs[tokens] * weights[:, None].sqrt())

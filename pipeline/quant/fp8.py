@@ -1,0 +1,58 @@
+"""FP8 E4M3 weights with bf16 scales."""
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pipeline.quant.inputs import FP8_MAX
+from pipeline.quant.integer import SMALLEST_SCALE, Extent, GroupedScheme
+from pipeline.quant.schemes import Fields, bracket
+
+_ZERO_CODE = 126  # codes count the 253 finite values in rising order
+
+
+@functools.cache
+def _levels() -> np.ndarray:
+    return code_values(torch.arange(2 * _ZERO_CODE + 1)).float().numpy()
+
+
+def code_values(codes: Tensor) -> Tensor:
+    """Codes as real float8_e4m3fn, whose top bit is the sign and the rest the magnitude's rank."""
+    signed = codes.short() - _ZERO_CODE
+    return (signed.abs() + 128 * (signed < 0)).to(torch.uint8).view(torch.float8_e4m3fn)
+
+
+def value_codes(values: Tensor) -> Tensor:
+    bits = values.view(torch.uint8).short()
+    magnitude = (bits & 127).clamp(max=_ZERO_CODE)
+    return (_ZERO_CODE + magnitude * (1 - 2 * (bits >> 7))).to(torch.uint8)
+
+
+@dataclass(frozen=True)
+class Fp8Scheme(GroupedScheme):
+    """Field: `scale` (bf16). Steps grow with the value, so clipping gains nothing."""
+
+    group: Extent
+    bits = 8
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "name", f"fp8-{self.extent}")
+
+    @property
+    def levels(self) -> np.ndarray:
+        return _levels()
+
+    def size_bytes(self, rows: int, cols: int) -> int:
+        return self.code_bytes(rows, cols) + 2 * self.scales(rows, cols)
+
+    def grid(self, fields: Fields) -> tuple[Tensor, Tensor]:
+        scale = fields["scale"].float()
+        return scale, torch.zeros_like(scale)
+
+    def fit(self, weight: Tensor, importance: Tensor | None) -> Fields:
+        peak = weight.view(len(weight), -1, self.span(weight.shape[1])).abs().amax(-1)
+        peak = peak.max().expand_as(peak) if self.shares_range else peak
+        return {"scale": bracket((peak / FP8_MAX).clamp(min=SMALLEST_SCALE), torch.bfloat16)[1]}

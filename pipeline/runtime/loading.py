@@ -1,0 +1,167 @@
+"""From an export to a model that runs it packed."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pipeline.console import log
+from pipeline.errors import UserError
+from pipeline.models.layers import Layer, find_layers, is_conv1d
+from pipeline.quant.schemes import Encoded, FloatScheme
+from pipeline.runtime.matrix import PackedMatrix, stays_packed
+from pipeline.runtime.modules import PackedConv2d, PackedEmbedding, PackedLinear
+from pipeline.targets.readers import find_export, format_of, reader
+from pipeline.targets.readers.stored import Stored
+
+_FLOATS = ("BF16", "F16", "F32")
+_MOST_GROUPS = 32  # past this, as in a depthwise convolution, tiles of 16 rows are mostly padding
+
+
+def is_quantized(path: str | Path) -> bool:
+    """Whether the folder or file is a model with any layer below 16 bits."""
+    if not Path(path).expanduser().exists() or not (kind := format_of(place := find_export(path))):
+        return False
+    if kind not in ("native", "gguf"):
+        return True
+    return any(scheme not in _FLOATS for scheme in reader(place).describe(place).values())
+
+
+def quantization_info(path: str | Path) -> dict[str, Any] | None:
+    """`format`, `bytes`, each layer's scheme and how many have each. None if it is not quantized."""
+    place = find_export(path)
+    if not is_quantized(place):
+        return None
+    layers = reader(place).describe(place)
+    files = [place] if place.is_file() else place.glob("*.safetensors")
+    names = list(layers.values())
+    return {
+        "format": format_of(place),
+        "bytes": sum(file.stat().st_size for file in files),
+        "schemes": {name: names.count(name) for name in sorted(set(names))},
+        "layers": layers,
+    }
+
+
+def load(
+    path: str | Path,
+    model: nn.Module | None = None,
+    *,
+    activations: str = "auto",
+    packed: bool = True,
+) -> Any:
+    """The export as a float32 model in eval mode, with its weights packed.
+
+    `model` is a skeleton of your own class, which is copied and not changed. `activations` is
+    "int8" or "float"; "auto" is int8 for a causal language model and float for any other. With
+    `packed=False` the weights are expanded into the ordinary modules.
+    """
+    if activations not in ("auto", "int8", "float"):
+        raise UserError(f"activations={activations!r} must be auto, int8 or float.")
+    place = find_export(path)
+    stored = reader(place).read(place, copy.deepcopy(model))
+    causal = type(stored.model).__name__.endswith(("ForCausalLM", "LMHeadModel"))
+    built: Any = assemble(
+        stored, activations == "int8" or (activations == "auto" and causal), packed
+    )
+    if causal and packed and hasattr(built, "generate"):
+        from pipeline.runtime.fused import FusedForward, obstacle
+
+        if reason := obstacle(built):
+            log.debug(f"{place} decodes a module at a time, since {reason}.")
+        else:
+            built.forward = FusedForward(built)
+    return built
+
+
+@torch.no_grad()
+def assemble(stored: Stored, int8: bool, packed: bool = True) -> nn.Module:
+    model, expanded = stored.model, []
+    layers = find_layers(model)
+    _fill(model, stored, {id(model.get_parameter(layer.parameter)) for layer in layers})
+    for layer in layers:
+        encoded = stored.encoded(layer)
+        if encoded.codes.shape != (layer.rows, layer.cols):
+            raise UserError(
+                f"{layer.name} is stored in another shape. Give the model that was saved."
+            )
+        if not (packed and _replace(model, layer, encoded, int8)):
+            layer.store(_own_memory(model.get_parameter(layer.parameter)), encoded.decode())
+            if packed and not isinstance(encoded.scheme, FloatScheme):
+                expanded.append(layer.name)
+        elif not stays_packed(encoded):
+            expanded.append(layer.name)
+        if encoded.inputs:
+            model.get_submodule(layer.name).register_forward_pre_hook(encoded.inputs)
+    if expanded:
+        log.warning(
+            f"No packed kernel takes {len(expanded)} layers, such as {expanded[0]}: they are held in float32."
+        )
+    for note in stored.notes:
+        log.warning(note)
+    return model.eval().requires_grad_(False)
+
+
+def _own_memory(tensor: Tensor, value: Tensor | None = None) -> Tensor:
+    """Make it a real float32 tensor, in place, so that whatever shares it still does."""
+    if value is None and not tensor.is_meta and tensor.dtype == torch.float32:
+        return tensor
+    value = torch.empty(tensor.shape) if value is None else value
+    torch.utils.swap_tensors(
+        tensor, nn.Parameter(value, False) if isinstance(tensor, nn.Parameter) else value
+    )
+    return tensor
+
+
+def _fill(model: nn.Module, stored: Stored, done: set[int]) -> None:
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if isinstance(tensor, Tensor) and id(tensor) not in done:
+            done.add(id(tensor))
+            value = stored.tensor(name)
+            if value.shape != tensor.shape:
+                raise UserError(
+                    f"{name} is stored in another shape. Give the model that was saved."
+                )
+            _own_memory(
+                tensor,
+                value.to(
+                    torch.float32
+                    if value.dtype.itemsize == 2 and value.is_floating_point()
+                    else value.dtype,
+                    copy=True,
+                ),
+            )
+
+
+def _replace(model: nn.Module, layer: Layer, encoded: Encoded, int8: bool) -> bool:
+    """Swap the layer's modules for packed ones. A subclass may do more than multiply, and stays."""
+    if layer.bare:
+        return False
+    modules: dict[str, Any] = {name: model.get_submodule(name) for name in layer.modules}
+    first = modules[layer.name]
+    # A layer with an activation format of its own has had its input rounded already.
+    int8, scheme = int8 and not encoded.inputs, encoded.whole_scheme.name
+    if type(first) is nn.Conv2d and len(modules) == 1 and first.groups <= _MOST_GROUPS:
+        model.set_submodule(layer.name, PackedConv2d(encoded, first.bias, first, int8))
+        return True
+    if not all(
+        type(m) is nn.Linear or is_conv1d(m) or (type(m) is nn.Embedding and m.max_norm is None)
+        for m in modules.values()
+    ):
+        return False
+    by_bias: dict[int, PackedMatrix] = {}
+    for name, module in modules.items():
+        bias = getattr(module, "bias", None)
+        if id(bias) not in by_bias:
+            by_bias[id(bias)] = PackedMatrix(encoded, bias)
+        table = isinstance(module, nn.Embedding)
+        matrix = by_bias[id(bias)]
+        model.set_submodule(
+            name,
+            PackedEmbedding(matrix, scheme, module.padding_idx)
+            if table
+            else PackedLinear(matrix, scheme, int8),
+        )
+    return True

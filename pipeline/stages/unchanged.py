@@ -1,0 +1,66 @@
+"""A rerun in which nothing has changed says so at once, without importing torch or MLflow."""
+
+import importlib.metadata
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from pipeline.config import Config
+from pipeline.files import digest, read_json, write_json
+from pipeline.models.checkpoint import Checkpoint
+
+_PACKAGE = Path(__file__).resolve().parent.parent
+_OUTPUTS = (
+    "model",
+    "model.gguf",
+    "plan.json",
+    "metrics.json",
+    "report.html",
+    "sensitivity.parquet",
+    "frontier",
+)
+
+
+def _stamps(places: Iterable[Path]) -> str:
+    files = [file for place in places for file in (sorted(place.rglob("*")) or [place])]
+    found = [(file, file.stat()) for file in files if file.is_file()]
+    return digest([(file, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for file, s in found])
+
+
+class Memo:
+    """What a finished run printed, under a stamp of all that it read."""
+
+    def __init__(self, config: Config, checkpoint: Checkpoint) -> None:
+        data, store = config.data, Path(config.store)
+        given = (
+            data.path,
+            data.report_path,
+            config.sensitivity.table,
+            config.search.plan,
+            config.evaluate.task_folder,
+        )
+        places = [Path(path) for path in given if path]
+        self._usable = all(place.exists() for place in places)  # a hub's data set can change
+        model = [checkpoint.folder / "config.json", *checkpoint.shards, *checkpoint.companions]
+        tracking = os.environ.get("MLFLOW_TRACKING_URI")
+        versions = [importlib.metadata.version(name) for name in ("torch", "transformers", "numba")]
+        inputs = _stamps([*places, *model, *sorted(_PACKAGE.rglob("*.py"))])
+        self._path = (
+            store / "finished" / f"{digest(config.model_dump(), inputs, versions, tracking)}.json"
+        )
+        self._outputs = [Path(config.output) / name for name in _OUTPUTS]
+        self._logged = None if tracking else store / "mlflow.db"
+
+    def recall(self) -> dict[str, Any] | None:
+        if not (self._usable and self._path.exists()) or (
+            self._logged and not self._logged.exists()
+        ):
+            return None
+        saved = read_json(self._path)
+        return saved if saved["outputs"] == _stamps(self._outputs) else None
+
+    def keep(self, printed: str, metrics: dict[str, Any]) -> None:
+        write_json(
+            self._path, {"outputs": _stamps(self._outputs), "printed": printed, "metrics": metrics}
+        )

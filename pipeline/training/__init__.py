@@ -1,0 +1,1 @@
+"""Quantization-aware training: simulate a plan, train under it, export what was simulated."""

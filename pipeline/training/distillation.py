@@ -1,0 +1,90 @@
+"""Train a simulated model: towards its original, or on the user's own loss."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils import parametrize
+
+from pipeline.console import progress
+from pipeline.errors import UserError
+from pipeline.gradients import attach
+from pipeline.models import tasks
+from pipeline.training.simulation import origin, roundings
+
+# Adam's step at rate 1: of a weight, in levels of its grid; of a scale, as a share of it; and of
+# any other parameter, as a share of its typical size.
+_WEIGHT_STEP, _SCALE_STEP, _OTHER_STEP = 0.01, 2e-3, 2e-3
+
+
+def distil(
+    model: nn.Module,
+    batches: Sequence[Any],
+    steps: int,
+    rate: float = 1.0,
+    *,
+    loss: tasks.Loss | None = None,
+    weights_only: bool = False,
+    compression: Mapping[str, Any] | None = None,
+    seed: int = 0,
+) -> list[float]:
+    """Returns each step's loss. In a process group the ranks share the batches."""
+    source, device = origin(model), next(model.parameters()).device
+    teacher, groups = source.network(), _groups(model, rate, weights_only)
+    training = {id(parameter) for group in groups for parameter in group["params"]}
+    for parameter in model.parameters():
+        parameter.requires_grad_(id(parameter) in training)
+    optimizer, call = torch.optim.Adam(groups, eps=1e-12, fused=True), model
+    rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+    if ranks > 1:
+        call = DistributedDataParallel(model, broadcast_buffers=False, find_unused_parameters=True)
+        attach(call, **({"ratio": 10} if compression is None else compression))
+    # A short rise, then half a cosine.
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimizer,
+        lambda step: min(20 * (step + 1) / steps, (1 + math.cos(math.pi * step / steps)) / 2),
+    )
+    order, losses = _shuffled(len(batches), seed), []
+    for _ in progress(range(steps), "training"):
+        batch = batches[[next(order) for _ in range(ranks)][rank]]
+        with torch.enable_grad(), parametrize.cached():
+            on_device = tasks.moved(batch, device)
+            found = tasks.predict(model, source.task, on_device, call)
+            if loss:
+                value = loss(found.output, on_device).mean()
+            else:
+                wanted = teacher(batch).values.to(device)
+                value = tasks.divergences(source.task, wanted, found.values).mean()
+            value.backward()
+        losses.append(value.item())
+        if not math.isfinite(losses[-1]):
+            raise UserError(f"The loss is not finite at step {len(losses)}. Lower the rate.")
+        optimizer.step()
+        optimizer.zero_grad()
+        schedule.step()
+    return losses
+
+
+def _groups(model: nn.Module, rate: float, weights_only: bool) -> list[dict[str, Any]]:
+    steps: dict[nn.Parameter, float] = {}
+    for rounded, latent in roundings(model):
+        grids: Any = rounded.grids
+        if spacing := sum(grid.step() for grid in grids) / len(grids):
+            steps[latent] = _WEIGHT_STEP * spacing
+        steps |= dict.fromkeys(rounded.parameters(), _SCALE_STEP)
+    for parameter in () if weights_only else model.parameters():
+        if parameter not in steps:
+            steps[parameter] = _OTHER_STEP * max(float(parameter.detach().abs().mean()), 0.01)
+    if not steps:
+        raise UserError("The plan quantizes no layer, so there is nothing to train.")
+    return [{"params": [parameter], "lr": rate * step} for parameter, step in steps.items()]
+
+
+def _shuffled(count: int, seed: int) -> Iterator[int]:
+    generator = torch.Generator().manual_seed(seed)
+    while True:
+        yield from torch.randperm(count, generator=generator).tolist()
