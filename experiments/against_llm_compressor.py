@@ -1,32 +1,64 @@
-"""target=transformers beside llm-compressor's 4-bit GPTQ: quality at its size, time and memory."""
+"""target=transformers beside llm-compressor: quality at its size, time and memory."""
 
+import sys
 from functools import partial
-from pathlib import Path
 
-import pandas as pd
+import torch
 
-from experiments.bench import Bench, arguments
+from experiments.bench import PEERS, Bench, Record, answer, arguments, best_seconds, show
+from pipeline.quant.registry import parse_scheme
+from pipeline.quant.solver import Options, Solver
+
+SHAPES = ((576, 1536), (4096, 4096))
+
+
+def solvers(peer_python: str) -> Record:
+    """Factorization and rounding. The peer is handed its scales, and ours also finds them."""
+    found = {}
+    for rows, cols in SHAPES:
+        weight, x = torch.randn(rows, cols), torch.randn(2 * cols, cols)
+        hessian, scheme = x.T @ x / len(x), parse_scheme("int4-g64-asym")
+        own = found[f"{rows} x {cols}"] = answer(peer_python, PEERS / "gptq_solver.py", rows, cols)
+        for kind in ("minmax", "search"):
+            solve = partial(lambda h, o, *given: Solver(h, o).solve(*given), hessian, Options(range=kind))
+            own[f"ours, {kind}"] = best_seconds(partial(solve, weight, scheme), 3)
+    return found
 
 
 def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("--peer-python", required=True, help="a Python that has llmcompressor")
-    parser.add_argument("--overrides", nargs="*", default=[], help="for the two scored runs")
     args = parser.parse_args()
-    bench = Bench(args, "llm-compressor")
-    folder, script = bench.folder, Path(__file__).parent / "peers" / "llm_compressor.py"
+    bench, rows = Bench(args, "llm-compressor"), {}
+    folder = bench.folder
 
-    command = [args.peer_python, script, args.model, args.calibration, folder / "peer"]
-    rows = {"peer": bench.step("peer", lambda: bench.timed(command))}
-    rows["peer"] |= bench.score("peer", folder / "peer")
-    budget = f"objective.max_bytes={rows['peer']['bytes']}"
-    for name, skip in (("searched", "[]"), ("skipped", "[model.embed_tokens]")):
-        overrides = [bench.text, budget, f"search.skip={skip}", "stop_after=quantize"]
-        if bench.step(name, partial(bench.compress, name, *overrides, *args.overrides)):
-            rows[name] = bench.score(name, folder / name / "model")
-    # The bare command in an empty store does all that any cold run does, and samples text too.
-    rows["bare, cold"] = bench.step("bare", partial(bench.compress, "bare", store="cold-store"))
-    print(pd.DataFrame.from_dict(rows, orient="index").to_string())
+    def peer(name: str, *options: str) -> None:
+        given = (args.model, args.calibration, folder / name, *options)
+        command = [args.peer_python, PEERS / "llm_compressor.py", *given]
+        if timed := bench.step(name, partial(bench.timed, command)):
+            rows[name] = timed | bench.score(name, folder / name)
+
+    def ours(name: str, *overrides: str, store: str = "store", scored: bool = True) -> None:
+        if timed := bench.step(name, partial(bench.compress, name, *overrides, store=store)):
+            rows[name] = timed | (bench.score(name, folder / name / "model") if scored else {})
+
+    peer("peer")
+    budget, skip = f"objective.max_bytes={rows['peer']['bytes']}", "search.skip=[model.embed_tokens]"
+    ours("cold", bench.text, budget, store="cold-store")
+    ours("second-budget", bench.text, "objective.bits=5.5", store="cold-store", scored=False)
+    places = [f"output={folder / 'second-budget'}", f"store={bench.work / 'cold-store'}"]
+    again = [f"model.path={args.model}", bench.text, "objective.bits=5.5", *places]
+    for name, words in (("rerun", again), ("help", ["--help"])):
+        rows[name] = bench.step(name, partial(bench.timed, [sys.executable, "-m", "pipeline", *words]))
+    ours("bare", store="bare-store", scored=False)
+
+    untimed = (bench.text, skip, "search.trials=0", "stop_after=quantize")
+    ours("skipped", *untimed, budget, store="cold-store")
+    ours("skipped-best", *untimed, budget, "+experiment=best")
+    peer("peer-w8a8", "--w8a8")
+    ours("w8a8", *untimed, "search.schemes=[W8A8]", "objective.bits=16", store="cold-store")
+    show(rows)
+    show(bench.step("solvers", partial(solvers, args.peer_python)))
 
 
 if __name__ == "__main__":

@@ -11,9 +11,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+
 from pipeline.files import read_json, write_json
 
 Record = dict[str, Any]
+
+PEERS = Path(__file__).with_name("peers")
 
 
 def arguments(description: str | None, scored: bool = True) -> argparse.ArgumentParser:
@@ -36,6 +40,20 @@ def arguments(description: str | None, scored: bool = True) -> argparse.Argument
 def best_seconds(work: Callable[[], object], repeats: int = 5) -> float:
     """The quickest of several calls, so the first can compile and fill caches."""
     return min(timeit.repeat(work, number=1, repeat=repeats))
+
+
+def show(rows: Any) -> None:
+    """A list of records, or records by name."""
+    frame = pd.DataFrame.from_dict(rows, "index") if isinstance(rows, dict) else pd.DataFrame(rows)
+    print(frame.to_string(index=isinstance(rows, dict), float_format="{:.4g}".format), flush=True)
+
+
+def answer(*command: object) -> Record:
+    """The JSON on the last line that a command prints."""
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+    if done.returncode:
+        raise SystemExit(done.stderr)
+    return json.loads(done.stdout.splitlines()[-1])
 
 
 class Bench:
@@ -74,15 +92,10 @@ class Bench:
     def text(self) -> str:
         return f"data.path={self.args.calibration.resolve()}"
 
-    def score(self, name: str, checkpoint: Path) -> Record:
+    def score(self, name: str, checkpoint: Path, *options: object) -> Record:
         def measure() -> Record:
             command = [sys.executable, self.args.scorer, self.args.model, checkpoint]
-            done = subprocess.run(
-                [*command, "--text", self.args.evaluation], capture_output=True, text=True
-            )
-            if done.returncode:
-                raise SystemExit(done.stderr)
-            scores = json.loads(done.stdout.splitlines()[-1])
+            scores = answer(*command, "--text", self.args.evaluation, *options)
             return {key: scores[key] for key in ("bytes", "kl", "top1", "ppl")}
 
         return self.step(f"{name}-score", measure)

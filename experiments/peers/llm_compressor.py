@@ -1,4 +1,4 @@
-"""One uniform GPTQ pass of llm-compressor: 4 bits, asymmetric, groups of 64.
+"""One uniform GPTQ pass of llm-compressor: 4 bits in groups of 64, or SmoothQuant and W8A8.
 
 llm-compressor pins its own transformers, so this runs in an environment of its own and imports
 nothing from the project.
@@ -11,6 +11,7 @@ import torch
 from datasets import Dataset
 from llmcompressor import oneshot
 from llmcompressor.modifiers.quantization import GPTQModifier
+from llmcompressor.modifiers.transform.smoothquant import SmoothQuantModifier
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 
@@ -21,6 +22,7 @@ def main() -> None:
     parser.add_argument("output", type=Path)
     parser.add_argument("--samples", type=int, default=64)
     parser.add_argument("--length", type=int, default=512)
+    parser.add_argument("--w8a8", action="store_true")
     args = parser.parse_args()
 
     tokenizer = AutoTokenizer.from_pretrained(args.model)
@@ -32,14 +34,17 @@ def main() -> None:
     if not torch.cpu._is_avx512_bf16_supported():
         model.float()
     weights = {"num_bits": 4, "symmetric": False, "strategy": "group", "group_size": 64}
+    groups = {"all": {"targets": ["Linear"], "weights": weights}}
+    recipe = [GPTQModifier(config_groups=groups, ignore=["lm_head"])]
+    if args.w8a8:  # as in its own example
+        rounding = GPTQModifier(targets="Linear", scheme="W8A8", ignore=["lm_head"])
+        recipe = [SmoothQuantModifier(smoothing_strength=0.8), rounding]
     oneshot(
         model=model,
         dataset=Dataset.from_dict(
             {"input_ids": rows, "attention_mask": [[1] * args.length] * args.samples}
         ),
-        recipe=GPTQModifier(
-            config_groups={"all": {"targets": ["Linear"], "weights": weights}}, ignore=["lm_head"]
-        ),
+        recipe=recipe,
         max_seq_length=args.length,
         num_calibration_samples=args.samples,
     )

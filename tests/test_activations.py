@@ -1,0 +1,72 @@
+"""Quantized activations, smoothing, biases and the FP8 cache, as stock transformers reloads them."""
+
+import pytest
+import tiny
+import torch
+from safetensors.torch import load_file, save_file
+
+from pipeline.errors import UserError
+from pipeline.stages import rounder, search
+
+IDS = torch.arange(3, 43)[None]
+ALONE = ("objective.bits=16", "evaluate.uniform=false")
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        ["search.schemes=[W8A8]"],
+        ["search.schemes=[W4A8,FP8]", "objective.bits=9"],
+        ["search.schemes=[int8-channel-sym]", "quantize.activations=static"],
+        ["search.schemes=[FP8-static]", "calibrate.observer=percentile"],
+    ],
+)
+def test_stock_transformers_computes_what_was_simulated(project, overrides):
+    metrics, run = project.compress(*ALONE, *overrides), project.open(*ALONE, *overrides)
+    plan, rounding = search.plan(run).layers, rounder.Rounder(run)
+    assert sum(bool(scheme.activations) for scheme in plan.values()) == 14
+    assert metrics["bytes"] == run.target.file_bytes(plan)
+    weights_only = rounding.source.network(rounding.weights(plan))
+    with torch.no_grad():
+        stock, simulated, other = (
+            network.whole()(IDS).logits
+            for network in (run.target.read(project.output / "model")[0], rounding.network(plan), weights_only)
+        )
+    # An input that lies between two codes may round either way.
+    assert (stock - simulated).norm() < 0.5 * (stock - other).norm()
+
+
+def test_smoothing_keeps_the_function_and_tames_outliers(project, tmp_path):
+    project.model = tiny.save_model(tmp_path / "outliers")
+    tensors = load_file(project.model / "model.safetensors")
+    for name, tensor in tensors.items():
+        if name.endswith("layernorm.weight"):
+            tensor[5] *= 64
+        elif name.split(".")[-2] in ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj"):
+            tensor[:, 5] /= 64
+    save_file(tensors, project.model / "model.safetensors", {"format": "pt"})
+    w8a8 = (*ALONE, "search.schemes=[W8A8]")
+    run = project.open(*w8a8)
+    before, after = (s.network().whole()(IDS).logits for s in (run.source, rounder.Rounder(run).source))
+    torch.testing.assert_close(before, after, atol=1e-4, rtol=1e-4)
+    rough = project.compress(*w8a8, "quantize.smoothing=false")
+    assert project.compress(*w8a8)["kl"] < 0.1 * rough["kl"]
+
+
+def test_cache_scales_and_rounded_biases_are_written(project, tmp_path):
+    project.model = tiny.save_model(tmp_path / "qwen2", "qwen2", dtype=torch.float32)
+    extras = ("quantize.kv_cache=fp8", "quantize.bias=int8")
+    metrics = project.compress("objective.bits=9", "evaluate.uniform=false", *extras)
+    stored = load_file(project.output / "model/model.safetensors")
+    attention = "model.layers.1.self_attn"
+    assert 0 < float(stored[f"{attention}.k_scale"]) < 0.1
+    bias = stored[f"{attention}.q_proj.bias"]
+    codes = bias / bias.abs().unique().diff().min()
+    torch.testing.assert_close(codes, codes.round(), atol=0.02, rtol=0)
+    assert metrics["kl"] < 0.02
+    assert any("Biases" in note for note in metrics["notes"])
+
+
+def test_a_target_without_activations_refuses_them(project):
+    with pytest.raises(UserError, match="activations of no layer"):
+        project.compress("target=llamacpp", "quantize.activations=dynamic")

@@ -1,0 +1,194 @@
+"""`pipeline.compress`, `load` and `adjust` on modules of every kind."""
+
+import copy
+import subprocess
+import sys
+
+import pytest
+import tiny
+import torch
+from torch import nn
+from transformers import AutoModelForCausalLM
+
+import pipeline
+from pipeline import UserError
+
+
+class Mixed(nn.Module):
+    """A table, a grouped convolution, batch norm, attention and a layer that never runs."""
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.norm = nn.Embedding(50, 64), nn.BatchNorm2d(32)
+        self.convolution = nn.Conv2d(64, 32, 3, padding=1, groups=2)
+        self.attention = nn.MultiheadAttention(32, 2, batch_first=True)
+        self.head, self.idle = nn.Linear(32, 5), nn.Linear(32, 32)
+
+    def forward(self, ids):
+        x = self.norm(self.convolution(self.table(ids).movedim(-1, 1))).flatten(2).mT
+        return self.head(self.attention(x, x, x)[0].mean(1))
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        yield
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(64, 128), nn.Tanh(), nn.Linear(128, 64))
+
+
+def noise(count=10):
+    return [torch.randn(32, 64) for _ in range(count)]
+
+
+def test_any_module_is_compressed_saved_and_loaded(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model, heard = Mixed(), []
+    data = [(torch.randint(50, (8, 3, 3)), torch.randint(5, (8,))) for _ in range(10)]
+    before, state = copy.deepcopy(model.state_dict()), torch.get_rng_state()
+    result = pipeline.compress(model, data, bits=7, progress=lambda *step: heard.append(step))
+    torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
+    assert model.training
+    assert torch.equal(state, torch.get_rng_state())
+    assert not list(tmp_path.iterdir())
+    assert ("quantize", 6, 6) in heard
+    assert any("idle never ran" in note for note in result.notes)
+    metrics = result.metrics
+    assert 0 < metrics["kl"] <= metrics["uniform"]["kl"]
+    assert abs(metrics["accuracy"] - metrics["original_accuracy"]) < 0.2
+
+    path = result.save("with space é")
+    assert (path / "native.safetensors").stat().st_size == metrics["bytes"]
+    assert metrics["bits"] <= 7
+    ids, loaded = data[0][0], pipeline.load(path, model=Mixed())
+    torch.testing.assert_close(loaded(ids), result.model(ids), atol=1e-5, rtol=1e-4)
+    assert pipeline.is_quantized(path)
+    assert pipeline.quantization_info(path)["layers"]["head"] == result.plan.layers["head"].name
+    with pytest.raises(UserError, match="model=that"):
+        pipeline.load(path)
+    with pytest.raises(UserError, match="model lacks"):
+        pipeline.load(path, model=mlp())
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"schemes": "int12-channel-sym", "bias": "int8"},
+        {"schemes": "int8-channel-sym", "activations": "static", "observer": "percentile"},
+        {"schemes": ["W8A8", "FP8", "W4A8"], "ratio": 4},
+    ],
+)
+def test_the_file_computes_what_the_result_does(tmp_path, options):
+    model, data = mlp(), noise()
+    result = pipeline.compress(model, data, **options)
+    loaded = pipeline.load(result.save(tmp_path / "m.safetensors"), model=mlp(), packed=False)
+    assert torch.equal(loaded(data[0]), result.model(data[0]))
+    assert 0 < (loaded(data[0]) - model(data[0])).norm() < 0.15 * model(data[0]).norm()
+
+
+def test_the_users_loss_decides_what_matters():
+    class Two(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.a, self.b = nn.Linear(64, 64), nn.Linear(64, 64)
+
+        def forward(self, x):
+            return torch.stack([self.a(x), self.b(x)], 1)
+
+    for weights, (more, less) in (([30, 1], "ab"), ([1, 30], "ba")):
+
+        def loss(output, batch, weights=weights):
+            return (output.square().mean(2) @ torch.tensor(weights).float()).mean()
+
+        plan = pipeline.compress(Two(), noise(), bits=7, loss=loss).plan.layers
+        assert plan[more].bits > plan[less].bits
+
+
+def test_fused_experts_are_quantized_and_an_idle_one_is_reported(tmp_path):
+    folder = tiny.save_model(tmp_path / "m", "mixtral", num_local_experts=4, dtype=torch.float32)
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    router = model.model.layers[0].mlp.gate.weight.data
+    model.model.embed_tokens.weight.data[:, 0], router[:, 0] = 1, torch.tensor([0, 0, 0, -9])
+    model.model.layers[0].post_attention_layernorm.weight.data[0] = 1
+    data = [torch.randint(384, (2, 24)) for _ in range(5)]
+    result = pipeline.compress(model, data, bits=6)
+    experts = {k: s for k, s in result.plan.layers.items() if "experts" in k}
+    assert len(experts) == 16
+    assert all(scheme.bits <= 16 for scheme in experts.values())
+    assert any("layers.0.mlp.experts.down_proj.3 never ran" in note for note in result.notes)
+    loaded = pipeline.load(result.save(tmp_path / "out"), activations="float")
+    found, expected = loaded(data[0]).logits, result.model(data[0]).logits
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-3)
+
+
+def test_padding_changes_no_statistic(shared):
+    model = AutoModelForCausalLM.from_pretrained(shared / "llama")
+    rows = [torch.randint(3, 384, (length,)) for length in (5, 40, 17)]
+    ids = nn.utils.rnn.pad_sequence(rows, batch_first=True)
+    batches = ([{"input_ids": ids, "attention_mask": ids > 0}], [row[None] for row in rows])
+    results = [pipeline.compress(model, data, schemes="int8-channel-sym") for data in batches]
+    for layer in results[0].source.layers:
+        padded, alone = (result.session.curvature.plain(layer) for result in results)
+        torch.testing.assert_close(padded, alone, atol=1e-4, rtol=1e-3)
+
+
+class Routed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.left, self.right = nn.Linear(64, 128, bias=False), nn.Linear(64, 128, bias=False)
+        self.last = nn.Linear(128, 8)
+
+    def forward(self, x):
+        return self.last(self.left(x[:, :64]) + self.right(x[:, 64:]))
+
+
+def test_adjust_moves_bits_to_where_they_are_now_needed():
+    def leaning(left, right):
+        return [torch.cat([left * a, right * b], 1) for a, b in zip(noise(), noise(), strict=True)]
+
+    first = pipeline.compress(Routed(), leaning(1, 0.05), bits=6, pins={"last": "BF16"})
+    second = pipeline.adjust(first, leaning(0.05, 1))
+    assert second.metrics["kl"] < 0.1 * second.metrics["before"]["kl"]
+    assert second.metrics["bytes"] <= first.metrics["budget_bytes"]
+    assert second.changed == ["left", "right"]
+    assert second.encoded["last"] is first.encoded["last"]
+
+    def bits(result):
+        return result.plan.layers["right"].bits
+
+    assert bits(pipeline.adjust(first, errors={"right": 50.0})) > bits(first)
+    assert bits(pipeline.adjust(second, latencies={"right": 9, "left": 1})) < bits(second)
+    with pytest.raises(UserError, match="Did you mean right"):
+        pipeline.adjust(first, errors={"rihgt": 1})
+
+
+@pytest.mark.parametrize(
+    ("model", "data", "options", "message"),
+    [
+        (nn.ReLU(), [torch.ones(1)], {}, "nothing to quantize"),
+        (None, [], {}, "no batches"),
+        (None, ["text"], {}, "Tokenize"),
+        (None, None, {"bits": 0.5}, "smallest possible file"),
+        (None, None, {"skip": "7"}, "matches no layer"),
+        (None, None, {"activations": "yes"}, "none, dynamic, static"),
+        (None, [torch.full((2, 64), torch.nan)], {}, "inf or NaN"),
+    ],
+)
+def test_mistakes_are_explained(model, data, options, message):
+    with pytest.raises(UserError, match=message):
+        pipeline.compress(model or mlp(), noise(1) if data is None else data, **options)
+
+
+def test_the_api_needs_neither_hydra_nor_mlflow():
+    script = """
+import sys, torch
+torch.manual_seed(1); expected = torch.rand(1); torch.manual_seed(1)
+import pipeline
+pipeline.compress, pipeline.load, pipeline.Observer, pipeline.gradients
+assert torch.rand(1) == expected
+assert not {"hydra", "mlflow"} & sys.modules.keys()
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
