@@ -1,8 +1,11 @@
 model:
   path: HuggingFaceTB/SmolLM2-135M
   revision: null
+  task: auto
 data:
   path: null
+  report_path: null
+  column: null
   samples: 64
   length: 512
   gradient_samples: 16
@@ -20,6 +23,7 @@ objective:
 hardware: null
 calibrate:
   precision: auto
+  observer: mse
 sensitivity:
   rows: 128
   table: null
@@ -29,23 +33,36 @@ search:
   skip: []
   pins: null
   protect_above: null
-  trials: 6
+  trials: 3
   frontier: 0
   plan: null
 quantize:
   rounding: gptq
   range: search
-  damping: 0.1
+  damping: 0.2
+  groups: static
+  correction: false
+  train_steps: 0
+  train_rate: 1.0
+  activations: none
+  smoothing: true
+  bias: none
+  kv_cache: none
 evaluate:
   uniform: true
+  speed: true
   tasks: []
   task_folder: null
   task_limit: null
 memory:
   limit: null
+cluster:
+  address: null
+  studies: null
 tracking:
   experiment: bitbudget
 seed: 0
+device: auto
 threads: null
 output: output
 store: .bitbudget

@@ -70,12 +70,17 @@ evaluate:
   task_limit: null # examples a task
 
 memory:
-  limit: null # refuse a run that is estimated to need more, such as 8GB
+  limit: null # such as 8GB; by default what is free. A model past it is streamed
+
+cluster:
+  address: null # of a Ray cluster, or auto; needs the `ray` extra
+  studies: null # postgresql://USER@HOST/DATABASE, in place of journals in the store
 
 tracking:
   experiment: bitbudget # in MLflow
 
 seed: 0
+device: auto # or cpu, cuda, cuda:1
 threads: null # by default every core, or an equal share in a parallel sweep
 output: output
 store: .bitbudget # cache, studies and the default MLflow database

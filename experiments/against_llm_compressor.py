@@ -20,7 +20,9 @@ def solvers(peer_python: str) -> Record:
         hessian, scheme = x.T @ x / len(x), parse_scheme("int4-g64-asym")
         own = found[f"{rows} x {cols}"] = answer(peer_python, PEERS / "gptq_solver.py", rows, cols)
         for kind in ("minmax", "search"):
-            solve = partial(lambda h, o, *given: Solver(h, o).solve(*given), hessian, Options(range=kind))
+            solve = partial(
+                lambda h, o, *given: Solver(h, o).solve(*given), hessian, Options(range=kind)
+            )
             own[f"ours, {kind}"] = best_seconds(partial(solve, weight, scheme), 3)
     return found
 
@@ -43,13 +45,18 @@ def main() -> None:
             rows[name] = timed | (bench.score(name, folder / name / "model") if scored else {})
 
     peer("peer")
-    budget, skip = f"objective.max_bytes={rows['peer']['bytes']}", "search.skip=[model.embed_tokens]"
+    budget, skip = (
+        f"objective.max_bytes={rows['peer']['bytes']}",
+        "search.skip=[model.embed_tokens]",
+    )
     ours("cold", bench.text, budget, store="cold-store")
     ours("second-budget", bench.text, "objective.bits=5.5", store="cold-store", scored=False)
     places = [f"output={folder / 'second-budget'}", f"store={bench.work / 'cold-store'}"]
     again = [f"model.path={args.model}", bench.text, "objective.bits=5.5", *places]
     for name, words in (("rerun", again), ("help", ["--help"])):
-        rows[name] = bench.step(name, partial(bench.timed, [sys.executable, "-m", "pipeline", *words]))
+        rows[name] = bench.step(
+            name, partial(bench.timed, [sys.executable, "-m", "pipeline", *words])
+        )
     ours("bare", store="bare-store", scored=False)
 
     untimed = (bench.text, skip, "search.trials=0", "stop_after=quantize")

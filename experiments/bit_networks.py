@@ -3,6 +3,7 @@
 import argparse
 import tempfile
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 import torch
@@ -65,7 +66,7 @@ def llama(args: argparse.Namespace) -> None:
 def convolutions(args: argparse.Namespace) -> None:
     """The sixteen 3 x 3 convolutions of ResNet-18, each with its batch norm and a sign."""
     widths, layers = [64] + [w for w in (64, 128, 256, 512) for _ in range(4)], [pipeline.Sign()]
-    for before, after in zip(widths, widths[1:], strict=False):
+    for before, after in pairwise(widths):
         convolution = nn.Conv2d(before, after, 3, after // before, 1, bias=False)
         layers += [convolution, nn.BatchNorm2d(after), pipeline.Sign()]  # type: ignore[list-item]
     model = pipeline.export(pipeline.simulate(nn.Sequential(*layers[:-1]), "binary")).model
@@ -88,7 +89,11 @@ def convolutions(args: argparse.Namespace) -> None:
 
 def _digit_network(activation: type[nn.Module]) -> nn.Module:
     def block(before: int, after: int, stride: int) -> tuple[nn.Module, ...]:
-        return nn.Conv2d(before, after, 3, stride, 1, bias=False), nn.BatchNorm2d(after), activation()
+        return (
+            nn.Conv2d(before, after, 3, stride, 1, bias=False),
+            nn.BatchNorm2d(after),
+            activation(),
+        )
 
     blocks = (*block(1, 64, 1), *block(64, 64, 2), *block(64, 128, 2))
     head = (nn.Linear(512, 128, bias=False), nn.BatchNorm1d(128), activation(), nn.Linear(128, 10))

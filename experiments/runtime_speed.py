@@ -66,7 +66,9 @@ def bandwidth() -> float:
 def cycled(make: Callable[[], Callable[[], object]], size: int, batch: int) -> float:
     """Seconds for one product, over enough copies that weights come from memory."""
     products = [make() for _ in range(_CYCLED_BYTES // size if batch < 100 else 1)]
-    return best_seconds(lambda: [product() for product in products], 2 + (batch < 9)) / len(products)
+    return best_seconds(lambda: [product() for product in products], 2 + (batch < 9)) / len(
+        products
+    )
 
 
 def packed_maker(scheme: str) -> tuple[Callable[..., Callable[[], object]], int]:
@@ -83,7 +85,9 @@ def products(args: argparse.Namespace) -> None:
     makers = {
         "ours, Q4_1": packed_maker("Q4_1"),
         "torch int4": (
-            lambda x: partial(aten._weight_int4pack_mm_for_cpu, x.bfloat16(), nibbles.clone(), 32, grid.clone()),
+            lambda x: partial(
+                aten._weight_int4pack_mm_for_cpu, x.bfloat16(), nibbles.clone(), 32, grid.clone()
+            ),
             nibbles.nbytes + grid.nbytes,
         ),
         "ours, int8": packed_maker("int8-channel-sym"),
@@ -104,7 +108,9 @@ def products(args: argparse.Namespace) -> None:
 def latency(args: argparse.Namespace) -> None:
     """A profile from made-up models, against the real file."""
     model = pipeline.load(args.gguf)
-    schemes = {n: parse_scheme(m.scheme) for n, m in model.named_modules() if type(m) is PackedLinear}
+    schemes = {
+        n: parse_scheme(m.scheme) for n, m in model.named_modules() if type(m) is PackedLinear
+    }
     hardware = measure_machine("here", list(set(schemes.values())))
     layers = find_layers(AutoModelForCausalLM.from_pretrained(args.model))
     predicted = sum(

@@ -122,6 +122,11 @@ class Memory(_Section):
     limit: Size | None
 
 
+class Cluster(_Section):
+    address: str | None
+    studies: Annotated[str, Field(pattern=r"^postgresql://([^:@/]+@)?[^@]+$")] | None
+
+
 class Tracking(_Section):
     experiment: Annotated[str, Field(min_length=1)]
 
@@ -138,8 +143,10 @@ class Config(_Section):
     quantize: Quantize
     evaluate: Evaluate
     memory: Memory
+    cluster: Cluster
     tracking: Tracking
     seed: Annotated[int, Field(ge=0, lt=2**32)]
+    device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")]
     threads: PositiveInt | None
     output: str
     store: str
@@ -226,4 +233,6 @@ def _explain(problem: Any) -> str:
         return unknown_key(key)
     if problem["type"] == "missing":
         return f"{key} is missing. Set it; conf/config.yaml has the defaults."
+    if key == "cluster.studies":  # the config is logged, so it must hold no password
+        return f"{key} must be postgresql://USER@HOST/DATABASE. Put a password in PGPASSWORD."
     return f"{key}={problem['input']}: {problem['msg'].removeprefix('Value error, ')}."

@@ -3,8 +3,8 @@
 import contextlib
 import hashlib
 import json
-import os
 import shutil
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -21,11 +21,27 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
+def size_bytes(folder: Path) -> int:
+    """Files may come and go meanwhile."""
+    total = 0
+    for file in folder.glob("**/*"):
+        with contextlib.suppress(FileNotFoundError):
+            total += file.stat().st_size
+    return total
+
+
+def sweep_up(folder: Path) -> None:
+    """Remove what `atomic` left there when its process was killed. No other may be writing."""
+    for ending in ("tmp", "old"):
+        for path in folder.glob(f".*.{'[0-9a-f]' * 12}.{ending}"):
+            remove(path)
+
+
 @contextlib.contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a scratch path for a file or folder, which becomes `path` only if the body succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:12]}.tmp")
     old = scratch.with_suffix(".old")
     try:
         yield scratch

@@ -23,9 +23,15 @@ from pipeline.config import (
 )
 from pipeline.errors import UserError, suggestion
 
-_ADDED_GROUPS = ("model", "hardware", "experiment")  # absent from the defaults list
+_ADDED_GROUPS = ("model", "data", "hardware", "experiment")  # absent from the defaults list
 _OPEN_MAPS = ("search.pins.", "hardware.ns_per_weight.")
-_LOCAL_KEYS = ("output", "store", "repeat")  # they do not change the result
+_LOCAL_KEYS = (
+    "output",
+    "store",
+    "repeat",
+    "cluster.address",
+    "cluster.studies",
+)  # they do not change the result
 
 
 def tidy(arguments: list[str]) -> list[str]:
@@ -61,7 +67,13 @@ def _tidy(argument: str, own_folder: bool) -> str:
         return f"{'+' * (key in _ADDED_GROUPS)}{key}={value}"
     if key not in keys() and not key.startswith(_OPEN_MAPS):
         raise UserError(unknown_key(key))
-    if key in (*PATH_KEYS, "repeat", "model.revision") and not _is_text(argument):
+    if key in (
+        *PATH_KEYS,
+        "repeat",
+        "model.revision",
+        "cluster.address",
+        "cluster.studies",
+    ) and not _is_text(argument):
         argument = f"{written}={_quoted(value)}"
     try:
         OverridesParser.create().parse_override(argument)

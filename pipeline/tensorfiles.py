@@ -3,7 +3,7 @@
 import contextlib
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,6 @@ from torch import Tensor
 
 from pipeline.errors import UserError
 from pipeline.files import atomic, check_format
-
 
 Slot = tuple[str, tuple[int, ...]]  # a stored tensor's type, as safetensors names it, and shape
 
@@ -40,23 +39,42 @@ def slot_bytes(slot: Slot) -> int:
 def entry_bytes(name: str, slot: Slot, file_bytes: int) -> int:
     """At most what a tensor adds to the header of a file that is no larger than this."""
     entry = {"dtype": slot[0], "shape": slot[1], "data_offsets": [file_bytes] * 2}
-    return _json_bytes({name: entry})
+    return len(_json({name: entry}))
 
 
 def file_size(slots: Mapping[str, Slot], header: Any = None) -> int:
-    """Exactly what `save_tensors` writes: by type and then name, with the header padded to 8."""
+    return len(_head(slots, header)[0]) + sum(map(slot_bytes, slots.values()))
+
+
+def stream_tensors(
+    path: Path, slots: Mapping[str, Slot], tensors: Iterable[tuple[str, Tensor]], header: Any = None
+) -> None:
+    """The file that `save_tensors` would write, with one tensor in memory at a time."""
+    head, index = _head(slots, header)
+    with atomic(path) as scratch, scratch.open("wb") as file:
+        file.write(head)
+        for name, tensor in tensors:
+            assert (tensor.dtype, tensor.shape) == (TYPES[slots[name][0]], slots[name][1]), name
+            file.seek(len(head) + index.pop(name)["data_offsets"][0])
+            file.write(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
+        assert list(index) == ["__metadata__"], "a tensor was not written"
+
+
+def _head(slots: Mapping[str, Slot], header: Any) -> tuple[bytes, dict[str, Any]]:
+    """As safetensors lays a file out: by type and then name, with the index padded to 8 bytes."""
     index: dict[str, Any] = {"__metadata__": file_metadata(header)}
     end, types = 0, list(TYPES)
     for name in sorted(slots, key=lambda name: (types.index(slots[name][0]), name)):
         start, end = end, end + slot_bytes(slots[name])
         dtype, shape = slots[name]
         index[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
-    length = _json_bytes(index)
-    return 8 + length + -length % 8 + end
+    text = _json(index)
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text, index
 
 
-def _json_bytes(value: Any) -> int:
-    return len(json.dumps(value, separators=(",", ":"), ensure_ascii=False).encode())
+def _json(value: Any) -> bytes:
+    return json.dumps(value, separators=(",", ":"), ensure_ascii=False).encode()
 
 
 def file_metadata(header: Any = None) -> dict[str, str]:

@@ -61,7 +61,10 @@ def check_bits():
         out = np.empty_like(a[0])
         cuda.launch(cuda.logic, len(out), operation, a[0], b[0], out)
         assert np.array_equal(out, plain(a[0], b[0]))
-    image, window = rng.integers(99, size=(1, 4, 5, 2), dtype=np.uint32), ((3, 2), (2, 1), (1, 1), (1, 2))
+    image, window = (
+        rng.integers(99, size=(1, 4, 5, 2), dtype=np.uint32),
+        ((3, 2), (2, 1), (1, 1), (1, 2)),
+    )
     ours, theirs = np.empty((2, 1, 2, 5, 12), np.uint32)
     cuda.launch(cuda.gather_windows, ours.size, image, *window, ours)
     windows.gather_windows(image, *window, theirs)

@@ -1,4 +1,4 @@
-"""Quantized activations, smoothing, biases and the FP8 cache, as stock transformers reloads them."""
+"""Quantized activations, smoothing, biases and the FP8 cache, reloaded by stock transformers."""
 
 import pytest
 import tiny
@@ -30,7 +30,11 @@ def test_stock_transformers_computes_what_was_simulated(project, overrides):
     with torch.no_grad():
         stock, simulated, other = (
             network.whole()(IDS).logits
-            for network in (run.target.read(project.output / "model")[0], rounding.network(plan), weights_only)
+            for network in (
+                run.target.read(project.output / "model")[0],
+                rounding.network(plan),
+                weights_only,
+            )
         )
     # An input that lies between two codes may round either way.
     assert (stock - simulated).norm() < 0.5 * (stock - other).norm()
@@ -47,7 +51,9 @@ def test_smoothing_keeps_the_function_and_tames_outliers(project, tmp_path):
     save_file(tensors, project.model / "model.safetensors", {"format": "pt"})
     w8a8 = (*ALONE, "search.schemes=[W8A8]")
     run = project.open(*w8a8)
-    before, after = (s.network().whole()(IDS).logits for s in (run.source, rounder.Rounder(run).source))
+    before, after = (
+        s.network().whole()(IDS).logits for s in (run.source, rounder.Rounder(run).source)
+    )
     torch.testing.assert_close(before, after, atol=1e-4, rtol=1e-4)
     rough = project.compress(*w8a8, "quantize.smoothing=false")
     assert project.compress(*w8a8)["kl"] < 0.1 * rough["kl"]

@@ -15,7 +15,7 @@ def config(*overrides, folder=ROOT):
     return config_from(list(overrides), folder)
 
 
-@pytest.mark.parametrize("group", ["model", "target", "hardware", "experiment"])
+@pytest.mark.parametrize("group", ["model", "data", "target", "hardware", "experiment"])
 def test_every_choice_composes(group):
     plain = config("model.path=x")
     found = [config(*["model.path=x"] * (group != "model"), f"{group}={c}") for c in options(group)]
@@ -50,7 +50,7 @@ def test_sizes(written, size):
         ("objective.bitz=5", r"Did you mean objective\.bits\?.*objective\.max_bytes"),
         ("+serach.trials=5", r"Did you mean search\.trials"),
         ("+model=lama", "Did you mean llama.*gpt2, llama"),
-        ("target=gguf", "llamacpp, transformers, vllm"),
+        ("target=gguf", "llamacpp, native, transformers, vllm"),
         ("objective.bits=-1", "greater than 0"),
         ("objective.bits=nan", "finite"),
         ("objective.max_bytes=big", "such as 90MB"),

@@ -132,6 +132,8 @@ def test_a_calibrator_tracks_a_model_and_reports_drift(tmp_path):
     loaded = Calibrator.load(tmp_path / "state.json")
     assert loaded.scales() == scales
     assert loaded.drift()["0"]["ratio"] == pytest.approx(2)
-    assert loaded.drift()["0"]["clipped"] == pytest.approx((2 * x.abs() > x.abs().max()).float().mean())
+    assert loaded.drift()["0"]["clipped"] == pytest.approx(
+        (2 * x.abs() > x.abs().max()).float().mean()
+    )
     with pytest.raises(UserError, match="matches no module"):
         calibrator.attach(model, "head")

@@ -16,7 +16,14 @@ from pipeline.quant.ggml import GGML_SCHEMES
 from pipeline.quant.ggml_blocks import pack_blocks, unpack_blocks
 from pipeline.quant.integer import IntScheme
 from pipeline.quant.registry import parse_scheme
-from pipeline.quant.rounding import encode, gptq_feedback, plain_feedback, row_losses, typical
+from pipeline.quant.rounding import (
+    encode,
+    encode_by_groups,
+    gptq_feedback,
+    plain_feedback,
+    row_losses,
+    typical,
+)
 from pipeline.quant.solver import Options, Solver
 
 INTEGERS = [
@@ -209,11 +216,12 @@ def test_feedback_between_rows_gains_what_it_predicts(scheme):
     assert losses[0] / losses[1] < 1.1 * both.gain(weight) < 0.8
 
 
-def test_dynamic_groups_beat_static_ones():
+def test_in_the_same_order_dynamic_groups_beat_static_ones():
     weight, hessian = normal(16, 256, 256), correlated_hessian(17, 256)
+    given = (weight, parse_scheme("IQ4_NL"), gptq_feedback(hessian, 0.2, 32))
     static, dynamic = (
-        two_sided_loss(Solver(hessian, Options(groups=groups)), weight, "IQ4_NL", torch.eye(256))
-        for groups in ("static", "dynamic")
+        row_losses(method(*given).decode() - weight, hessian).sum()
+        for method in (encode, encode_by_groups)
     )
     assert dynamic < static
 

@@ -12,6 +12,7 @@ import torch
 from optuna.distributions import FloatDistribution
 
 from pipeline.allocate.hardware import Hardware
+from pipeline.allocate.journals import Journal
 from pipeline.allocate.plan import Plan
 from pipeline.allocate.problem import Problem
 from pipeline.allocate.search import corrections
@@ -276,7 +277,7 @@ def test_a_file_for_another_model_is_refused(project, tmp_path, key, file):
 
 def study(path, evaluate):
     space = {"x": FloatDistribution(-1, 1)}
-    return run_study(path, 1, space, [{"x": 0.5}], 8, 0, evaluate)
+    return run_study(Journal(path), 1, space, [{"x": 0.5}], 8, 0, evaluate)
 
 
 def test_a_broken_study_resumes_to_the_same_trials(tmp_path):

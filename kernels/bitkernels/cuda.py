@@ -22,17 +22,6 @@ def launch(kernel: Any, count: int, *arguments: Any) -> None:
         kernel[math.ceil(count / THREADS), min(count, THREADS)](*arguments)
 
 
-@cuda.jit(device=True)
-def _code(block: Any, bits: int, lane: int, column: int) -> int:
-    vector, byte, code, shift = column // 4, 4 * lane + column % 4, 0, 0
-    for width in (8, 4, 2, 1):
-        if bits & width:
-            stored = np.int64(block[64 * (shift + vector * width // 8) + byte])
-            code |= (stored >> (vector * width % 8) & ((1 << width) - 1)) << shift
-            shift += width
-    return code
-
-
 @cuda.jit
 def quantize_blocks(x: Any, out: Any) -> None:
     """Flat `x`, with each block of 32 rounded to int8 and scaled back."""
@@ -66,7 +55,13 @@ def multiply(
             else -scale * (second if kind == _ZERO_POINT else np.float32(zero))
         )
         for column in range(group * group_width, (group + 1) * group_width):
-            code = _code(codes[tile, column // BLOCK], bits, lane, column % BLOCK)
+            block, vector, byte = column // BLOCK, column % BLOCK // 4, 4 * lane + column % 4
+            code = shift = 0
+            for width in (8, 4, 2, 1):
+                if bits & width:
+                    stored = np.int64(codes[tile, block, 64 * (shift + vector * width // 8) + byte])
+                    code |= (stored >> (vector * width % 8) & ((1 << width) - 1)) << shift
+                    shift += width
             level = np.float32(TABLE[code] + 128 if kind == _TABLE else code)
             total += (scale * level + offset) * x[token, column]
     out[token, row] = total * row_scales[row] + bias[row]

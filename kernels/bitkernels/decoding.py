@@ -152,7 +152,10 @@ def _work(model: tuple, state: tuple, counters: np.ndarray, threads: int) -> Non
         first = head if phase == last else own[(Q, Q, OUT, GATE, DOWN, Q)[step]]
         tasks = heads if step == 1 else threads * (8 if phase == last else 2)
         source, ready = attended if step == 2 else rows[GATE] if step == 4 else x, step == 1
-        while (task := _increment(counters, 16 * phase)) < tasks:
+        for _ in range(tasks):
+            task = _increment(counters, 16 * phase)
+            if task >= tasks:
+                break
             if not ready:  # only now: without a task, a late thread could read a later phase's data
                 if step in (0, 3, _PHASES):
                     _normalize(stream, norms[2 * block + (step > 0) + (step > 3)], epsilon, x)

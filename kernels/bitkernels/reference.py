@@ -88,7 +88,7 @@ def pack_plane(codes: np.ndarray, shift: int, bits: int, span: int) -> np.ndarra
 
 
 def quantize_blocks(x: np.ndarray) -> np.ndarray:
-    """[tokens, cols] as the int8 products see it: each block of 32 rounded on a scale of its own."""
+    """[tokens, cols] as the int8 products see it: each block of 32 rounded on its own scale."""
     blocks = np.pad(x, ((0, 0), (0, -x.shape[1] % 32))).reshape(len(x), -1, 32)
     peak = np.maximum(np.abs(blocks).max(-1, keepdims=True), 1e-30)
     rounded = np.rint(blocks * (np.float32(127) / peak)) * (peak / np.float32(127))

@@ -72,7 +72,7 @@ def _count_bits(e: Emitter, weights: Any, inputs: list[Any], words: Any, outs: l
 def _look_up_nibbles(
     e: Emitter, weights: Any, pairs: list[Any], words: Any, outs: list[Any], tables: Any
 ) -> None:
-    """`pairs` hold, for each nibble, the uint16 offset of two tokens' table. They come in threes."""
+    """`pairs` hold the uint16 offset of two tokens' table for each nibble. They come in threes."""
     b, wide = e.b, ir.VectorType(I32, TILE)
     nibbles = b.mul(b.udiv(e.at(2, words, 8), e.number(3)), e.number(3))
     for out in outs:

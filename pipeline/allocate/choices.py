@@ -81,8 +81,8 @@ def find_choices(target: Target, wishes: Wishes) -> Choices:
             kinds = list(dict.fromkeys(layer.kind for layer in layers))
             raise UserError(
                 f"The pattern {pattern!r} matches no layer.{suggestion(pattern, modules + kinds)} "
-                f"Patterns match whole dotted parts of names such as {layers[min(1, len(layers) - 1)].name}; the kinds "
-                f"of layer are {', '.join(kinds)}."
+                f"Patterns match whole dotted parts of names such as {layers[:2][-1].name}; the "
+                f"kinds of layer are {', '.join(kinds)}."
             )
     listed = _listed(target, wishes)
     units: list[Unit] = []

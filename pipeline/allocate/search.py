@@ -9,12 +9,12 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any, Protocol
 
 from optuna.distributions import BaseDistribution, FloatDistribution
 from optuna.trial import FrozenTrial, TrialState
 
+from pipeline.allocate.journals import Journal
 from pipeline.allocate.limits import Limits
 from pipeline.allocate.plan import Assignment, names
 from pipeline.allocate.problem import HIGH_PRECISION_BITS, Multipliers, Price, Problem
@@ -47,7 +47,7 @@ class Search:
     judge: Judge
     trials: int  # besides the two baselines; 0 takes the plain knapsack's plan unmeasured
     seed: int
-    journal: Callable[..., Path]  # a study's file, from whatever sets it apart
+    journal: Callable[..., Journal]  # where a study is kept, from whatever sets it apart
 
     def choose(self, limits: Limits, price: Price | None) -> tuple[Assignment, list[FrozenTrial]]:
         most = limits.max_bytes or self.problem.largest

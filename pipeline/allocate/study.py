@@ -7,16 +7,14 @@ and its slot is free again at once.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import optuna
 from filelock import FileLock, Timeout
 from optuna.distributions import BaseDistribution
-from optuna.storages import JournalStorage
-from optuna.storages.journal import JournalFileBackend
 from optuna.trial import FrozenTrial, TrialState
 
+from pipeline.allocate.journals import Journal
 from pipeline.console import progress
 
 Parameters = dict[str, float]
@@ -33,7 +31,7 @@ class Outcome:
 
 
 def run_study(
-    path: Path,
+    journal: Journal,
     goals: int,
     space: dict[str, BaseDistribution],
     given: Sequence[Parameters],
@@ -47,11 +45,9 @@ def run_study(
     `goals` values, each to be minimized.
     """
     optuna.logging.set_verbosity(optuna.logging.ERROR)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    guard: Any = FileLock(f"{path}.lock")  # unlike Optuna's own, it dies with its process
-    with guard:
-        _drop_torn_line(path)
-        storage = JournalStorage(JournalFileBackend(str(path), lock_obj=guard))
+    path = journal.path
+    with journal.guarded():
+        storage = journal.storage()
         study = optuna.create_study(
             storage=storage, study_name=path.stem, directions=[_LESS] * goals, load_if_exists=True
         )
@@ -59,7 +55,7 @@ def run_study(
             study.set_user_attr("version", VERSION)
 
     def finished(below: int) -> dict[int, FrozenTrial]:
-        with guard:
+        with journal.guarded():
             slots = {trial.user_attrs["slot"]: trial for trial in study.get_trials(deepcopy=False)}
         return {slot: slots[slot] for slot in sorted(slots) if slot < below}
 
@@ -81,8 +77,7 @@ def run_study(
             distributions={name: space[name] for name in parameters},
             user_attrs={"slot": slot, **outcome.attributes},
         )
-        with guard:
-            _drop_torn_line(path)
+        with journal.guarded():
             study.add_trial(trial)
 
     # First take the slots that nobody holds, then wait for the rest.
@@ -107,10 +102,3 @@ def _propose(
     scratch = optuna.create_study(directions=[_LESS] * goals, sampler=sampler)
     scratch.add_trials(trial for trial in history if trial.params)
     return scratch.ask(space).params
-
-
-def _drop_torn_line(path: Path) -> None:
-    """A kill during a write leaves half a line, which the next write would make unreadable."""
-    if path.exists() and not (journal := path.read_bytes()).endswith(b"\n"):
-        with path.open("r+b") as file:
-            file.truncate(journal.rfind(b"\n") + 1)

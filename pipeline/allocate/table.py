@@ -18,6 +18,7 @@ from pipeline.models.curvature import Curvature
 from pipeline.models.input_errors import Found
 from pipeline.models.layers import Layer
 from pipeline.quant.integer import IntScheme
+from pipeline.quant.linalg import row_squares
 from pipeline.quant.rounding import row_losses
 from pipeline.quant.sampling import sample_rows
 from pipeline.quant.schemes import GridScheme, Scheme
@@ -141,7 +142,7 @@ def predict_kl(
     A sample costs a fraction and loses a few percent of accuracy. Its rows are rounded alone, and
     the gain of feedback between rows is computed. `inputs` and `row_weights` are Fisher factors.
     """
-    sample, gain = sample_rows(row_weights * weight.square().sum(1), count), solver.gain(weight)
+    sample, gain = sample_rows(row_weights * row_squares(weight), count), solver.gain(weight)
     predictions = []
     for scheme in schemes:
         whole = isinstance(scheme, GridScheme) and scheme.shares_range

@@ -75,7 +75,7 @@ def distil(
     seed: int = 0,
     progress: Listener | None = None,
 ) -> list[float]:
-    """Train a simulated model towards its original, or on `loss(output, batch)`. Returns the losses.
+    """Train a simulated model towards its original, or on `loss(output, batch)`. Returns losses.
 
     In a process group, as under torchrun, the ranks share the batches, and `compression` holds
     the settings of `pipeline.gradients.attach`: by default ten times fewer bytes.

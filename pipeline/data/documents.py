@@ -98,7 +98,8 @@ def _text_column(fields: Mapping[str, Any], asked: str | None, file: Path) -> st
 def _chat(turns: list[Any], tokenizer: Any, file: Path) -> str:
     if not getattr(tokenizer, "chat_template", None):
         raise UserError(
-            f"{file} holds conversations, but the model has no chat template. Use its instruction-tuned variant, or give plain text."
+            f"{file} holds conversations, but the model has no chat template. Use its "
+            "instruction-tuned variant, or give plain text."
         )
     try:
         messages = []

@@ -31,7 +31,7 @@ def open_text(path: Path) -> Iterator[IO[str]]:
     """Unzipped, decoded by its byte order mark or else as UTF-8, and with any line end as LF."""
     try:
         with path.open("rb") as file:
-            raw: Any = gzip.open(file) if file.peek(2)[:2] == b"\x1f\x8b" else file
+            raw: Any = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
             head = raw.peek(1024)[:1024]
             encoding = next((name for mark, name in _MARKS if head.startswith(mark)), "utf-8-sig")
             if encoding == "utf-8-sig" and b"\0" in head:

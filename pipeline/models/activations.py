@@ -37,7 +37,7 @@ class InputSums:
                 f"The input of {self.owner} holds inf or NaN. The weights before it are damaged: "
                 "check that the original model generates text."
             )
-        self.outer += outer
+        self.outer = self.outer.to(x.device).add_(outer)
         self.tokens += len(x)
         self.low, self.high = min(self.low, low), max(self.high, high)
         self.total += float(x.sum(0).double().sum())
@@ -86,7 +86,7 @@ class Recorder:
 
     def hessians(self) -> dict[str, Tensor]:
         """The mean of x xᵀ, once for each distinct input."""
-        return {sums.owner: sums.outer / max(sums.tokens, 1) for sums in self.sums.values()}
+        return {sums.owner: sums.outer.cpu() / max(sums.tokens, 1) for sums in self.sums.values()}
 
     def summaries(self) -> dict[str, dict[str, Any]]:
         return {name: sums.summary() for name, sums in self.sums.items()}

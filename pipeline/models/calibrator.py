@@ -92,7 +92,7 @@ class Calibrator:
         self.frozen, self._live = True, {}
 
     def drift(self) -> dict[str, dict[str, float]]:
-        """Since `freeze`, worst first: the peak over the calibrated range, and the share clipped."""
+        """Since `freeze`, worst first: peak over the calibrated range, and share clipped."""
         found = {
             name: {
                 "max_abs": live["max_abs"],

@@ -84,7 +84,7 @@ def _download(name: str, revision: str | None) -> Path:
     except Exception as error:  # the hub client and its HTTP library raise many unrelated types
         raise UserError(
             f"model.path={name} is neither a folder nor a model that the Hugging Face hub serves "
-            f"({gist(error)}). Check the name and the network; for a gated model run `hf auth login`."
+            f"({gist(error)}). Check the name and network; for a gated model run `hf auth login`."
         ) from None
 
 

@@ -1,8 +1,8 @@
 """What an error in each layer costs, from the factors that the passes measured."""
 
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -36,7 +36,7 @@ class Curvature:
     def inputs(self, layer: Layer) -> Tensor:
         """The Fisher's input side. A tied table has two, as head and as embedding."""
         parts = ["inputs"] * bool(layer.product) + ["lookups"] * layer.lookup
-        return torch.stack([self._square(layer, part, 1) for part in parts]).sum(0)
+        return functools.reduce(torch.add, (self._square(layer, part, 1) for part in parts))
 
     def gradient_sizes(self, layer: Layer) -> Tensor:
         """|g|² for each token of the backward pass."""
@@ -49,7 +49,9 @@ class Curvature:
         if not layer.product:
             return inputs
         weighted, plain = self._square(layer, "inputs", 1), self.plain(layer)
-        return inputs + (1 - _WEIGHTED_SHARE) * (plain * _ratio(weighted, plain) - weighted)
+        return (
+            (plain * _ratio(weighted, plain)).sub_(weighted).mul_(1 - _WEIGHTED_SHARE).add_(inputs)
+        )
 
     def token_stakes(self, layer: Layer) -> Tensor:
         """Each token's weight in `hessian`."""
@@ -59,7 +61,9 @@ class Curvature:
     def solver(self, layer: Layer, options: Options) -> Solver:
         hessian = self.hessian(layer)
         if layer.head and self.read(layer, "cluster") is not None:
-            return Solver(hessian, options, clusters=partial(self._clusters, layer, hessian))
+            return Solver(
+                hessian, options, clusters=functools.partial(self._clusters, layer, hessian)
+            )
         both_sides = self.read(layer, "outputs") is not None
         return Solver(hessian, options, self._square(layer, "outputs", 0) if both_sides else None)
 

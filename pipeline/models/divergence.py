@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
@@ -33,8 +34,8 @@ class Reference:
     def __len__(self) -> int:
         return len(self.ids)
 
-    def compare(self, network: Network, what: str) -> "Divergence":
-        return compare(self, network, what)
+    def compare(self, network: Network, what: str, folder: Path | None = None) -> "Divergence":
+        return compare(self, network, what, folder)
 
     def attribute(self, source: "Source", weights: Weights) -> dict[str, float]:
         return attribute(source, self, weights)
@@ -83,9 +84,11 @@ def standard_error(values: Tensor) -> float:
 
 
 @torch.no_grad()
-def compare(reference: Reference, network: Network, what: str) -> Divergence:
+def compare(
+    reference: Reference, network: Network, what: str, folder: Path | None = None
+) -> Divergence:
     ids = reference.ids
-    states = network.final_states(ids, what)
+    states = network.final_states(ids, what, folder=folder)
     shape = (len(ids), ids.shape[1] - 1)
     floats, indices = torch.empty(3, *shape), torch.empty(2, *shape, dtype=torch.long)
     for row in progress(range(len(ids)), f"{what}, logits"):
@@ -115,7 +118,7 @@ def attribute(source: "Source", reference: Reference, weights: Weights) -> dict[
     def load_errors(block: int | None) -> None:
         errors.clear()
         for layer in source.layers_in(block):
-            errors[layer.name] = weights(layer) - source.weight(layer)
+            errors[layer.name] = source.weight(layer).neg_().add_(weights(layer)).to(network.device)
 
     def visit(layer: Layer, x: Tensor, g: Tensor) -> None:
         shares[layer.name] += float((matmul(x, errors[layer.name].T) * g).sum())
@@ -136,7 +139,7 @@ def attribute(source: "Source", reference: Reference, weights: Weights) -> dict[
     load_errors(None)
     name = source.embedding.name
     at_rows = table_gradient(source, network, ids, gradient)
-    shares[name] += float((errors[name][ids.flatten()] * at_rows).sum())
+    shares[name] += float((errors[name][ids.flatten().to(network.device)].cpu() * at_rows).sum())
     return {layer.name: shares[layer.name] / (2 * ids.numel()) for layer in source.layers}
 
 

@@ -57,18 +57,18 @@ def table_gradient(source: "Source", network: Network, ids: Tensor, gradient: Te
         states = network.enter(ids)
     at_output = torch.cat(torch.autograd.grad(states, looked_up, gradient)).flatten(0, 1)
     # Some models scale the row inside the embedding module.
-    stored = source.weight(source.embedding)[ids[0]].norm().clamp(min=1e-30)
-    return at_output * (looked_up[0].detach().norm() / stored)
+    stored = source.tensor(source.embedding.parameter)[ids[0]].float().norm().clamp(min=1e-30)
+    return at_output.cpu() * (float(looked_up[0].detach().norm()) / stored)
 
 
 class FisherSums:
     """Running sums over one layer's inputs x and output gradients g."""
 
-    def __init__(self, layer: Layer, both_sides: bool) -> None:
-        self.name = layer.name
-        self.inputs, self.rows = torch.zeros(layer.cols, layer.cols), torch.zeros(layer.rows)
-        self.outputs = torch.zeros(layer.rows, layer.rows) if both_sides else None
-        self.tokens = [torch.zeros(0)]
+    def __init__(self, layer: Layer, both_sides: bool, device: torch.device) -> None:
+        self.name, zeros = layer.name, partial(torch.zeros, device=device)
+        self.inputs, self.rows = zeros(layer.cols, layer.cols), zeros(layer.rows)
+        self.outputs = zeros(layer.rows, layer.rows) if both_sides else None
+        self.tokens = [zeros(0)]
 
     def add(self, x: Tensor, g: Tensor) -> None:
         squares = g.square()
@@ -81,11 +81,11 @@ class FisherSums:
 
     def factors(self, count: int) -> dict[str, Tensor]:
         """`<layer>/inputs` and `/rows`; `/tokens`, each one's |g|²; perhaps `/outputs`."""
-        found = {"inputs": self.inputs / count, "rows": shares(self.rows)}
+        found = {"inputs": self.inputs.div_(count), "rows": shares(self.rows)}
         found["tokens"] = torch.cat(self.tokens)
         if self.outputs is not None:
             found["outputs"] = self.outputs
-        return {f"{self.name}/{part}": factor for part, factor in found.items()}
+        return {f"{self.name}/{part}": factor.cpu() for part, factor in found.items()}
 
 
 def block_factors(
@@ -97,7 +97,7 @@ def block_factors(
     uncorrelated, so only the others get the whole output side.
     """
     most = max(layer.rows for layer in layers)
-    sums = {layer.name: FisherSums(layer, layer.rows < most) for layer in layers}
+    sums = {layer.name: FisherSums(layer, layer.rows < most, network.device) for layer in layers}
     with tapped(network.model, layers, lambda layer, x, g: sums[layer.name].add(x, g)):
         network.retreat(index, entering, gradient)
     count = entering.shape[0] * entering.shape[1]

@@ -57,7 +57,7 @@ def continue_rows(
     pieces = [prompts]
     for _ in progress(range(length - prompts.shape[1]), what):
         output = forward(pieces[-1], logits_to_keep=1, **options)
-        logits = output.logits[:, -1].float()
+        logits = output.logits[:, -1].float().cpu()
         chosen = logits.argmax(-1) if generator is None else draw(logits.softmax(-1), generator)
         pieces.append(chosen[:, None])
     return torch.cat(pieces, 1)

@@ -52,7 +52,7 @@ class InputErrors:
         """`sizes` is |g|² for each row of `columns(x)`."""
         for form in self.formats:
             error = InputQuantizer(form, self._scale(layer, form)).apply(x.float(), axes) - x
-            self._sums[layer.name, form] += sizes @ columns(error.square_())
+            self._sums[layer.name, form] += (sizes.to(x.device) @ columns(error.square_())).cpu()
 
     def results(self, source: Subject, curvature: Curvature, count: int) -> Found:
         """`count` is the number of predictions that the errors were summed over."""

@@ -8,16 +8,20 @@ its blocks replaced by stand-ins.
 import contextlib
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from pipeline.console import progress
+from pipeline import memory
+from pipeline.console import log, progress
 from pipeline.errors import UserError
 from pipeline.models.products import Precision, fast_products
 from pipeline.models.subject import Inputs, quantizing
+from pipeline.quant import devices
+from pipeline.resume import forget_progress, resumable
 
 # Block index, or None for what lies outside the blocks -> float32 parameters by full name.
 Fetch = Callable[[int | None], dict[str, Tensor]]
@@ -54,7 +58,8 @@ def spans(length: int) -> list[slice]:
 class Network:
     """A model and a source of its weights. With no `fetch`, the model holds them itself.
 
-    "States" are the residual stream, float32 [rows, length, width].
+    "States" are the residual stream, float32 [rows, length, width]. They stay on the CPU, and a
+    GPU is lent one block and one batch at a time.
     """
 
     def __init__(
@@ -67,11 +72,19 @@ class Network:
         self.model, self.precision, self._inputs = model, precision, inputs or {}
         self.prefix, self.blocks = find_blocks(model)
         self._fetch: Fetch = fetch or (lambda block: {})
+        self.device = devices.current.passes if fetch else devices.CPU
         self._calls: dict[int, list[tuple[tuple[Any, ...], dict[str, Any]]]] = {}  # by length
 
     @cached_property
     def _outer(self) -> dict[str, Tensor]:
-        return self._fetch(None)
+        return self._placed(self._fetch(None), self.model)
+
+    def _placed(self, parameters: dict[str, Tensor], module: nn.Module) -> dict[str, Tensor]:
+        if self.device == devices.CPU:
+            return parameters
+        return {
+            k: v.to(self.device) for k, v in (dict(module.named_buffers()) | parameters).items()
+        }
 
     def enter(self, ids: Tensor) -> Tensor:
         """The states that go into the first block, for `ids` [rows, length]."""
@@ -80,18 +93,21 @@ class Network:
         def record(index: int, states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
             calls.append((args, kwargs))
             if index == 0:
-                entering.append(states)
+                entering.append(states.float().cpu())
             if index == len(self.blocks) - 1:
                 raise _Stop
             return states
 
         # One row at a time, so that the recorded masks broadcast over any batch.
-        for row in ids:
+        for number, row in enumerate(ids):
             calls.clear()
             with contextlib.suppress(_Stop):
                 self._around_blocks(row[None], record)
+            if not number:
+                found = memory.empty(*ids.shape, entering[0].shape[2])
+            found[number] = entering.pop()[0]
         self._calls[ids.shape[1]] = calls
-        return torch.cat(entering).float()
+        return found
 
     def like(self, other: "Network") -> "Network":
         """Take over what `enter` has learned in another network of the same model."""
@@ -102,12 +118,16 @@ class Network:
         """Fetch a block and return it as a function of states. `enter` must have run."""
         prefix = f"{self.prefix}.{index}."
         parameters = {k.removeprefix(prefix): v for k, v in self._fetch(index).items()}
+        parameters = self._placed(parameters, self.blocks[index])
 
         def run(states: Tensor) -> Tensor:
             args, kwargs = self._calls[states.shape[1]][index]
-            with fast_products(self.precision), quantizing(self.model, self._inputs, prefix):
-                output = functional_call(self.blocks[index], parameters, (states, *args), kwargs)
-            return output.float()
+            given = (states.to(self.device), *args)
+            with (
+                fast_products(self.precision, self.device),
+                quantizing(self.model, self._inputs, prefix),
+            ):
+                return functional_call(self.blocks[index], parameters, given, kwargs).float().cpu()
 
         return run
 
@@ -119,26 +139,42 @@ class Network:
             states[batch] = run(states[batch])
 
     @torch.no_grad()
-    def final_states(self, ids: Tensor, what: str, entering: list[Tensor] | None = None) -> Tensor:
-        """The last block's output. `entering` collects each block's input."""
-        states = self.enter(ids)
-        for index in progress(range(len(self.blocks)), what):
+    def final_states(
+        self,
+        ids: Tensor,
+        what: str,
+        entering: list[Tensor] | None = None,
+        folder: Path | None = None,
+    ) -> Tensor:
+        """The last block's output. `entering` collects each block's input.
+
+        With a `folder` for its progress, a killed pass carries on from its block.
+        """
+        states, blocks = self.enter(ids), range(len(self.blocks))
+        if folder:
+            state = resumable(
+                folder, what, blocks, lambda: {"x": states}, lambda i, s: self.advance(i, s["x"])
+            )
+            forget_progress(folder)
+            return state["x"]
+        for index in progress(blocks, what):
             if entering is not None:
-                entering.append(states.clone())
+                entering.append(memory.floats(states, cold=True))
             self.advance(index, states)
         return states
 
     def logits(self, states: Tensor) -> Tensor:
         """Float32 [tokens, vocab] from the last block's output [tokens, width]."""
         ids = torch.zeros(1, len(states), dtype=torch.long)
-        return self._around_blocks(ids, lambda *_, **__: states[None]).logits[0].float()
+        last = states[None].to(self.device)
+        return self._around_blocks(ids, lambda *_, **__: last).logits[0].float().cpu()
 
     def head_inputs(self, states: Tensor) -> Tensor:
         """What the head multiplies, [tokens, width]. No logits are made."""
         seen = []
 
         def stop(module: nn.Module, args: tuple[Tensor, ...]) -> None:
-            seen.append(args[0][0])
+            seen.append(args[0][0].cpu())
             raise _Stop
 
         head = self.model.get_output_embeddings()
@@ -147,15 +183,19 @@ class Network:
         return seen[0]
 
     def parameters(self) -> dict[str, Tensor]:
-        """Every weight at once. Empty if the model holds its own."""
-        parameters = dict(self._outer)
+        """Every weight at once, on the CPU. Empty if the model holds its own."""
+        parameters = dict(self._outer if self.device == devices.CPU else self._fetch(None))
         for index in range(len(self.blocks)):
             parameters |= self._fetch(index)
         return parameters
 
     def whole(self) -> Callable[..., Any]:
-        """The model's own `forward`, with every weight in memory."""
-        return partial(self._call, self.parameters())
+        """The model's own `forward`, with every weight in memory: the GPU's, if they fit."""
+        parameters = self.parameters()
+        if not devices.holds(self.device, sum(tensor.nbytes for tensor in parameters.values())):
+            log.warning("The whole model does not fit the GPU, so it writes text on the CPU.")
+            return partial(self._call, parameters, devices.CPU)
+        return partial(self._call, self._placed(parameters, self.model), self.device)
 
     @torch.enable_grad()
     def head_gradient(self, states: Tensor, loss: Loss, what: str) -> Tensor:
@@ -176,14 +216,17 @@ class Network:
             leaf = entering[batch].clone().requires_grad_()
             gradient[batch] = torch.autograd.grad(run(leaf), leaf, gradient[batch])[0]
 
-    def _call(self, parameters: dict[str, Tensor], ids: Tensor, **kwargs: Any) -> Any:
-        with fast_products(self.precision), quantizing(self.model, self._inputs):
-            return functional_call(self.model, parameters, (ids,), kwargs, tie_weights=False)
+    def _call(
+        self, parameters: dict[str, Tensor], device: torch.device, ids: Tensor, **kwargs: Any
+    ) -> Any:
+        with fast_products(self.precision, device), quantizing(self.model, self._inputs):
+            given = (ids.to(device),)
+            return functional_call(self.model, parameters, given, kwargs, tie_weights=False)
 
     def _around_blocks(self, ids: Tensor, stand_in: Callable[..., Tensor]) -> Any:
         outer = self._outer  # first: fetching may itself run the model, to round a weight
         with self._replaced(stand_in):
-            return self._call(outer, ids, use_cache=False)
+            return self._call(outer, self.device, ids, use_cache=False)
 
     @contextlib.contextmanager
     def _replaced(self, stand_in: Callable[..., Tensor]) -> Iterator[None]:

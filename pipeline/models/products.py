@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from pipeline.quant import devices
 from pipeline.quant.linalg import matmul, prefers_numpy
 
 Precision = Literal["fp32", "bf16"]
@@ -15,14 +16,20 @@ Precision = Literal["fp32", "bf16"]
 
 def native_precision() -> Precision:
     """bf16 where the processor has it. Emulated, it is several times slower than fp32."""
+    if devices.current.passes.type == "cuda":
+        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
     features = torch.cpu.get_capabilities()
     return "bf16" if features.get("avx512_bf16") or features.get("amx_bf16") else "fp32"
 
 
-def fast_products(precision: Precision = "fp32") -> contextlib.AbstractContextManager[Any]:
+def fast_products(
+    precision: Precision = "fp32", device: torch.device = devices.CPU
+) -> contextlib.AbstractContextManager[Any]:
     if precision == "bf16":
-        return torch.autocast("cpu", torch.bfloat16)
-    return _NumpyProducts() if prefers_numpy() else contextlib.nullcontext()
+        return torch.autocast(device.type, torch.bfloat16)
+    return (
+        _NumpyProducts() if device.type == "cpu" and prefers_numpy() else contextlib.nullcontext()
+    )
 
 
 class _FrozenProduct(torch.autograd.Function):
@@ -51,7 +58,7 @@ class _NumpyProducts(TorchFunctionMode):
             else:
                 x, matrix, bias = args[0], args[1].T, args[2]
             frozen = not (matrix.requires_grad and torch.is_grad_enabled())
-            if frozen and x.dim() > 1 and x.dtype == matrix.dtype == torch.float32:
+            if frozen and x.is_cpu and x.dim() > 1 and x.dtype == matrix.dtype == torch.float32:
                 product = _FrozenProduct.apply(x, matrix)
                 return product if bias is None else product + bias
         return func(*args, **(kwargs or {}))

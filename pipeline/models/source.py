@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from accelerate import init_empty_weights
 from torch import Tensor, nn
@@ -19,6 +20,7 @@ from pipeline.models.network import Network, find_blocks
 from pipeline.models.pretrained import load_tokenizer
 from pipeline.models.products import Precision
 from pipeline.models.subject import Inputs, Subject, Tensors, Weights
+from pipeline.quant import devices
 from pipeline.quant.schemes import FLOAT_SCHEMES, FloatScheme
 from pipeline.tensorfiles import load_tensor
 
@@ -182,9 +184,11 @@ class Source(Subject):
         """Try the first block on zeros, so that a model which cannot be split fails at once."""
 
         def zeros(name: str) -> Tensor:
-            return torch.zeros(1).expand(self.shape(name))
+            """numpy's take no memory until they are written."""
+            return torch.from_numpy(np.zeros(self.shape(name), np.float32))
 
-        network = self.network(lambda layer: torch.zeros(layer.rows, layer.cols), tensors=zeros)
+        network = self.network(lambda layer: layer.matrix(zeros(layer.parameter)), tensors=zeros)
+        network.device = devices.CPU
         try:
             states = network.enter(torch.zeros(1, 2, dtype=torch.long))
             network.advance(0, states)

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from pipeline import memory
 from pipeline.models.checkpoint import Checkpoint
 from pipeline.models.layers import Layer
 from pipeline.models.products import Precision
@@ -44,6 +45,16 @@ class Subject(ABC):
     ) -> Any:
         """The model, perhaps with other `weights` for its layers and `tensors` for the rest."""
 
+    def stored_network(self, stored: Any) -> tuple[Any, Weights]:
+        """From what has `encoded(layer)` and `tensor(name)`. Layers are decoded as they run."""
+
+        def weights(layer: Layer) -> Tensor:
+            return stored.encoded(layer).decode()
+
+        owners = (layer for layer in self.layers if layer.owns_input)
+        inputs = {x.name: found for x in owners if (found := stored.encoded(x).inputs)}
+        return self.network(weights, tensors=stored.tensor, inputs=inputs), weights
+
     @property
     def counters(self) -> dict[str, Tensor]:
         """State that is not a weight, such as batch norm's count of batches."""
@@ -57,7 +68,7 @@ class Subject(ABC):
         return [layer for layer in self.layers if layer.block == block]
 
     def weight(self, layer: Layer) -> Tensor:
-        return layer.matrix(self.tensor(layer.parameter)).float().contiguous()
+        return memory.floats(layer.matrix(self.tensor(layer.parameter)))
 
 
 @contextlib.contextmanager

@@ -20,6 +20,8 @@ from pipeline.models.subject import Weights
 from pipeline.models.taps import Product, Tap
 from pipeline.quant.linalg import gram
 
+_NOISE = 1e-12  # of the largest squared gradient: what rounding leaves of an exact 0
+
 
 @torch.enable_grad()
 def sweep(
@@ -68,7 +70,7 @@ def measure(
     def visit(product: Product, gradient: Tensor) -> None:
         layer, g = product.layer, product.gradients(gradient)
         sizes = g.square().sum(2).flatten()
-        live = sizes != 0
+        live = ~(sizes <= _NOISE * sizes.max()) if len(sizes) else sizes.bool()
         if product.lookup:
             sums[f"{layer.name}/lookups"] += gram(g[live, 0])
             if not layer.product:
@@ -140,7 +142,7 @@ class Batches:
         return Batches(self.source, self.batches[batches])
 
     @torch.no_grad()
-    def compare(self, changed: Runner, what: str) -> Divergence:
+    def compare(self, changed: Runner, what: str, folder: None = None) -> Divergence:
         """One row for each prediction. With no labels, the original's choices stand in."""
         original, parts = self.source.network(), []
         for batch in progress(self.batches, what):
@@ -149,7 +151,8 @@ class Batches:
             labels = tops[1] if old.labels is None else old.labels.long()
             if len(labels) and int(labels.max()) >= old.values.shape[1]:
                 raise UserError(
-                    f"The data has label {int(labels.max())}, and the model {old.values.shape[1]} classes."
+                    f"The data has label {int(labels.max())}, and the model has "
+                    f"{old.values.shape[1]} classes. Number them from 0."
                 )
             losses = [
                 torch.nn.functional.cross_entropy(

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from pipeline import memory
 from pipeline.quant.linalg import gram, matmul
 from pipeline.quant.sampling import sample_rows
 
@@ -24,12 +25,16 @@ def cluster_rows(
     Rows with high `stakes` draw more clusters to them.
     """
     values, vectors = torch.linalg.eigh(gram(inputs).double() / len(inputs))
-    centred = weight - stakes @ weight / stakes.sum()
-    points = normalize(matmul(centred, (vectors * values.clamp(min=0).sqrt()).float()))
+    mean, root = stakes @ weight / stakes.sum(), (vectors * values.clamp(min=0).sqrt()).float()
+    points, chunks = memory.empty(*weight.shape), memory.chunks(*weight.shape)
+    for rows in chunks:
+        points[rows] = normalize(matmul(weight[rows] - mean, root))
     centres = points[torch.multinomial(stakes, min(count, len(points)), generator=generator)]
     for _ in range(_ROUNDS):
         cluster = matmul(points, centres.T).argmax(1)
-        totals = torch.zeros_like(centres).index_add_(0, cluster, points * stakes[:, None])
+        totals = torch.zeros_like(centres)
+        for rows in chunks:
+            totals.index_add_(0, cluster[rows], points[rows] * stakes[rows, None])
         centres = normalize(totals)
     return cluster
 

@@ -9,7 +9,7 @@ from pipeline.quant.schemes import Encoded, Fields, FloatScheme, GridScheme, Sch
 
 
 def fake_quantize(tensor: Tensor, scheme: Scheme | str) -> Tensor:
-    """The tensor as the scheme would store it. Its first axis is the rows, unless it has but one."""
+    """The tensor as the scheme would store it. The first of several axes is the rows."""
     scheme = (parse_scheme(scheme) if isinstance(scheme, str) else scheme).weights
     matrix = tensor.flatten(1) if tensor.dim() > 1 else tensor.reshape(1, -1)
     return Simulated(fitted(matrix, scheme)).to(tensor.device)(matrix).view_as(tensor)

@@ -6,7 +6,10 @@ import platform
 import numba
 import threadpoolctl
 import torch
+from scipy.linalg.lapack import dpotrf
 from torch import Tensor
+
+full_precision = torch._C._DisableAutocast  # on every device
 
 
 def use_threads(count: int) -> None:
@@ -27,13 +30,30 @@ def prefers_numpy() -> bool:
 
 def matmul(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right` for float32 matrices, without gradients."""
-    if prefers_numpy():
+    if left.is_cpu and prefers_numpy():
         return torch.from_numpy(left.detach().numpy() @ right.detach().numpy())
-    with torch.autocast("cpu", enabled=False):
+    with full_precision():
         return left.detach() @ right.detach()
 
 
 def gram(rows: Tensor) -> Tensor:
     """`rows.T @ rows` in float32. numpy sees the symmetry and does half the work."""
-    array = rows.detach().float().contiguous().numpy()
+    rows = rows.detach().float().contiguous()
+    if not rows.is_cpu:
+        return matmul(rows.T, rows)
+    array = rows.numpy()
     return torch.from_numpy(array.T @ array)
+
+
+def factorize(matrix: Tensor) -> Tensor | None:
+    """The lower Cholesky factor of a symmetric float64 matrix, which it may overwrite."""
+    if not matrix.is_cpu:
+        lower, failed = torch.linalg.cholesky_ex(matrix)
+        return None if failed else lower
+    upper, failed = dpotrf(matrix.numpy().T, overwrite_a=True)
+    return None if failed else torch.from_numpy(upper.T)
+
+
+def row_squares(matrix: Tensor) -> Tensor:
+    """Each row's sum of squares, without a copy of the matrix."""
+    return torch.linalg.vector_norm(matrix, dim=1).square()

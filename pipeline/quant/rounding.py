@@ -9,18 +9,19 @@ each column in turn is rounded to cancel what the earlier ones left in its term.
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from bitkernels.rounding import round_block
-from pipeline.quant.linalg import matmul
+from pipeline import memory
+from pipeline.quant import devices
+from pipeline.quant.linalg import factorize, matmul
 from pipeline.quant.schemes import Encoded, Fields, FloatScheme, GridScheme, Scheme
 
 _BLOCK = 96  # columns that the kernel rounds between two matrix products
 _DAMPING_TRIES = 4
+_CACHED_VALUES = 1 << 18
 
-Grid = tuple[np.ndarray, np.ndarray, np.ndarray]  # each column's group, scales and offsets
+Grid = tuple[Tensor, Tensor, Tensor]  # each column's group, scales and offsets
 
 
 @dataclass(frozen=True)
@@ -53,17 +54,28 @@ def gptq_feedback(hessian: Tensor, damping: float, span: int | None = None) -> F
         places = diagonal.view(-1, span).mean(1).argsort(descending=True, stable=True).argsort()
         order = order[places[order // span].argsort(stable=True)]
     backwards = order.flip(0)  # a lower factor of the reversed matrix is an upper one of this
-    matrix = hessian.index_select(0, backwards).index_select(1, backwards).double()
+    matrix = torch.empty(hessian.shape, dtype=torch.float64, device=devices.current.rounding)
     for attempt in range(_DAMPING_TRIES):
         used = max(damping * 10**attempt, 1e-4 * attempt)
         # The second term covers the float32 rounding of the sums in the largest columns.
         ridge = used * (typical(diagonal) + 1e-3 * diagonal[backwards])
+        for rows in memory.chunks(*hessian.shape, _CACHED_VALUES):
+            matrix[rows].copy_(
+                torch.from_numpy(
+                    hessian.numpy()[backwards[rows].numpy()].take(backwards.numpy(), 1)
+                )
+            )
         matrix.diagonal().copy_(diagonal[backwards] + ridge)
-        lower, failed = torch.linalg.cholesky_ex(matrix)
-        pivots = lower.diagonal()
-        if not failed and pivots.isfinite().all():
+        lower = factorize(matrix)
+        if lower is not None and (pivots := lower.diagonal().cpu()).isfinite().all():
             importance = torch.empty_like(diagonal).index_copy_(0, backwards, pivots.square())
-            coupling = lower.float().div_(pivots.float()).flip(0, 1)
+            coupling, divisors = (
+                torch.empty_like(lower, dtype=torch.float32),
+                lower.diagonal().float(),
+            )
+            for rows in memory.chunks(*hessian.shape, _CACHED_VALUES):
+                part = lower[rows].float().div_(divisors).flip(0, 1)
+                coupling[len(lower) - rows.start - len(part) : len(lower) - rows.start] = part
             note = f"has a singular Hessian, so damping rose to {used:g}" if attempt else None
             return Feedback(order, coupling, _unit_mean(importance), note)
     return plain_feedback(hessian, "has a Hessian that damping cannot mend: rounded plainly")
@@ -80,9 +92,11 @@ def encode(weight: Tensor, scheme: Scheme, feedback: Feedback, search: bool = Tr
 
 
 def round_codes(weight: Tensor, scheme: GridScheme, fields: Fields, feedback: Feedback) -> Tensor:
-    grid = _transposed(scheme, fields)
-    group_of = (feedback.order // (weight.shape[1] // len(grid[0]))).numpy()
-    return _sweep(weight, scheme, feedback, _BLOCK, lambda block, _: (group_of[block], *grid))
+    grid = [side.to(devices.current.rounding) for side in _transposed(scheme, fields)]
+    group_of = feedback.order // (weight.shape[1] // len(grid[0]))
+    return _sweep(
+        weight, scheme, feedback, _BLOCK, lambda block, _: (group_of[block], grid[0], grid[1])
+    )
 
 
 def encode_by_groups(
@@ -99,17 +113,19 @@ def encode_by_groups(
     def fit(block: slice, values: Tensor) -> Grid:
         columns = feedback.order[block]
         importance = _unit_mean(feedback.importance[columns]) if search else None
-        fields = found[int(columns[0]) // span] = scheme.fit(values.T.contiguous(), importance)
-        return np.zeros(span, np.int64), *_transposed(scheme, fields)
+        fields = found[int(columns[0]) // span] = scheme.fit(
+            values.T.contiguous().cpu(), importance
+        )
+        return torch.zeros(span, dtype=torch.long), *_transposed(scheme, fields)
 
     codes = _sweep(weight, scheme, feedback, span, fit)
     groups = [found[group] for group in sorted(found)]
     return Encoded(scheme, codes, {k: torch.cat([g[k] for g in groups], 1) for k in groups[0]})
 
 
-def _transposed(scheme: GridScheme, fields: Fields) -> tuple[np.ndarray, np.ndarray]:
+def _transposed(scheme: GridScheme, fields: Fields) -> tuple[Tensor, Tensor]:
     scale, offset = scheme.grid(fields)
-    return scale.T.contiguous().numpy(), offset.T.contiguous().numpy()
+    return scale.T.contiguous(), offset.T.contiguous()
 
 
 def _sweep(
@@ -121,27 +137,22 @@ def _sweep(
 ) -> Tensor:
     """`grid_for` gets each block of columns, and their values [block, rows] after feedback."""
     rows, cols = weight.shape
-    columns = weight.T.contiguous().index_select(0, feedback.order)  # [cols, rows]
-    codes, errors = torch.empty(cols, rows, dtype=scheme.code_type), torch.empty(cols, rows)
-    levels = scheme.levels
+    columns = weight.T.contiguous().index_select(0, feedback.order).to(devices.current.rounding)
+    codes, errors = torch.empty_like(columns, dtype=scheme.code_type), torch.empty_like(columns)
+    levels = torch.from_numpy(scheme.levels)
     for start in range(0, cols, step):
         block = slice(start, min(start + step, cols))
         size = block.stop - start
         if feedback.coupling is None:
-            carried, coupling = torch.zeros(size, rows), torch.zeros(size, size)
+            carried, coupling = columns.new_zeros(size, rows), columns.new_zeros(size, size)
         else:
             carried = matmul(feedback.coupling[:start, block].T, errors[:start])
             coupling = feedback.coupling[block, block].contiguous()
-        round_block(
-            columns[block].numpy(),
-            carried.numpy(),
-            coupling.numpy(),
-            *grid_for(block, columns[block] + carried),
-            levels,
-            codes[block].numpy(),
-            errors[block].numpy(),
+        grid = grid_for(block, columns[block] + carried)
+        devices.round_columns(
+            columns[block], carried, coupling, *grid, levels, codes[block], errors[block]
         )
-    return codes.index_select(0, feedback.order.argsort()).T.contiguous()
+    return codes.cpu().index_select(0, feedback.order.argsort()).T.contiguous()
 
 
 def row_losses(error: Tensor, hessian: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from bitkernels.rounding import grid_errors
+from pipeline import memory
 from pipeline.quant.inputs import InputFormat, InputQuantizer
 
 Fields = dict[str, Tensor]  # what a format stores beside its codes, each with one row a row
@@ -155,11 +156,17 @@ class Encoded:
 
     def decode(self) -> Tensor:
         if not isinstance(self.scheme, GridScheme):
-            return self.codes.float()
-        scale, offset = self.scheme.grid(self.fields)
-        values = torch.from_numpy(self.scheme.levels).index_select(0, self.codes.flatten().int())
-        grouped = values.view(*scale.shape, -1).mul_(scale[..., None]).add_(offset[..., None])
-        return grouped.view(self.codes.shape)
+            return memory.floats(self.codes)
+        out, levels = memory.empty(*self.codes.shape), torch.from_numpy(self.scheme.levels)
+        for rows in memory.chunks(*out.shape):
+            part = self.take(rows)
+            scale, offset = self.scheme.grid(part.fields)
+            torch.index_select(levels, 0, part.codes.flatten().int(), out=out[rows].view(-1))
+            out[rows].view(*scale.shape, -1).mul_(scale[..., None]).add_(offset[..., None])
+        return out
+
+    def take(self, rows: slice) -> "Encoded":
+        return Encoded(self.scheme, self.codes[rows], {k: v[rows] for k, v in self.fields.items()})
 
 
 def full_range(weight: Tensor, group: int, levels: np.ndarray) -> tuple[Tensor, Tensor]:

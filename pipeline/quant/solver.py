@@ -3,11 +3,13 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from pipeline.quant.linalg import matmul
+from pipeline import memory
+from pipeline.quant.linalg import factorize, matmul
 from pipeline.quant.rounding import (
     Feedback,
     encode,
@@ -19,6 +21,7 @@ from pipeline.quant.schemes import Encoded, GridScheme, Scheme
 
 _ROW_STEPS = 8  # each step's rows make up for the errors of the steps before
 _ROW_DAMPING = 0.3
+_MOST_VALUES = 1 << 24  # that are rounded at once
 _WIDEST_DYNAMIC_GROUP = 128  # past this, giving up activation order costs more than it gains
 
 Clusters = Callable[[], Iterator[tuple[Tensor, Tensor]]]  # each one's row numbers and Hessian
@@ -80,10 +83,12 @@ class Solver:
                 else gptq_feedback(self.hessian, options.damping, span)
             )
         feedback, search = self._feedbacks[span], options.range == "search"
-        if span and feedback.coupling is not None:
-            assert isinstance(scheme, GridScheme)
-            return encode_by_groups(weight, scheme, feedback, search)
-        return encode(weight, scheme, feedback, search)
+        method: Any = encode_by_groups if span and feedback.coupling is not None else encode
+        chunks = memory.chunks(*weight.shape, _MOST_VALUES)
+        if len(chunks) == 1 or (isinstance(scheme, GridScheme) and scheme.shares_range):
+            return method(weight, scheme, feedback, search)
+        numbers = torch.arange(len(weight))
+        return _joined([(numbers[c], method(weight[c], scheme, feedback, search)) for c in chunks])
 
     def gain(self, weight: Tensor) -> float:
         """The share of the loss of independent rows that feedback between rows should leave."""
@@ -102,11 +107,12 @@ class Solver:
         order = (diagonal * weight.square().mean(1)).argsort(descending=True, stable=True)
         ridge = _ROW_DAMPING * diagonal + 1e-3 * diagonal.mean()
         backwards = order.flip(0)
-        damped = (self.outputs.double() + ridge.diag())[backwards][:, backwards]
-        lower, failed = torch.linalg.cholesky_ex(damped)
+        damped = self.outputs.index_select(0, backwards).index_select(1, backwards).double()
+        damped.diagonal().add_(ridge[backwards])
+        lower = factorize(damped)
         size = -(-len(weight) // _ROW_STEPS)
         chunks = [slice(start, start + size) for start in range(0, len(weight), size)]
-        return None if failed else (order, lower.flip(0, 1), chunks)  # it fails with no gradient
+        return None if lower is None else (order, lower.flip(0, 1), chunks)  # None: no gradient
 
     def _with_row_feedback(
         self, weight: Tensor, scheme: Scheme, order: Tensor, factor: Tensor, chunks: list[slice]

@@ -5,6 +5,7 @@ import timeit
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -82,8 +83,8 @@ class Backend:
         """Time the model with and without the backend, on this machine and these inputs."""
         runs: list[Callable[..., Any]] = [model, self.compile(model, *inputs)]
         plain, packed = (
-            min(timeit.repeat(lambda: run(*inputs), number=1, repeat=repeats)) for run in runs
-        )  # noqa: B023
+            min(timeit.repeat(partial(run, *inputs), number=1, repeat=repeats)) for run in runs
+        )
         return {"torch_ms": 1000 * plain, "backend_ms": 1000 * packed, "speed_up": plain / packed}
 
     def memory(self) -> dict[str, int]:
@@ -114,7 +115,8 @@ class Backend:
             elif not self._warned:
                 self._warned = True
                 log.warning(
-                    f"A subgraph of {part.nbytes:,} bytes is past cache_bytes, so every call compiles it."
+                    f"A subgraph of {part.nbytes:,} bytes is past cache_bytes, so every call "
+                    "compiles it."
                 )
             while sum(kept.nbytes for kept in self._cache.values()) > self.cache_bytes:
                 self._cache.popitem(last=False)

@@ -30,7 +30,7 @@ def is_quantized(path: str | Path) -> bool:
 
 
 def quantization_info(path: str | Path) -> dict[str, Any] | None:
-    """`format`, `bytes`, each layer's scheme and how many have each. None if it is not quantized."""
+    """`format`, `bytes`, each layer's scheme and how many have each. None if not quantized."""
     place = find_export(path)
     if not is_quantized(place):
         return None
@@ -97,7 +97,8 @@ def assemble(stored: Stored, int8: bool, packed: bool = True) -> nn.Module:
             model.get_submodule(layer.name).register_forward_pre_hook(encoded.inputs)
     if expanded:
         log.warning(
-            f"No packed kernel takes {len(expanded)} layers, such as {expanded[0]}: they are held in float32."
+            f"No packed kernel takes {len(expanded)} layers, such as {expanded[0]}: they are "
+            "held in float32."
         )
     for note in stored.notes:
         log.warning(note)

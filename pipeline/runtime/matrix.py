@@ -12,6 +12,7 @@ from bitkernels import products, tiles
 from bitkernels.tiles import BLOCK, ROWS, Format, Kind, Mode
 from bitkernels.vectors import current_path
 from pipeline.errors import UserError
+from pipeline.quant import devices
 from pipeline.quant.schemes import Encoded, GridScheme
 
 _DENSE = {torch.bfloat16: Kind.BF16, torch.float16: Kind.F16, torch.float32: Kind.F32}
@@ -65,6 +66,8 @@ class PackedMatrix:
         # A power of two for each row brings its scales into fp16's range without rounding them.
         peak = torch.maximum(scale.abs(), offset.abs()).amax(1, keepdim=True)
         row_scale = 2.0 ** (peak.clamp(min=1e-30).log2().ceil() - 14)
+        if scale.shape[1] == 1:  # then the row can carry all of a scale's digits
+            row_scale *= (2 * scale.float().frexp().mantissa).abs().clamp(min=1)
         values = [scale / row_scale]
         if "zero" in encoded.fields:
             kind, values = Kind.ZERO_POINT, [*values, encoded.fields["zero"].float()]
@@ -167,9 +170,7 @@ class PackedMatrix:
         flat = x.detach().float().reshape(-1, self.cols)
         values = torch.nn.functional.pad(flat, (0, -self.cols % BLOCK)).contiguous()
         out = values.new_empty(len(values), self.rows)
-        torch.cuda.synchronize()  # numba launches on a stream of its own
         if int8:
-            cuda.launch(cuda.quantize_blocks, values.numel() // BLOCK, *[values.view(-1)] * 2)
-        cuda.launch(cuda.multiply, out.numel(), *self._on_gpu, values, out)
-        torch.cuda.synchronize()
+            devices.launch(cuda.quantize_blocks, values.numel() // BLOCK, *[values.view(-1)] * 2)
+        devices.launch(cuda.multiply, out.numel(), *self._on_gpu, values, out)
         return out.view(*x.shape[:-1], self.rows).to(x.dtype)

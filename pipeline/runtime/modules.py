@@ -71,16 +71,10 @@ class PackedEmbedding(_Packed):
         return self.matrix.take(ids).to(self.marker.dtype)
 
 
-def row_range(encoded: Encoded, rows: slice) -> Encoded:
-    return Encoded(
-        encoded.scheme, encoded.codes[rows], {k: v[rows] for k, v in encoded.fields.items()}
-    )
-
-
 def by_groups(encoded: Encoded, bias: Tensor | None, groups: int) -> list[PackedMatrix]:
     size = len(encoded.codes) // groups
     parts = [slice(start, start + size) for start in range(0, size * groups, size)]
-    return [PackedMatrix(row_range(encoded, p), None if bias is None else bias[p]) for p in parts]
+    return [PackedMatrix(encoded.take(p), None if bias is None else bias[p]) for p in parts]
 
 
 def convolve(

@@ -1,7 +1,5 @@
 """Measured speed and memory of a language model in the packed runtime."""
 
-import contextlib
-import ctypes
 import gc
 import statistics
 import time
@@ -12,6 +10,7 @@ import psutil
 import torch
 from torch import Tensor
 
+from pipeline import memory
 from pipeline.models.generation import cache_argument
 from pipeline.runtime.loading import load
 from pipeline.runtime.modules import weight_bytes
@@ -51,6 +50,5 @@ def measure(path: Path, ids: Tensor) -> dict[str, float]:
 
 def _resident_bytes() -> int:
     gc.collect()
-    with contextlib.suppress(OSError, AttributeError):  # glibc keeps freed memory until it is told
-        ctypes.CDLL("libc.so.6").malloc_trim(0)
+    memory.trim()
     return psutil.Process().memory_info().rss

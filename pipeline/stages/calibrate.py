@@ -20,7 +20,8 @@ from pipeline.models.divergence import Reference
 from pipeline.models.module import ModuleSource
 from pipeline.models.network import spans
 from pipeline.models.source import Source
-from pipeline.stages.resume import block_file, forget_progress, resumable
+from pipeline.quant import devices
+from pipeline.resume import block_file, forget_progress, resumable
 from pipeline.stages.run import Run
 from pipeline.tensorfiles import load_tensor, load_tensors, save_tensors
 
@@ -33,7 +34,10 @@ def key(run: Run) -> str:
     data = run.config.data.model_dump(exclude={"path", "report_path"}, exclude_none=True)
     text = run.text_id or ("sampled", run.config.seed)
     held_whole = [] if isinstance(run.source, Source) else [run.task, run.config.seed]
-    return digest(VERSION, run.model_id, text, data, run.precision, *held_whole, *run.report_id)
+    gpu = [] if devices.current.passes == devices.CPU else ["gpu"]  # its sums differ a little
+    return digest(
+        VERSION, run.model_id, text, data, run.precision, *held_whole, *run.report_id, *gpu
+    )
 
 
 def execute(run: Run) -> Path:
@@ -68,7 +72,9 @@ def reference(run: Run, split: Literal["search", "report"]) -> Any:
     ids, network = load_tensor(execute(run) / TOKENS, split), run.source.network()
 
     def build(folder: Path) -> None:
-        states = network.final_states(ids, f"the original on the {split} split")
+        states = network.final_states(
+            ids, f"the original on the {split} split", folder=run.progress_in(folder)
+        )
         save_tensors(folder / "states.safetensors", {STATES: states})
 
     folder = run.store.build("reference", digest(key(run), split), build)
@@ -168,7 +174,8 @@ def _calibrate(run: Run, source: Source, folder: Path) -> None:
             for span in spans(len(row)):
                 recorder.add(source.head, network.head_inputs(row[span]))
     if not source.head.lookup:  # a mere table has no input: record the rows that it gives
-        recorder.add(source.embedding, source.weight(source.embedding)[ids])
+        for row in ids:
+            recorder.add(source.embedding, source.tensor(source.embedding.parameter)[row])
     save(None, recorder, state[STATES][:kept])
 
     layers: dict[str, dict[str, Any]] = {}

@@ -13,8 +13,8 @@ from pipeline.models.fisher import block_factors, head_factors, table_gradient
 from pipeline.models.layers import Layer
 from pipeline.models.source import Source
 from pipeline.quant.linalg import gram
+from pipeline.resume import block_file, forget_progress, resumable
 from pipeline.stages import calibrate
-from pipeline.stages.resume import block_file, forget_progress, resumable
 from pipeline.stages.run import Run
 from pipeline.tensorfiles import find_tensor, load_tensor, load_tensors, save_tensors
 

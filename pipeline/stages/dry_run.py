@@ -39,7 +39,7 @@ def describe(run: Run) -> str:
             f"Reachable: {size(smallest)} to {size(largest)}",
             f"Budget:    {'none' if budget is None else size(budget)}",
             f"Estimates for a cold run: {estimates.seconds(run) / 60:.1f} minutes, "
-            f"{megabytes(estimates.memory_bytes(run))} of memory, "
+            f"{megabytes(estimates.memory_bytes(run, run.streamed))} of memory, "
             f"{megabytes(estimates.disk_bytes(run))} of disk",
         ]
     )

@@ -1,48 +1,94 @@
 """What a cold run will take, from the model's shapes and this machine's speed."""
 
+import shutil
 import time
 
 import psutil
 import torch
 
+from pipeline import memory
+from pipeline.config import Config
 from pipeline.console import log, megabytes
 from pipeline.errors import UserError
 from pipeline.models.products import Precision, fast_products
 from pipeline.models.source import Source
+from pipeline.stages import calibrate, curvature
 from pipeline.stages.run import Run
 
-_LIBRARY_BYTES = 900_000_000  # resident once torch, transformers, numba and MLflow are imported
+_LIBRARY_BYTES = 650_000_000  # taken once torch, transformers, numba and MLflow are imported
 _OVERHEAD = 1.5  # time of a pass over that of its products: softmax, norms, copies
 _IMAGE_USES = 180  # of a weight in one image: about as often in ViT-B/16 as in ResNet-50
 _ROUNDING_FLOPS = 5000  # what rounding one weight costs, in operations of a matrix product
 
 
-def memory_bytes(run: Run) -> int:
-    """The peak. Evaluate holds the reloaded model and, for its samples, the original, in fp32."""
+def memory_limit(config: Config) -> int:
+    return config.memory.limit or memory.available_bytes() + psutil.Process().memory_info().rss
+
+
+def must_stream(run: Run, limit_bytes: int) -> bool:
+    return isinstance(run.source, Source) and memory_bytes(run, streamed=False) > limit_bytes
+
+
+def memory_bytes(run: Run, streamed: bool) -> int:
+    """The peak, mapped files aside."""
     source, data = run.source, run.config.data
+    widest = max(layer.cols for layer in source.layers)
     if not isinstance(source, Source):  # the model four times, and two sums for each layer
         sums = 8 * sum(layer.cols**2 for layer in source.layers)
-        return (
-            _LIBRARY_BYTES
-            + 16 * source.parameters
-            + sums
-            + 40 * max(x.cols for x in source.layers) ** 2
-        )
-    states = 4 * data.samples * data.length * source.embedding.cols
-    ends = 4 * max(layer.parameters for layer in source.layers)
-    factoring = 40 * max(layer.cols for layer in source.layers) ** 2
-    return _LIBRARY_BYTES + 2 * 4 * source.parameters + 3 * states + 6 * ends + factoring
+        return _LIBRARY_BYTES + 16 * source.parameters + sums + 16 * widest**2
+    block, width, tokens = source.layers_in(0), source.embedding.cols, max(data.length, 1024)
+    weights, largest = 4 * sum(x.parameters for x in block), max(x.parameters for x in block)
+    squares = 4 * (sum(x.cols**2 for x in block) + 4 * width**2)
+    gradients = min(data.gradient_samples, data.samples) * data.length
+    needs = [
+        weights + squares + 4 * widest**2 + 44 * tokens * widest,  # a backward pass
+        weights // 2 + 16 * widest**2 + 24 * min(largest, 1 << 24),  # rounding, inside a pass
+        3 * source.head.parameters + 6000 * source.head.rows + 12 * gradients * width,  # the head
+        (12 * gradients * widest + 32 * widest**2) * run.config.quantize.correction,
+    ]
+    if streamed:
+        return _LIBRARY_BYTES + max(needs)
+    # Evaluate holds the reloaded model and, for its samples, the original, in fp32.
+    states, ends = 4 * data.samples * data.length * width, 4 * source.head.parameters
+    training = 30 * source.parameters * bool(run.config.quantize.train_steps)
+    return _LIBRARY_BYTES + max(needs) + 8 * source.parameters + states + 2 * ends + training
 
 
 def disk_bytes(run: Run) -> int:
-    """Store and output: Hessians of both passes, block inputs, roundings and the file twice."""
+    """Store and output: both passes' factors, block inputs, roundings and the file twice."""
+    file = min(run.limits.max_bytes or run.source.parameters, run.choices.reach()[1])
+    return _pass_bytes(run) + round((2 + _roundings(run)) * file)
+
+
+def _pass_bytes(run: Run) -> int:
     source, data = run.source, run.config.data
-    hessians = 4 * sum(layer.cols**2 for layer in source.layers) * 1.85  # some inputs are shared
-    rows = min(data.gradient_samples, data.samples) * (source.depth + 1)
-    width = source.embedding.cols if isinstance(source, Source) else 0
-    states = 4 * (rows + data.search_samples + data.report_samples) * data.length * width
-    file = min(run.limits.max_bytes or source.parameters, run.choices.reach()[1])
-    return round(hessians + states + (2 + _roundings(run)) * file)
+    if not isinstance(source, Source):
+        return 8 * sum(layer.cols**2 for layer in source.layers)
+    block = source.layers_in(0)
+    most = max(layer.rows for layer in block)
+    # Of the forward pass's Hessians, three in seven are another layer's.
+    forward = sum(x.cols**2 for x in block) - 3 * (len(block) // 7) * source.embedding.cols**2
+    backward = sum(x.cols**2 + x.rows**2 * (x.rows < most) for x in block)
+    rows = min(data.gradient_samples, data.samples) * (source.depth + 2)
+    states = (
+        (rows + data.search_samples + data.report_samples) * data.length * source.embedding.cols
+    )
+    return 4 * (source.depth * (forward + backward) + states)
+
+
+def check_disk(run: Run) -> None:
+    """What the store has of the two passes need not be found again."""
+    config = run.config
+    if config.sensitivity.table and config.stop_after in ("sensitivity", "search"):
+        return
+    held = run.store.held_bytes("calibrate", calibrate.key(run))
+    held += run.store.held_bytes("curvature", curvature.key(run))
+    needed, free = disk_bytes(run) - held, shutil.disk_usage(run.store.root).free
+    if needed > free:
+        raise UserError(
+            f"The run needs about {megabytes(needed)} more disk, and {config.store} has "
+            f"{megabytes(free)} free. Choose another `store`, or `python -m pipeline.store prune`."
+        )
 
 
 def seconds(run: Run) -> float:
@@ -77,11 +123,11 @@ def seconds(run: Run) -> float:
 
 def check_memory(run: Run, sharers: int) -> None:
     """A stated limit is enforced. The machine's own memory only earns a warning."""
-    limit, needed = run.config.memory.limit, memory_bytes(run)
-    share = (limit or psutil.virtual_memory().total) // sharers
+    limit, needed = run.config.memory.limit, memory_bytes(run, run.streamed)
+    share = memory_limit(run.config) // sharers
     if needed <= share:
         return
-    whose = "memory.limit allows" if limit else "this machine has"
+    whose = "memory.limit allows" if limit else "this machine has free"
     each = f" for each of {sharers} jobs" if sharers > 1 else ""
     problem = f"The run needs about {megabytes(needed)}, and {whose} {megabytes(share)}{each}."
     if limit:

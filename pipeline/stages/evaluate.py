@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from pipeline import memory
 from pipeline.allocate.plan import Plan
 from pipeline.console import log, progress
 from pipeline.errors import UserError
@@ -14,6 +15,7 @@ from pipeline.models.generation import continue_rows
 from pipeline.models.network import Network
 from pipeline.models.source import Source
 from pipeline.models.subject import Weights
+from pipeline.quant.linalg import row_squares
 from pipeline.quant.rounding import row_losses
 from pipeline.runtime import speed
 from pipeline.stages import calibrate, quantize, rounder, search, tasks
@@ -30,7 +32,7 @@ def key(run: Run) -> str:
     options = run.config.evaluate
     baseline = _uniform(run)
     parts = (quantize.key(run), baseline and quantize.key(run, baseline), tasks.key(run))
-    return digest(VERSION, parts, options.uniform, options.speed)
+    return digest(VERSION, parts, options.uniform, options.speed, run.streamed)
 
 
 def execute(run: Run) -> Path:
@@ -51,7 +53,7 @@ def evaluation(run: Run) -> dict[str, Any]:
 
 def _speed(run: Run, path: Path) -> dict[str, Any]:
     """The file in our packed runtime, on this machine."""
-    if not (run.config.evaluate.speed and isinstance(run.source, Source)):
+    if run.streamed or not (run.config.evaluate.speed and isinstance(run.source, Source)):
         return {"runtime": None, "notes": []}
     log.info("evaluate: timing the packed runtime")
     try:
@@ -77,18 +79,18 @@ def _score(run: Run, plan: Plan, written: Path | None) -> Any:
         path = written or folder / run.target.file
         if not written:
             quantize.export(run, plan, path)
-        write_json(folder / _FILE, _measure(run, path, what, detailed=bool(written)))
+        write_json(folder / _FILE, _measure(run, path, what, folder, detailed=bool(written)))
         if not written:
             remove(path)
 
-    name = digest(VERSION, quantize.key(run, plan), bool(written))
+    name = digest(VERSION, quantize.key(run, plan), bool(written), run.streamed)
     return read_json(run.store.build("scores", name, build) / _FILE)
 
 
-def _measure(run: Run, path: Path, what: str, detailed: bool) -> dict[str, Any]:
+def _measure(run: Run, path: Path, what: str, folder: Path, detailed: bool) -> dict[str, Any]:
     reference, files = calibrate.reference(run, "report"), run.target.weight_files(path)
-    network, weights = run.target.read(path)
-    measured = reference.compare(network, what)
+    network, weights = (run.target.read_by_blocks if run.streamed else run.target.read)(path)
+    measured = reference.compare(network, what, run.progress_in(folder))
     if not measured.kl.isfinite().all():
         raise UserError("The written model gives inf or NaN. Raise the budget, or skip layers.")
     size = sum(file.stat().st_size for file in files)
@@ -106,7 +108,9 @@ def _measure(run: Run, path: Path, what: str, detailed: bool) -> dict[str, Any]:
         "sha256": {file.name: file_digest(file) for file in files},
         "layers": _layer_errors(run, weights),
         "worst_tokens": _worst_tokens(run, reference.ids, measured) if decoder else [],
-        "generations": _generations(run, reference, network) if decoder else [],
+        "generations": _generations(run, reference, network)
+        if decoder and not run.streamed
+        else [],
     }
 
 
@@ -116,8 +120,8 @@ def _layer_errors(run: Run, weights: Weights) -> dict[str, dict[str, float]]:
     curvature = rounding.curvature
     for layer in progress(run.source.layers, "evaluate, layers"):
         weight = rounding.source.weight(layer)
-        error = weights(layer) - weight
-        noise, signal = error.square().sum(), weight.square().sum()
+        error = memory.floats(weights(layer)).sub_(weight)
+        noise, signal = row_squares(error).sum(), row_squares(weight).sum()
         errors[layer.name] = {"weight_error": _root_ratio(noise, signal)}
         if layer.product:
             rows, hessian = (

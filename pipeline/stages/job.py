@@ -25,23 +25,38 @@ def _find_model(config: Config) -> Checkpoint:
     return find_checkpoint(config.model.path, config.model.revision)
 
 
-def open_run(config: Config, checkpoint: Checkpoint | None = None) -> "Run":
+def open_run(config: Config, checkpoint: Checkpoint | None = None, sharers: int = 1) -> "Run":
+    """Also sets the process's threads, device and spilling. `sharers` jobs share the memory."""
     checkpoint = checkpoint or _find_model(config)
+    from pipeline import memory
+    from pipeline.quant import devices
     from pipeline.quant.linalg import use_threads
+    from pipeline.stages import estimates
     from pipeline.stages.run import Run
 
-    use_threads(min(config.threads or cores(), cores()))
-    return Run(config, checkpoint)
+    use_threads(threads := min(config.threads or cores(), cores()))
+    devices.use(devices.choose(config.device))
+    run, limit = Run(config, checkpoint, threads), estimates.memory_limit(config) // sharers
+    run.streamed = estimates.must_stream(run, limit)
+    memory.spill_to(run.store.root if run.streamed else None, limit)
+    return run
 
 
 def prepare(run: "Run", sharers: int = 1) -> None:
     """Refuse what cannot work, and say what will not be as asked, before the heavy work."""
-    from pipeline.stages import estimates, output, tasks
+    from pipeline.stages import cluster, estimates, output, tasks
 
     run.check()
     output.check(run)
     tasks.check(run)
     estimates.check_memory(run, sharers)
+    estimates.check_disk(run)
+    if run.config.cluster.address:
+        cluster.check(run.config)
+    if url := run.config.cluster.studies:
+        from pipeline.allocate.journals import database
+
+        database(url, run.store.root)
     for note in run.notes:
         log.warning(note)
 
@@ -63,7 +78,7 @@ def run_job(config: Config, sharers: int = 1, receipt: Receipt | None = None) ->
         print(saved["printed"], flush=True)
         enforce_gate(saved["metrics"], config.output)
         return
-    run = open_run(config, checkpoint)
+    run = open_run(config, checkpoint, sharers)
     from pipeline.stages import chain, dry_run, output
 
     if config.dry_run:

@@ -49,8 +49,8 @@ class StoredJudge:
 
     def _compare(self, schemes: Assignment, rows: slice) -> Divergence:
         def build(folder: Path) -> None:
-            network = self._rounder.network(schemes)
-            measured = self._reference.rows(rows).compare(network, "search, measuring a plan")
+            network, kept = self._rounder.network(schemes), self._run.progress_in(folder)
+            measured = self._reference.rows(rows).compare(network, "search, measuring a plan", kept)
             save_tensors(folder / "divergence.safetensors", vars(measured))
 
         folder = self._run.store.build("trials", self._key(schemes, rows.start), build)

@@ -1,17 +1,20 @@
 """Fill the output folder from the store, and hand the findings to the report."""
 
+import contextlib
 import importlib.metadata
 import platform
+from collections.abc import Iterator
 from pathlib import Path
 
 import pandas as pd
-import torch
+from filelock import FileLock
 
 from pipeline import __version__, files
 from pipeline.config import Stage
 from pipeline.console import log
 from pipeline.errors import UserError
 from pipeline.overrides import command_for
+from pipeline.quant import devices
 from pipeline.quant.lowbit import lowbit_warning
 from pipeline.report import card, page, summary
 from pipeline.report.findings import Findings
@@ -48,22 +51,38 @@ def write_partial(run: Run, last: Stage) -> None:
     if last == "calibrate":
         files.copy(calibrate.execute(run) / calibrate.STATISTICS, output / calibrate.STATISTICS)
     else:
-        _copy_results(run, last)
+        with _alone_in_output(run):
+            _copy_results(run, last)
     log.info(f"Stopped after {last}. Results are in {output}")
 
 
 def conclude(run: Run, started: float, seconds: dict[str, float]) -> tuple[Findings, str, str]:
     """Write the output folder and log to MLflow. Also returns the run's id and what it printed."""
     output, findings = Path(run.config.output), _findings(run, seconds)
-    _copy_results(run, "evaluate", card.render(findings))
-    files.write_text(output / REPORT, page.render(findings))
-    files.write_json(output / METRICS, findings.metrics)
+    stored = quantize.execute(run)
+    for file in run.target.weight_files(stored / run.target.file) or [stored / run.target.file]:
+        if not file.exists() or files.file_digest(file) != findings.metrics["sha256"].get(
+            file.name
+        ):
+            raise UserError(f"{file} is not what was evaluated. Delete {stored} and run again.")
+    with _alone_in_output(run):
+        _copy_results(run, "evaluate", card.render(findings))
+        files.write_text(output / REPORT, page.render(findings))
+        files.write_json(output / METRICS, findings.metrics)
     print(table := summary.render(findings, output / run.target.file, output / REPORT), flush=True)
     tracker = Tracker(run.store.root, run.config.tracking.experiment)
     artifacts = [output / name for name in (search.PLAN, sensitivity.FILE, METRICS, REPORT)]
     run_id = tracker.log_run(findings, artifacts, started)
     print(pointer := f"MLflow run {run_id}. {tracker.how_to_open()}", flush=True)
     return findings, run_id, f"{table}\n{pointer}"
+
+
+@contextlib.contextmanager
+def _alone_in_output(run: Run) -> Iterator[None]:
+    """Runs that name one output take turns, so that its files all describe one model."""
+    with FileLock(run.store.path("outputs", files.digest(run.config.output))):
+        files.sweep_up(Path(run.config.output))
+        yield
 
 
 def _copy_results(run: Run, last: Stage, model_card: str | None = None) -> None:
@@ -146,7 +165,7 @@ def _findings(run: Run, seconds: dict[str, float]) -> Findings:
 
     config = run.config
     pinned = config.model.model_copy(update={"revision": run.checkpoint.revision})
-    config = config.model_copy(update={"model": pinned, "threads": torch.get_num_threads()})
+    config = config.model_copy(update={"model": pinned, "threads": run.threads})
     return Findings(
         metrics=metrics,
         layers=pd.DataFrame(rows).astype({"block": "Int64"}),
@@ -161,6 +180,7 @@ def _findings(run: Run, seconds: dict[str, float]) -> Findings:
             "weights_id": run.weights_id,
             "data_sha256": run.text_id or "no data was given",
             "precision": run.precision,
+            "device": str(devices.current.passes),
             "bitbudget": __version__,
             "python": platform.python_version(),
             **{name: importlib.metadata.version(name) for name in _LIBRARIES},

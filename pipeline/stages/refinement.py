@@ -13,11 +13,12 @@ from pipeline.models.layers import Layer
 from pipeline.models.module import ModuleSource
 from pipeline.models.pretrained import load_whole
 from pipeline.models.source import Source
+from pipeline.quant import devices
 from pipeline.quant.correction import regress
 from pipeline.quant.linalg import matmul
 from pipeline.quant.schemes import Encoded, FloatScheme
+from pipeline.resume import block_file, forget_progress, resumable
 from pipeline.stages import calibrate, rounder
-from pipeline.stages.resume import block_file, forget_progress, resumable
 from pipeline.stages.run import Run
 from pipeline.tensorfiles import load_tensor
 from pipeline.training.distillation import distil
@@ -40,6 +41,7 @@ class Refined:
         self.rounding, self._run, self._schemes = rounder.Rounder(run), run, schemes
         self._folders: list[Path] = []
         options, name = run.config.quantize, assignment_digest(schemes)
+        self.rounding.spread(schemes)
         if options.correction:
             corrected = digest(VERSION, rounder.key(run), name)
             self._folders.append(run.store.build("corrected", corrected, self._correct))
@@ -93,7 +95,7 @@ class Refined:
             module = source.model.get_submodule(layer.name)
             # A forward hook sees the input after any quantizer.
             with module.register_forward_hook(
-                lambda _, args, out: seen.append(args[0].flatten(0, 1))
+                lambda _, args, out: seen.append(args[0].flatten(0, 1).cpu())
             ):
                 network.advance(block, states)
             if layer not in fitted:
@@ -127,7 +129,7 @@ class Refined:
             teacher.model.load_state_dict(source.network().parameters(), strict=False)
             ids = load_tensor(calibrate.execute(run) / calibrate.TOKENS, "fit")
             batches = list(ids.split(max(1, _TRAINING_TOKENS // ids.shape[1])))
-        student = simulated(teacher, start)
+        student = simulated(teacher, start).to(devices.current.passes)
         distil(
             student,
             batches,
@@ -137,20 +139,19 @@ class Refined:
             seed=run.config.seed,
         )
         trained, reference = encodings(student), calibrate.reference(run, "search")
-        before, after = (
-            reference.compare(
-                self.rounding.network(self._schemes, lambda x: found[x.name].decode()),
-                "quantize, checking",
-            ).kl.mean()  # noqa: B023
-            for found in (start, trained)
-        )
+
+        def kl(found: dict[str, Encoded]) -> float:
+            network = self.rounding.network(self._schemes, lambda x: found[x.name].decode())
+            return float(reference.compare(network, "quantize, checking").kl.mean())
+
+        before, after = kl(start), kl(trained)
         log.info(f"quantize: training took KL on the search split from {before:.4g} to {after:.4g}")
         for layer in source.layers if after < before else ():
             if not isinstance(self._schemes[layer.name], FloatScheme):
                 rounder.save_encoded(
                     _file(folder, layer), trained[layer.name], self.fallback(layer)
                 )
-        note = f"Training raised KL from {before:.4g} to {after:.4g}, so it is left out. Lower quantize.train_rate."
+        note = f"Training raised KL to {after:.4g}, so it is left out. Lower quantize.train_rate."
         write_json(folder / _NOTES, [] if after < before else [note])
 
 
@@ -165,7 +166,7 @@ def _adds_to_output(source: Source, layer: Layer, ids: Tensor) -> bool:
     without = source.network(lambda x: source.weight(x) * (x != layer))
     states = whole.enter(ids)
     with source.model.get_submodule(layer.name).register_forward_pre_hook(
-        lambda _, args: seen.append(args[0])
+        lambda _, args: seen.append(args[0].cpu())
     ):
         difference = whole.block(0)(states) - without.like(whole).block(0)(states)
     expected = seen[0] @ source.weight(layer).T

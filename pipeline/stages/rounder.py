@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from bitkernels.packing import unpack_words
+from pipeline import memory
 from pipeline.allocate.plan import Assignment
 from pipeline.files import digest
 from pipeline.models.curvature import Curvature
@@ -18,7 +19,7 @@ from pipeline.models.subject import Subject, Weights
 from pipeline.quant.blobs import packed_words
 from pipeline.quant.schemes import Encoded, FloatScheme, Scheme
 from pipeline.quant.solver import Options
-from pipeline.stages import inputs, smoothing
+from pipeline.stages import cluster, inputs, smoothing
 from pipeline.stages.run import Run
 from pipeline.tensorfiles import load_tensor, load_tensors, save_tensors
 
@@ -60,7 +61,9 @@ class Rounder:
 
     def encoded(self, layer: Layer, scheme: Scheme) -> Encoded:
         if isinstance(scheme, FloatScheme):
-            return Encoded(scheme, scheme.cast(self.source.weight(layer)), {})
+            stored = layer.matrix(self.source.tensor(layer.parameter))
+            same = stored.dtype == scheme.dtype
+            return Encoded(scheme, stored if same else scheme.cast(self.source.weight(layer)), {})
         path = self._path(layer, scheme)
         if path.exists():
             found = load_encoded(path, layer, scheme)
@@ -72,7 +75,17 @@ class Rounder:
         solver = self.curvature.solver(layer, self.options)
         found = solver.solve(weight, scheme)
         save_encoded(path, found, solver.fallback)
+        del solver
+        memory.tidy()
         return found
+
+    def spread(self, schemes: Assignment) -> None:
+        """Have a cluster, if there is one, round the layers that the store lacks."""
+        pairs = [(layer, schemes[layer.name]) for layer in self._run.source.layers]
+        lacking = [
+            p for p in pairs if not isinstance(p[1], FloatScheme) and not self._path(*p).exists()
+        ]
+        cluster.spread(self._run, _round, lacking, "rounding")
 
     def with_inputs(self, encoded: Encoded, layer: Layer, scheme: Scheme) -> Encoded:
         if not scheme.activations:
@@ -94,6 +107,10 @@ class Rounder:
 
     def _path(self, layer: Layer, scheme: Scheme) -> Path:
         return self._folder / f"{layer.name}@{scheme.weights.name}.safetensors"
+
+
+def _round(run: Run, pair: tuple[Layer, Scheme]) -> None:
+    Rounder(run).encoded(*pair)
 
 
 def save_encoded(path: Path, encoded: Encoded, fallback: str) -> None:

@@ -25,6 +25,7 @@ from pipeline.models.pretrained import (
 from pipeline.models.products import Precision, native_precision
 from pipeline.models.source import NotBlockwise, Source
 from pipeline.models.subject import Subject
+from pipeline.quant import devices
 from pipeline.quant.inputs import InputFormat
 from pipeline.quant.registry import parse_scheme
 from pipeline.sizes import DEFAULT_BITS
@@ -37,8 +38,9 @@ from pipeline.targets.vllm import Vllm
 
 
 class Run:
-    def __init__(self, config: Config, checkpoint: Checkpoint) -> None:
-        self.config, self.checkpoint = config, checkpoint
+    def __init__(self, config: Config, checkpoint: Checkpoint, threads: int) -> None:
+        self.config, self.checkpoint, self.threads = config, checkpoint, threads
+        self.streamed = False  # whether nothing may hold the whole model: see `job.open_run`
         self.store = Store(Path(config.store))
         self.task = declared_task(checkpoint) if config.model.task == "auto" else config.model.task
         self.source = self._open_source()
@@ -103,7 +105,21 @@ class Run:
                 "With no data.path, stand-in examples are used, which are unlike this model's "
                 "real inputs. Give your own for a better result and figures that apply to you."
             )
+        if self.streamed:
+            notes.append(
+                "The model is streamed. So evaluate reads the file a block at a time, with our own "
+                "reader for compressed-tensors, and leaves out speed and sample generations."
+            )
+        if (gpu := devices.current.passes) != devices.CPU:
+            if not isinstance(self.source, Source):
+                notes.append("A model that is held whole makes its passes on the CPU.")
+            if devices.current.rounding != gpu:
+                notes.append("Rounding runs on the CPU. For the GPU: pip install 'bitbudget[cuda]'")
         return notes
+
+    def progress_in(self, folder: Path) -> Path | None:
+        """Where a pass over held-out rows keeps its progress. Only a streamed one is worth it."""
+        return folder if self.streamed else None
 
     @property
     def precision(self) -> Precision:
@@ -180,7 +196,7 @@ class Run:
 
     @property
     def cache_bytes(self) -> int:
-        """The attention cache at the stated context. Ours is in fp32, and others' in 16 bits or FP8."""
+        """The attention cache at the stated context. Ours is fp32, and others' 16 bits or FP8."""
         if not isinstance(self.source, Source):
             return 0
         width = {"vllm": 1 if self.target.cache_scales else 2, "native": 4}.get(self.target.name, 2)
@@ -229,13 +245,32 @@ class Run:
             raise UserError(f"The model takes {positions} tokens at most. Lower data.length.")
         if self.config.objective.max_perplexity_rise and "classification" in self.task:
             raise UserError("A classifier has no perplexity. Use objective.max_kl.")
+        if self.streamed:
+            self._check_streaming()
         if self.task == "image-classification":
             load_image_processor(self.checkpoint)
         else:
             _ = self.tokenizer
-        _ = self.text_id, self.report_id, self.given_table
+        for path in filter(None, (data.path, data.report_path)):
+            data_files(locate(path))
+        _ = self.given_table
         plan = self.given_plan
         self.check_reach(self.target.file_bytes(plan.layers) if plan else self.choices.reach()[0])
+
+    def _check_streaming(self) -> None:
+        config, remedy = self.config, "or raise memory.limit so that it fits"
+        if not config.data.path:
+            raise UserError(
+                "The model is streamed, and writing its own text would read all of it for each "
+                f"token. Give data.path, {remedy}."
+            )
+        for key, asked in (
+            ("quantize.train_steps", config.quantize.train_steps),
+            ("quantize.kv_cache", config.quantize.kv_cache != "none"),
+            ("evaluate.tasks", config.evaluate.tasks),
+        ):
+            if asked:
+                raise UserError(f"{key} needs the whole model in memory. Leave it out, {remedy}.")
 
     def check_reach(self, smallest: int) -> None:
         for setting, allowed in self.limits.sizes.items():

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from optuna.trial import FrozenTrial, TrialState
 
+from pipeline.allocate.journals import Journal
 from pipeline.allocate.plan import Assignment, Plan, assignment_digest, names
 from pipeline.allocate.problem import HIGH_PRECISION_BITS, Price, Problem
 from pipeline.allocate.search import Search, plan_of
@@ -14,7 +15,7 @@ from pipeline.errors import UserError
 from pipeline.files import digest, read_json, write_json
 from pipeline.models.layers import Layer
 from pipeline.quant.schemes import Scheme
-from pipeline.stages import judge, rounder, sensitivity
+from pipeline.stages import cluster, judge, rounder, sensitivity
 from pipeline.stages.run import Run
 
 VERSION = 1
@@ -33,6 +34,11 @@ def execute(run: Run) -> Path:
     if (folder := run.store.path("search", key(run))).is_dir():
         return folder
     # Searched outside the store's lock, so that runs which want the same study share its trials.
+    options = run.config.search
+    if run.config.cluster.address and (trials := options.trials + options.frontier):
+        sensitivity.execute(run)
+        helpers = min(trials + 2, cluster.places(run.config, run.threads))
+        cluster.spread(run, _take_part, range(helpers), "search")
     plans, summary = _search(run)
 
     def build(folder: Path) -> None:
@@ -41,6 +47,10 @@ def execute(run: Run) -> Path:
         write_json(folder / SUMMARY, summary)
 
     return run.store.build("search", key(run), build)
+
+
+def _take_part(run: Run, number: int) -> None:
+    _search(run)
 
 
 def plan(run: Run, name: str = PLAN) -> Plan:
@@ -88,9 +98,10 @@ def _search(run: Run) -> tuple[dict[str, Assignment], dict[str, Any]]:
     problem = Problem(run.choices, sensitivity.table(run), options.protect_above)
     latency = _latency(run, problem)
 
-    def journal(*parts: Any) -> Path:
+    def journal(*parts: Any) -> Journal:
         priced = run.config.hardware if limits.cost_weight else None
-        return run.store.path("studies", digest(_problem_key(run), priced, parts) + ".log")
+        path = run.store.path("studies", digest(_problem_key(run), priced, parts) + ".log")
+        return Journal(path, run.config.cluster.studies)
 
     search = Search(problem, judge.StoredJudge(run), options.trials, run.config.seed, journal)
     trials: list[FrozenTrial] = []

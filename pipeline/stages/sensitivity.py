@@ -1,15 +1,17 @@
 """Stage 2: the table of predicted KL and exact bytes, by layer and scheme."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from pipeline import memory
 from pipeline.allocate.table import Table, frame_of, layer_rows
 from pipeline.console import log, progress
 from pipeline.files import digest, read_json, write_json
 from pipeline.models.layers import Layer
 from pipeline.quant.schemes import Scheme
-from pipeline.stages import calibrate, rounder
-from pipeline.stages.resume import block_file
+from pipeline.resume import block_file
+from pipeline.stages import calibrate, cluster, rounder
 from pipeline.stages.run import Run
 
 VERSION = 2
@@ -42,20 +44,28 @@ def _tabulate(run: Run, folder: Path) -> None:
     if run.given_table:
         run.given_table.save(folder / FILE)
         return
-    rounding = rounder.Rounder(run)
-    statistics, _ = calibrate.statistics(run), rounding.input_errors
+    rounding, blocks = rounder.Rounder(run), [None, *range(run.source.depth)]
+    _ = rounding.input_errors
     log.info(f"sensitivity: predicting the error of {len(run.source.layers)} layers")
+    cluster.spread(run, partial(_block_rows, folder, None), blocks, "sensitivity")
     records = []
-    for block in progress([None, *range(run.source.depth)], "sensitivity, table"):
-        path = block_file(folder, block, ".json")
-        if not path.exists():
-            layers = run.source.layers_in(block)
-            found = [_rows(run, rounding, x, statistics[x.name]["calls"]) for x in layers]
-            write_json(path, [row for rows in found for row in rows])
-        records += read_json(path)
+    for block in progress(blocks, "sensitivity, table"):
+        records += _block_rows(folder, rounding, run, block)
     Table(frame_of(records), run.checkpoint.name, run.weights_id, run.target.name).save(
         folder / FILE
     )
+
+
+def _block_rows(folder: Path, rounding: rounder.Rounder | None, run: Run, block: int | None) -> Any:
+    if not (path := block_file(folder, block, ".json")).exists():
+        rounding, statistics = rounding or rounder.Rounder(run), calibrate.statistics(run)
+        found = [
+            _rows(run, rounding, x, statistics[x.name]["calls"])
+            for x in run.source.layers_in(block)
+        ]
+        write_json(path, [row for rows in found for row in rows])
+        memory.tidy()
+    return read_json(path)
 
 
 def _rows(run: Run, rounding: rounder.Rounder, layer: Layer, calls: float) -> list[dict[str, Any]]:

@@ -1,20 +1,55 @@
-"""The content-addressed store: each result is built once, whoever asks and however often."""
+"""The content-addressed store: each result is built once, whoever asks and however often.
 
-from collections.abc import Callable
+A run lists what it touches in a lease, which it holds by a file lock. Pruning spares whatever a
+live lease lists, and both take turns under one guard, so nothing vanishes under a run.
+"""
+
+import os
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from pipeline.console import log
-from pipeline.files import digest, file_digest, write_text
+from pipeline.files import digest, file_digest, remove, size_bytes, write_text
+
+# The folders whose contents can be made again. Studies and MLflow's history are never pruned.
+CACHES = (
+    *("calibrate", "curvature", "reference", "smoothing", "inputs", "sensitivity", "rounded"),
+    *("trials", "search", "corrected", "trained", "quantize", "scores", "evaluate"),
+)
+
+
+@dataclass(frozen=True)
+class Entry:
+    path: Path
+    size_bytes: int
+    idle_seconds: float
+    in_use: bool
 
 
 class Store:
     def __init__(self, root: Path) -> None:
-        self.root = root
+        self.root, self._leased = root, set[str]()
+        self._lease = root / "leases" / uuid.uuid4().hex
+        self._holder: FileLock | None = None  # released with this object, or with the process
 
     def path(self, kind: str, key: str) -> Path:
-        return self.root / kind / key
+        place = self.root / kind / key
+        if kind in CACHES and f"{kind}/{key}" not in self._leased:
+            with self._guard():
+                if self._holder is None:
+                    self._holder = FileLock(self._lease.with_suffix(".lock"), thread_local=False)
+                    self._holder.acquire()
+                with self._lease.open("a") as lease:
+                    lease.write(f"{kind}/{key}\n")
+                if place.exists():
+                    os.utime(place)
+            self._leased.add(f"{kind}/{key}")
+        return place
 
     def build(self, kind: str, key: str, builder: Callable[[Path], None]) -> Path:
         """The finished folder for `key`, made by `builder` if there is none.
@@ -41,11 +76,68 @@ class Store:
             lock.release()
         return done
 
+    def held_bytes(self, kind: str, key: str) -> int:
+        """Of a result, finished or not."""
+        place = self.root / kind / key
+        return size_bytes(place) + size_bytes(place.with_suffix(".partial"))
+
     def content_digest(self, file: Path) -> str:
         """A file's SHA-256, read again only when the file has changed."""
         status = file.stat()
         stamp = digest(file.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
         memo = self.path("digests", stamp)
-        if not memo.is_file():
+        if not memo.is_file() or memo.stat().st_size != 64:
             write_text(memo, file_digest(file))
         return memo.read_text()
+
+    def entries(self) -> list[Entry]:
+        """The longest unused first."""
+        with self._guard():
+            used = set(self._in_use())
+        found = []
+        for place in (place for kind in CACHES for place in self.root.glob(f"{kind}/*/")):
+            try:
+                idle = time.time() - place.stat().st_mtime
+            except FileNotFoundError:  # a run has just finished it
+                continue
+            found.append(Entry(place, size_bytes(place), idle, _name(place) in used))
+        return sorted(found, key=lambda entry: -entry.idle_seconds)
+
+    def prune(self, idle_seconds: float = 0, keep_bytes: int = 0) -> list[Entry]:
+        """Delete what has been unused for that long, until the rest is within `keep_bytes`."""
+        entries, removed = self.entries(), []
+        total, trash = sum(entry.size_bytes for entry in entries), self.root / "trash"
+        with FileLock(self.root / "prune.lock"):
+            remove(trash)  # what a killed prune left
+            for entry in entries:
+                if (keep_bytes and total <= keep_bytes) or entry.idle_seconds < idle_seconds:
+                    break
+                with self._guard():
+                    if _name(entry.path) in self._in_use() or not entry.path.exists():
+                        continue
+                    entry.path.rename(trash)  # gone at once, however long deleting takes
+                    entry.path.with_suffix(".lock").unlink(missing_ok=True)
+                remove(trash)
+                total -= entry.size_bytes
+                removed.append(entry)
+        return removed
+
+    def _guard(self) -> FileLock:
+        self._lease.parent.mkdir(parents=True, exist_ok=True)
+        return FileLock(self.root / "leases.lock")
+
+    def _in_use(self) -> Iterator[str]:
+        """Call it under the guard. It clears away the leases of runs that have ended."""
+        for lock in sorted(self._lease.parent.glob("*.lock")):
+            lease = lock.with_suffix("")
+            try:
+                FileLock(lock, timeout=0).acquire().lock.release()
+            except Timeout:
+                yield from lease.read_text().split()
+            else:
+                lease.unlink(missing_ok=True)
+                lock.unlink(missing_ok=True)
+
+
+def _name(place: Path) -> str:
+    return f"{place.parent.name}/{place.stem}"

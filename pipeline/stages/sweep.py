@@ -3,6 +3,8 @@
 Jobs may run in other processes, so each leaves a receipt in a folder that the command made.
 """
 
+import contextlib
+import io
 import os
 import sys
 from collections.abc import Callable
@@ -11,10 +13,13 @@ from typing import Any
 
 from pipeline.config import Config
 from pipeline.console import log
+from pipeline.errors import exit_code_of
 from pipeline.files import read_json, write_json, write_text
+from pipeline.stages import cluster
 from pipeline.stages.job import Receipt, cores
 
 FOLDER_VARIABLE = "BITBUDGET_SWEEP_FOLDER"
+_on_cluster: dict[int, Any] = {}  # the tasks of the jobs that Ray runs
 
 
 def run_one(
@@ -33,10 +38,25 @@ def run_one(
     receipt: Receipt = {"overrides": overrides, "output": own["output"], "store": config.store}
     receipt["experiment"] = config.tracking.experiment
     log.info(f"job {number}: {' '.join(overrides)}")
+    config = config.model_copy(update=own)
     try:
-        run_job(config.model_copy(update=own), sharers, receipt)
+        if config.cluster.address:
+            cluster.check(config)
+            assert config.threads
+            _on_cluster[number] = cluster.submit(config, config.threads, _remote, run_job, receipt)
+        else:
+            run_job(config, sharers, receipt)
     finally:
         write_json(_receipt(number), receipt)
+
+
+def _remote(
+    config: Config, run_job: Callable[..., None], receipt: Receipt
+) -> tuple[Receipt, int, str]:
+    """Also returns the exit code, and what the job had to say."""
+    with contextlib.redirect_stderr(io.StringIO()) as said:
+        code = exit_code_of(lambda: run_job(config, 1, receipt))
+    return receipt, code, said.getvalue()
 
 
 def record_exit(number: int, code: int) -> None:
@@ -46,6 +66,11 @@ def record_exit(number: int, code: int) -> None:
 
 def conclude(folder: Path) -> None:
     """Compare the jobs under one MLflow parent. A failed job fails the sweep, after the rest."""
+    outcomes = cluster.gather(list(_on_cluster.values()), "jobs") if _on_cluster else []
+    for number, (receipt, code, said) in zip(_on_cluster, outcomes, strict=True):
+        log.info(f"job {number}:\n{said.strip()}")
+        write_json(_receipt(number), receipt)
+        record_exit(number, code)
     receipts = sorted(map(read_json, folder.glob("*.json")), key=lambda receipt: receipt["job"])
     if logged := [receipt for receipt in receipts if "run_id" in receipt]:
         _compare(receipts, logged)

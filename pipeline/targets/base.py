@@ -73,7 +73,11 @@ class Target(ABC):
 
     @abstractmethod
     def read(self, path: Path) -> tuple[Any, Weights]:
-        """The written model in float32, as `source.network` would give it, and its layers' weights."""
+        """The written model in float32, like `source.network`, and its layers' weights."""
+
+    def read_by_blocks(self, path: Path) -> tuple[Any, Weights]:
+        """The same, for a model that does not fit in memory."""
+        return self.read(path)
 
     @staticmethod
     def weight_files(path: Path) -> list[Path]:

@@ -1,7 +1,9 @@
 """`target=transformers`: a compressed-tensors folder that a plain `from_pretrained` loads."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +25,8 @@ from pipeline.quant.integer import GroupedScheme, IntScheme
 from pipeline.quant.registry import parse_scheme
 from pipeline.quant.schemes import Encoded, FloatScheme, Scheme
 from pipeline.targets.base import Encoder, Target
-from pipeline.tensorfiles import Slot, entry_bytes, file_size, save_tensors, slot_bytes
+from pipeline.targets.readers import compressed as reader
+from pipeline.tensorfiles import Slot, entry_bytes, file_size, slot_bytes, stream_tensors
 
 _DEFAULTS = (
     "int2-g32-asym",
@@ -40,6 +43,7 @@ _DEFAULTS = (
     "BF16",
 )
 _PREAMBLE_BYTES = 64  # of a safetensors file: the header's length, metadata, braces and padding
+_SHARD_WEIGHTS, _MOST_SHARDS = 500_000_000, 32
 
 
 class Transformers(Target):
@@ -78,7 +82,8 @@ class Transformers(Target):
 
     def fixed_bytes(self) -> int:
         slots = self._fixed_slots()
-        return _PREAMBLE_BYTES + sum(map(slot_bytes, slots.values())) + self._index_bytes(slots)
+        preambles = _PREAMBLE_BYTES * len(self._shards)
+        return preambles + sum(map(slot_bytes, slots.values())) + self._index_bytes(slots)
 
     def tensor_bytes(self, layer: Layer, scheme: Scheme) -> int:
         return sum(map(slot_bytes, _layout(layer, scheme).values()))
@@ -87,10 +92,25 @@ class Transformers(Target):
         return self._index_bytes(_layout(layer, scheme))
 
     def file_bytes(self, schemes: Mapping[str, Scheme]) -> int:
-        slots = self._fixed_slots()
+        return sum(map(file_size, self._shard_slots(schemes)))
+
+    @cached_property
+    def _shards(self) -> list[list[Layer]]:
+        """By the model alone, so that a file's size depends on neither plan nor memory."""
+        total = sum(layer.parameters for layer in self.source.layers)
+        step, seen = max(_SHARD_WEIGHTS, total // _MOST_SHARDS + 1), 0
+        shards: dict[int, list[Layer]] = {}
         for layer in self.source.layers:
-            slots |= _layout(layer, schemes[layer.name])
-        return file_size(slots)
+            shards.setdefault(seen // step, []).append(layer)
+            seen += layer.parameters
+        return list(shards.values())
+
+    def _shard_slots(self, schemes: Mapping[str, Scheme]) -> list[dict[str, Slot]]:
+        found = [
+            {k: slot for x in layers for k, slot in _layout(x, schemes[x.name]).items()}
+            for layers in self._shards
+        ]
+        return [found[0] | self._fixed_slots(), *found[1:]]
 
     def _fixed_slots(self) -> dict[str, Slot]:
         slots = {name: (s.name, self.source.shape(name)) for name, s in self.untouched().items()}
@@ -106,12 +126,24 @@ class Transformers(Target):
         encoder: Encoder,
         tensors: Tensors | None = None,
     ) -> None:
-        stored = {name: (tensors or self.source.tensor)(name) for name in self._fixed_slots()}
-        for layer in progress(self.source.layers, "quantize"):
-            encoded = encoder(layer)
-            names = _layout(layer, encoded.whole_scheme)
-            stored.update(zip(names, _tensors(layer, encoded), strict=True))
-        save_tensors(path / "model.safetensors", stored)
+        def contents() -> Iterator[tuple[str, Tensor]]:
+            yield from (
+                (name, (tensors or self.source.tensor)(name)) for name in self._fixed_slots()
+            )
+            for layer in progress(self.source.layers, "quantize"):
+                names = _layout(layer, schemes[layer.name])
+                yield from zip(names, _tensors(layer, encoder(layer)), strict=True)
+
+        shards, stream, places = self._shard_slots(schemes), contents(), {}
+        for number, slots in enumerate(shards, 1):
+            part = f"-{number:05}-of-{len(shards):05}" * (len(shards) > 1)
+            own = stream if number == len(shards) else islice(stream, len(slots))
+            stream_tensors(path / f"model{part}.safetensors", slots, own)
+            places |= dict.fromkeys(slots, f"model{part}.safetensors")
+        if len(shards) > 1:
+            total = sum(slot_bytes(slot) for slots in shards for slot in slots.values())
+            index = {"metadata": {"total_size": total}, "weight_map": places}
+            write_json(path / "model.safetensors.index.json", index)
         self.source.checkpoint.copy_companions(path)
         config = read_json(self.source.checkpoint.folder / "config.json")
         if self.source.config.tie_word_embeddings and not self.source.head.lookup:
@@ -149,6 +181,10 @@ class Transformers(Target):
             model(torch.zeros(1, 1, dtype=torch.long))  # the first pass expands the weights
         model.requires_grad_(False)
         return Network(model), lambda layer: model.get_submodule(layer.name).weight.float()
+
+    def read_by_blocks(self, path: Path) -> tuple[Network, Weights]:
+        """By our own reader: `from_pretrained` would expand every weight at once."""
+        return self.source.stored_network(reader.read(path, self.source.model))
 
 
 def _is_int8(scheme: Scheme) -> bool:

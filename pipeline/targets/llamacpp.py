@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pipeline import memory
 from pipeline.console import progress
 from pipeline.errors import UserError
 from pipeline.files import read_json
@@ -111,10 +112,11 @@ class LlamaCpp(Target):
 
         def tensor(name: str) -> Tensor:
             entry = stored[self.architecture.tensor_name(name)]
-            values = torch.tensor(gguf.dequantize(entry.data, entry.tensor_type))
-            restored = torch.empty_like(values)
-            restored[self._row_order(name)] = values
-            return restored
+            values = memory.empty(*map(int, entry.shape[::-1]))
+            places = np.arange(len(values))[self._row_order(name)]
+            for rows in memory.chunks(len(values), values[0].numel()):
+                values.numpy()[places[rows]] = gguf.dequantize(entry.data[rows], entry.tensor_type)
+            return values
 
         def weights(layer: Layer) -> Tensor:
             return tensor(_weight(layer))

@@ -4,7 +4,7 @@ A layer is one uint8 tensor under its own name, laid out by `quant.blobs`. The h
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -27,8 +27,8 @@ from pipeline.tensorfiles import (
     file_size,
     load_tensor,
     read_header,
-    save_tensors,
     slot_bytes,
+    stream_tensors,
 )
 
 FORMAT, VERSION = "bitbudget-native", 1
@@ -98,8 +98,7 @@ class Native(Target):
         return len(json.dumps(listed)) + self._entry_bytes(layer.name, self._slot(layer, scheme))
 
     def file_bytes(self, schemes: Mapping[str, Scheme]) -> int:
-        slots = {x.name: self._slot(x, schemes[x.name]) for x in self.source.layers}
-        return file_size(slots | self._fixed_slots(), self._header(schemes))
+        return file_size(self._slots(schemes), self._header(schemes))
 
     def write(
         self,
@@ -109,16 +108,20 @@ class Native(Target):
         tensors: Tensors | None = None,
     ) -> None:
         """A `path` that ends in .safetensors gets the weights alone; any other is a folder."""
-        source, stored = self.source, dict(self.source.counters)
-        for name in source.untouched:
-            tensor = (tensors or source.tensor)(name)
-            stored[name] = to_blob(encode_bias(tensor)) if name in self._biases else tensor.clone()
-        for layer in progress(source.layers, "quantize"):
-            stored[layer.name] = to_blob(encoder(layer))
-        if path.suffix == ".safetensors":
-            save_tensors(path, stored, self._header(schemes))
+        source, lone = self.source, path.suffix == ".safetensors"
+
+        def contents() -> Iterator[tuple[str, Tensor]]:
+            yield from source.counters.items()
+            for name in source.untouched:
+                tensor = (tensors or source.tensor)(name)
+                yield name, to_blob(encode_bias(tensor)) if name in self._biases else tensor
+            for layer in progress(source.layers, "quantize"):
+                yield layer.name, to_blob(encoder(layer))
+
+        file = path if lone else path / WEIGHTS
+        stream_tensors(file, self._slots(schemes), contents(), self._header(schemes))
+        if lone:
             return
-        save_tensors(path / WEIGHTS, stored, self._header(schemes))
         if source.checkpoint:
             source.checkpoint.copy_companions(path)
             write_json(path / "config.json", read_json(source.checkpoint.folder / "config.json"))
@@ -128,14 +131,11 @@ class Native(Target):
                 settings.to_json_file(path / "generation_config.json")
 
     def read(self, path: Path) -> tuple[Any, Weights]:
-        file = NativeFile(path)
-        encoded = {layer.name: file.encoded(layer) for layer in self.source.layers}
-        inputs = {name: found.inputs for name, found in encoded.items() if found.inputs}
+        return self.source.stored_network(NativeFile(path))
 
-        def weights(layer: Layer) -> Tensor:
-            return encoded[layer.name].decode()
-
-        return self.source.network(weights, tensors=file.tensor, inputs=inputs), weights
+    def _slots(self, schemes: Mapping[str, Scheme]) -> dict[str, Slot]:
+        slots = {x.name: self._slot(x, schemes[x.name]) for x in self.source.layers}
+        return slots | self._fixed_slots()
 
     def _slot(self, layer: Layer, scheme: Scheme) -> Slot:
         return "U8", (self.tensor_bytes(layer, scheme),)

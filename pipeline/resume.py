@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from pipeline import memory
 from pipeline.console import log, progress
 from pipeline.tensorfiles import load_tensors, save_tensors
 
@@ -19,16 +20,17 @@ def resumable(
     start: Callable[[], dict[str, Tensor]],
     step: Callable[[int, dict[str, Tensor]], None],
 ) -> dict[str, Tensor]:
-    """Call `step` for each block on the tensors from `start`, which it changes in place."""
+    """Call `step` for each block on the float32 tensors from `start`, which it changes in place."""
     path = folder / _FILE
     if path.exists():
-        state = {name: tensor.clone() for name, tensor in load_tensors(path).items()}
+        state = {name: memory.floats(tensor) for name, tensor in load_tensors(path).items()}
         done = int(state.pop("done"))
         log.info(f"{what}: resuming after {done} of {len(blocks)} blocks")
     else:
         state, done = start(), 0
     for block in progress(blocks[done:], what):
         step(block, state)
+        memory.tidy()
         done += 1
         save_tensors(path, state | {"done": torch.tensor(done)})
     return state

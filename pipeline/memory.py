@@ -1,0 +1,78 @@
+"""Tensors too large for a memory limit live in mapped files, which the system pages as it must.
+
+The files have no name, so nothing is left of them however the process ends.
+"""
+
+import contextlib
+import ctypes
+import math
+import mmap
+import os
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+from torch import Tensor
+
+_CHUNK_VALUES = 1 << 22
+_MAPPED_SHARE = 32  # a tensor past this part of the limit is mapped
+
+
+@dataclass
+class _Spilling:
+    folder: Path | None = None
+    threshold: int = 0
+
+
+_spilling = _Spilling()
+
+
+def spill_to(folder: Path | None, limit_bytes: int = 0) -> None:
+    """For the whole process. With no folder, everything stays in memory."""
+    _spilling.folder, _spilling.threshold = folder, limit_bytes // _MAPPED_SHARE
+
+
+def empty(*shape: int, dtype: torch.dtype = torch.float32, cold: bool = False) -> Tensor:
+    """`cold` says that it is one of many, so that it is mapped whatever its size."""
+    size, folder = math.prod(shape) * dtype.itemsize, _spilling.folder
+    if folder is None or size <= (0 if cold else _spilling.threshold):
+        return torch.empty(shape, dtype=dtype)
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryFile(dir=folder) as file:
+        file.truncate(size)
+        if hasattr(os, "posix_fallocate"):  # a full disk is an error here, and a crash later
+            os.posix_fallocate(file.fileno(), 0, size)
+        return torch.frombuffer(mmap.mmap(file.fileno(), size), dtype=dtype).view(shape)
+
+
+def floats(tensor: Tensor, cold: bool = False) -> Tensor:
+    """A contiguous float32 copy."""
+    return empty(*tensor.shape, cold=cold).copy_(tensor.detach())
+
+
+def chunks(rows: int, cols: int, values: int = _CHUNK_VALUES) -> list[slice]:
+    """Runs of rows to work on. They never depend on the limit, so results do not either."""
+    step = math.ceil(rows / math.ceil(rows * cols / values)) if rows * cols else 1
+    return [slice(start, start + step) for start in range(0, rows, step)]
+
+
+def available_bytes() -> int:
+    """What the machine has free, or its container's limit if that is less."""
+    found = [psutil.virtual_memory().available]
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with contextlib.suppress(OSError, ValueError):
+            found.append(int(Path("/sys/fs/cgroup", name).read_text()))
+    return min(found)
+
+
+def trim() -> None:
+    """glibc keeps freed memory until it is told."""
+    with contextlib.suppress(OSError, AttributeError):
+        ctypes.CDLL("libc.so.6").malloc_trim(0)
+
+
+def tidy() -> None:
+    if _spilling.folder:
+        trim()
