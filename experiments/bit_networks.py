@@ -68,7 +68,7 @@ def convolutions(args: argparse.Namespace) -> None:
     widths, layers = [64] + [w for w in (64, 128, 256, 512) for _ in range(4)], [pipeline.Sign()]
     for before, after in pairwise(widths):
         convolution = nn.Conv2d(before, after, 3, after // before, 1, bias=False)
-        layers += [convolution, nn.BatchNorm2d(after), pipeline.Sign()]  # type: ignore[list-item]
+        layers += [convolution, nn.BatchNorm2d(after), pipeline.Sign()]
     model = pipeline.export(pipeline.simulate(nn.Sequential(*layers[:-1]), "binary")).model
     # The rival is the float network that these shapes come from, in torch's faster layout.
     plain = nn.Sequential(*(nn.ReLU() if type(m) is pipeline.Sign else m for m in layers)).eval()

@@ -155,7 +155,8 @@ def main() -> None:
     args = parser.parse_args()
     if args.part != "speed" and "text" in args.workloads and not args.text:
         parser.error("the text workload needs --text FILE")
-    {"quality": partial(on_ranks, 2, quality), "speed": speed, "link": link}[args.part](args)
+    parts: Any = {"quality": partial(on_ranks, 2, quality), "speed": speed, "link": link}
+    parts[args.part](args)
 
 
 if __name__ == "__main__":

@@ -60,7 +60,9 @@ def whole_model(args: argparse.Namespace) -> None:
 def bandwidth() -> float:
     """Bytes a second: the faster of a sum and a matrix-vector product."""
     data = torch.ones(_CYCLED_BYTES // 4 // SIDE, SIDE)
-    return data.nbytes / min(map(best_seconds, (data.sum, lambda: data.numpy() @ data[0].numpy())))
+    return data.nbytes / min(
+        best_seconds(data.sum), best_seconds(lambda: data.numpy() @ data[0].numpy())
+    )
 
 
 def cycled(make: Callable[[], Callable[[], object]], size: int, batch: int) -> float:

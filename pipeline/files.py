@@ -81,7 +81,9 @@ def read_json(path: Path) -> Any:
     try:
         return json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
-        raise UserError(f"{path} is not valid JSON ({error}). Mend or replace it.") from None
+        raise UserError(
+            f"{path} is not valid JSON ({error}). Mend it or, in a store, delete its folder."
+        ) from None
 
 
 def check_format(header: Any, name: str, version: int, path: Path) -> None:

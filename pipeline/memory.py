@@ -9,6 +9,7 @@ import math
 import mmap
 import os
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -52,10 +53,10 @@ def floats(tensor: Tensor, cold: bool = False) -> Tensor:
     return empty(*tensor.shape, cold=cold).copy_(tensor.detach())
 
 
-def chunks(rows: int, cols: int, values: int = _CHUNK_VALUES) -> list[slice]:
+def chunks(shape: Sequence[int], values: int = _CHUNK_VALUES) -> list[slice]:
     """Runs of rows to work on. They never depend on the limit, so results do not either."""
-    step = math.ceil(rows / math.ceil(rows * cols / values)) if rows * cols else 1
-    return [slice(start, start + step) for start in range(0, rows, step)]
+    step = math.ceil(shape[0] / (math.ceil(math.prod(shape) / values) or 1)) or 1
+    return [slice(start, start + step) for start in range(0, shape[0], step)]
 
 
 def available_bytes() -> int:

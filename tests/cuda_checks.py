@@ -1,6 +1,7 @@
 """The CUDA kernels against their CPU twins: on a GPU, or in the simulator. Run by test_cuda.py."""
 
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -87,6 +88,8 @@ def compile_all():
         cuda.gather_windows: (w4, *[types.UniTuple(number, 2)] * 4, w4),
         cuda.logic: (number, w1, w1, w1),
     }
+    # Even with `cc` given, numba-cuda asks the current device what to compile built-ins for.
+    driver.dispatcher.get_current_device = lambda: SimpleNamespace(compute_capability=(9, 0))
     for kernel, signature in signatures.items():
         ptx, _ = driver.compile_ptx(kernel.py_func, signature, cc=(9, 0))
         assert ".target sm_90" in ptx

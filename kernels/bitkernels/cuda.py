@@ -60,7 +60,7 @@ def multiply(
             for width in (8, 4, 2, 1):
                 if bits & width:
                     stored = np.int64(codes[tile, block, 64 * (shift + vector * width // 8) + byte])
-                    code |= (stored >> (vector * width % 8) & ((1 << width) - 1)) << shift
+                    code |= (stored >> (vector * width % 8) & ((1 << width) - 1)) << shift  # type: ignore[assignment]
                     shift += width
             level = np.float32(TABLE[code] + 128 if kind == _TABLE else code)
             total += (scale * level + offset) * x[token, column]

@@ -56,7 +56,7 @@ def quantize_blocks(
             code = min(max(np.floor(part[i] / divisor + top + shift), np.float32(0)), top + top)
             out[i] = np.uint8(code)
             cross += np.float64(part[i]) * (code - top)
-            norm += (code - top) ** 2
+            norm += (code - top) ** 2  # type: ignore[assignment]
         scales[b] = cross / norm if refit and norm > 0 else step
     if bits == 8:
         return codes, scales

@@ -150,7 +150,9 @@ class BitMatrix:
             )
         else:
             tiles = tile_values(full).view(np.uint8)
-        return cls(tiles.reshape(len(full) // TILE, -1), *words.shape, path, by_nibbles)
+        return cls(
+            tiles.reshape(len(full) // TILE, -1), len(words), words.shape[1], path, by_nibbles
+        )
 
     def differences(self, x: np.ndarray, threads: int, out: np.ndarray | None = None) -> np.ndarray:
         """int32 [tokens, rows]: the bits in which each row of `x` [tokens, words] differs."""

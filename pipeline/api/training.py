@@ -59,7 +59,7 @@ def simulate(
         if (form := scheme.activations) and form.static:
             raise UserError("Static activations need calibrating: simulate a result of `compress`.")
         start = fitted(source.weight(layer), scheme.weights)
-        starts[layer.name] = replace(start, inputs=form and InputQuantizer(form))
+        starts[layer.name] = replace(start, inputs=InputQuantizer(form) if form else None)
     return simulated(source, starts)
 
 

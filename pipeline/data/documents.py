@@ -47,7 +47,7 @@ def _lines(file: Path) -> Iterator[Document]:
 
 
 def _table(file: Path, tokenizer: Any, column: str | None) -> Iterator[Document]:
-    for row in _unwrapped(rows_of(file)):
+    for row in _unwrapped(rows_of(file, [column.strip().lower()] if column else _TEXTS)):
         label = None
         if isinstance(row, Mapping):
             fields = {str(name).strip().lower(): value for name, value in row.items()}

@@ -2,13 +2,15 @@
 
 import codecs
 import contextlib
+import copy
 import csv
 import gzip
 import io
 import json
+import re
 import zlib
-from collections.abc import Iterator
-from itertools import chain
+from collections.abc import Collection, Iterator
+from itertools import chain, islice, tee
 from pathlib import Path
 from typing import IO, Any
 
@@ -23,6 +25,9 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+_TITLE_LINES = 20  # within which a header must come
+_CELL_LINES = 1000  # of a quoted cell in TSV
+_NO_ROW = re.compile(r"[\s,;]*|sep=.\s*")  # blank, or Excel's hint
 _AS_UTF8 = "Save it as UTF-8."
 
 
@@ -47,20 +52,22 @@ def is_table(path: Path) -> bool:
     return suffix(path) in _READERS
 
 
-def rows_of(path: Path) -> Iterator[Any]:
-    """Each a mapping, a text or a list of messages."""
-    return _READERS[suffix(path)](path)
+def rows_of(path: Path, names: Collection[str] = ()) -> Iterator[Any]:
+    """Each a mapping, a text or a list of messages. A header is known by one of the `names`."""
+    reader: Any = _READERS[suffix(path)]
+    return reader(path, names) if reader is _separated_rows else reader(path)
 
 
 def _json_rows(path: Path) -> Iterator[Any]:
     """One array, or any sequence of values, such as JSON Lines."""
     decoder, text, at, rows, in_array = json.JSONDecoder(), "", 0, 0, None
     with open_text(path) as file:
-        ended = False
+        ended = closed = False
         while True:
             while at < len(text) and (
                 text[at].isspace() or text[at] in ("\ufeff,]" if in_array else "\ufeff")
             ):
+                closed |= text[at] == "]"
                 at += 1
             if in_array is None and at < len(text):
                 # A list at the start of a line of JSON Lines is a row: a conversation.
@@ -71,6 +78,10 @@ def _json_rows(path: Path) -> Iterator[Any]:
                 value, end = decoder.raw_decode(text, at)
             except (ValueError, RecursionError) as error:
                 if ended and at == len(text):
+                    if in_array and not closed:
+                        raise UserError(
+                            f"{path} ends before its list does. Copy it again."
+                        ) from None
                     return
                 if (
                     ended
@@ -97,45 +108,49 @@ def _is_conversation(decoder: json.JSONDecoder, text: str, at: int) -> bool:
     return isinstance(first, dict) and first.keys() >= {"role", "content"}
 
 
-def _separated_rows(path: Path) -> Iterator[dict[str, str]]:
+def _separated_rows(path: Path, names: Collection[str]) -> Iterator[dict[str, str]]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     with open_text(path) as file:
         lines = iter(lambda: file.readline(MAX_ROW_CHARACTERS), "")
-        first = next((line for line in lines if line.strip(" \n,;\t")), "")
+        top = list(islice(lines, _TITLE_LINES))
+        filled = [i for i, line in enumerate(top) if not _NO_ROW.fullmatch(line)]
+        cells = ({c.strip('" \n').lower() for c in re.split("[,;\t|]", top[i])} for i in filled)
+        named = [i for i, own in zip(filled, cells, strict=True) if own & set(names)]
+        if not filled:
+            return
+        first = top[skipped := (named or filled)[0]]
         delimiter = max("\t,;|" if suffix(path) == ".tsv" else ",;\t|", key=first.count)
-        if first.lower().startswith("sep="):  # Excel's hint
-            delimiter, first = first[4], next(lines, "")
-        # In TSV a quote is usually just a character, so only a quoted header makes it more.
-        quoted = delimiter != "\t" or suffix(path) != ".tsv" or '"' in first
-        quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-        reader = csv.reader(
-            chain([first], lines),
-            delimiter=delimiter,
-            quoting=quoting,
-            strict=True,
-            skipinitialspace=True,
-        )
+        rest, number = chain(top[skipped:], lines), 0
+        options: Any = {"delimiter": delimiter, "strict": True, "skipinitialspace": True}
+        rows = _tab_rows(rest) if delimiter == "\t" else csv.reader(rest, **options)
         try:
-            header = [name.strip() for name in next(reader, [])]
-            for cells in reader:
-                if any(cell.strip() for cell in cells[len(header) :]):
-                    raise csv.Error(f"it has {len(cells)} fields, and the header {len(header)}")
-                if any(cell.strip() for cell in cells):
-                    yield dict(
-                        zip(header, cells if quoted else map(_unquoted, cells), strict=False)
-                    )
+            header = [name.strip() for name in next(rows)]
+            for row in rows:
+                if any(cell.strip() for cell in row[len(header) :]):
+                    raise csv.Error(f"it has {len(row)} fields, and the header {len(header)}")
+                if any(cell.strip() for cell in row):
+                    number += 1
+                    yield dict(zip(header, row, strict=False))
         except csv.Error as error:
             raise UserError(
-                f"Cannot read line {reader.line_num} of {path}: {error}. The first line must name "
-                "the columns, and a field that holds the separator must be quoted."
+                f"Cannot read row {number + 1} of {path}: {error}. The first line must name the "
+                "columns, and a field that holds the separator must be quoted."
             ) from None
 
 
-def _unquoted(cell: str) -> str:
-    """A spreadsheet quotes a TSV cell that holds a quote, and doubles those inside."""
-    inner = cell[1:-1]
-    wrapped = len(cell) > 1 and cell[0] == cell[-1] == '"' and '"' not in inner.replace('""', "")
-    return inner.replace('""', '"') if wrapped else cell
+def _tab_rows(lines: Iterator[str]) -> Iterator[list[str]]:
+    """Spreadsheets quote a cell as in CSV. To most other writers a quote is just a character."""
+    (lines,), width = tee(lines, 1), None
+    while line := next(lines, ""):
+        row = line.rstrip("\n").split("\t")
+        if '"' in line:
+            ahead = chain([line], islice(copy.copy(lines), _CELL_LINES))
+            reader = csv.reader(ahead, delimiter="\t", strict=True)
+            with contextlib.suppress(csv.Error):
+                if len(quoted := next(reader)) == (width or len(quoted)):
+                    row, _ = quoted, list(islice(lines, reader.line_num - 1))
+        width = width or len(row)
+        yield row
 
 
 def _arrow_rows(path: Path) -> Iterator[dict[str, Any]]:

@@ -23,7 +23,7 @@ def formats_of(schemes: Iterable[Scheme]) -> list[InputFormat]:
 
 def quantizer(found: Found, layer: Layer, scheme: Scheme) -> InputQuantizer | None:
     form = scheme.activations
-    return form and InputQuantizer(form, found[layer.name][form.name]["scale"])
+    return InputQuantizer(form, found[layer.name][form.name]["scale"]) if form else None
 
 
 class InputErrors:

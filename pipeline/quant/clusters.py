@@ -26,7 +26,7 @@ def cluster_rows(
     """
     values, vectors = torch.linalg.eigh(gram(inputs).double() / len(inputs))
     mean, root = stakes @ weight / stakes.sum(), (vectors * values.clamp(min=0).sqrt()).float()
-    points, chunks = memory.empty(*weight.shape), memory.chunks(*weight.shape)
+    points, chunks = memory.empty(*weight.shape), memory.chunks(weight.shape)
     for rows in chunks:
         points[rows] = normalize(matmul(weight[rows] - mean, root))
     centres = points[torch.multinomial(stakes, min(count, len(points)), generator=generator)]

@@ -15,7 +15,7 @@ _IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 
 
 @dataclass(frozen=True)
 class BlockScheme(GridScheme):
-    """Blocks of one group. Fields, fp16 [rows, blocks]: the scale `d`, and the offset `m` if any."""
+    """Blocks of one group. Fields, fp16 [rows, blocks]: scale `d`, and offset `m` if any."""
 
     name: str
     bits: int

@@ -59,7 +59,7 @@ def gptq_feedback(hessian: Tensor, damping: float, span: int | None = None) -> F
         used = max(damping * 10**attempt, 1e-4 * attempt)
         # The second term covers the float32 rounding of the sums in the largest columns.
         ridge = used * (typical(diagonal) + 1e-3 * diagonal[backwards])
-        for rows in memory.chunks(*hessian.shape, _CACHED_VALUES):
+        for rows in memory.chunks(hessian.shape, _CACHED_VALUES):
             matrix[rows].copy_(
                 torch.from_numpy(
                     hessian.numpy()[backwards[rows].numpy()].take(backwards.numpy(), 1)
@@ -73,7 +73,7 @@ def gptq_feedback(hessian: Tensor, damping: float, span: int | None = None) -> F
                 torch.empty_like(lower, dtype=torch.float32),
                 lower.diagonal().float(),
             )
-            for rows in memory.chunks(*hessian.shape, _CACHED_VALUES):
+            for rows in memory.chunks(hessian.shape, _CACHED_VALUES):
                 part = lower[rows].float().div_(divisors).flip(0, 1)
                 coupling[len(lower) - rows.start - len(part) : len(lower) - rows.start] = part
             note = f"has a singular Hessian, so damping rose to {used:g}" if attempt else None

@@ -158,7 +158,7 @@ class Encoded:
         if not isinstance(self.scheme, GridScheme):
             return memory.floats(self.codes)
         out, levels = memory.empty(*self.codes.shape), torch.from_numpy(self.scheme.levels)
-        for rows in memory.chunks(*out.shape):
+        for rows in memory.chunks(out.shape):
             part = self.take(rows)
             scale, offset = self.scheme.grid(part.fields)
             torch.index_select(levels, 0, part.codes.flatten().int(), out=out[rows].view(-1))

@@ -84,7 +84,7 @@ class Solver:
             )
         feedback, search = self._feedbacks[span], options.range == "search"
         method: Any = encode_by_groups if span and feedback.coupling is not None else encode
-        chunks = memory.chunks(*weight.shape, _MOST_VALUES)
+        chunks = memory.chunks(weight.shape, _MOST_VALUES)
         if len(chunks) == 1 or (isinstance(scheme, GridScheme) and scheme.shares_range):
             return method(weight, scheme, feedback, search)
         numbers = torch.arange(len(weight))

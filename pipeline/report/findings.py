@@ -59,7 +59,8 @@ class Findings:
             return None
         return (
             f"Packed, on this machine: {found['tokens_per_second']:,.0f} tokens a second decoding, "
-            f"{found['prompt_tokens_per_second']:,.0f} on a prompt, {found['resident_mb']:,.1f} MB resident."
+            f"{found['prompt_tokens_per_second']:,.0f} on a prompt, "
+            f"{found['resident_mb']:,.1f} MB resident."
         )
 
     def verdict(self) -> str:

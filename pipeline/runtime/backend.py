@@ -139,7 +139,8 @@ class Compiled(nn.Module):
                 [(x.shape, x.stride(), x.dtype) if isinstance(x, Tensor) else x for x in leaves],
             )
         )
-        graph = self._graphs[key] = self._graphs.pop(key, None) or capture(self.model, inputs)
+        graph = self._graphs[key] = self._graphs.get(key) or capture(self.model, inputs)
+        self._graphs.move_to_end(key)
         if len(self._graphs) > _GRAPHS:
             self._graphs.popitem(last=False)
         values = graph.constants | dict(zip(graph.inputs, leaves, strict=True))

@@ -27,8 +27,10 @@ LOGIC = {
 }
 NORM = aten._native_batch_norm_legit_no_training
 _COMPARISONS = (aten.ge, aten.gt)
-_KEEP_SIGNS = (aten.view, aten.reshape, aten._unsafe_view, aten.flatten, aten.clone, aten.permute)
-_KEEP_SIGNS += (aten.t, aten.transpose, aten.max_pool2d, aten.alias, aten.dropout)
+_KEEP_SIGNS = (
+    *(aten.view, aten.reshape, aten._unsafe_view, aten.flatten, aten.clone, aten.permute),
+    *(aten.t, aten.transpose, aten.max_pool2d, aten.alias, aten.dropout),
+)
 
 
 def op(node: Any) -> Any:
@@ -147,7 +149,8 @@ def _refusal(graph: Graph, node: Any) -> str | None:
 
 
 def _product_refusal(graph: Graph, node: Any) -> str | None:
-    kind, args = op(node), [*node.args, None]
+    kind = op(node)
+    args: list[Any] = [*node.args, None]
     x, weight, bias = (args[1], args[2], args[0]) if kind is aten.addmm else args[:3]
     if node.kwargs or (
         kind is aten.conv2d and (node.target is not aten.conv2d.default or value(x).dim() != 4)

@@ -21,7 +21,7 @@ class _Lazy(Tensor):
         cls: Any, shape: tuple[int, ...], dtype: torch.dtype, make: Callable[[], Tensor]
     ) -> Any:
         lazy = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype)
-        lazy.make = make  # type: ignore[attr-defined]
+        lazy.make = make
         return lazy
 
     __torch_function__: Any = torch._C._disabled_torch_function_impl
@@ -42,7 +42,7 @@ class _Packed(nn.Module):
 
     @property
     def weight(self) -> Tensor:
-        return _Lazy((self.matrix.rows, self.matrix.cols), self.marker.dtype, self.matrix.decode)  # type: ignore[call-overload]
+        return _Lazy((self.matrix.rows, self.matrix.cols), self.marker.dtype, self.matrix.decode)
 
     def extra_repr(self) -> str:
         return f"{self.matrix.rows} x {self.matrix.cols}, {self.scheme}"
@@ -112,7 +112,7 @@ class PackedConv2d(nn.Module):
         def decode() -> Tensor:
             return torch.cat([matrix.decode() for matrix in self.matrices]).view(self._shape)
 
-        return _Lazy(self._shape, torch.float32, decode)  # type: ignore[call-overload]
+        return _Lazy(self._shape, torch.float32, decode)
 
     def forward(self, x: Tensor) -> Tensor:
         x = nn.functional.pad(x, self._margins, self._filling)

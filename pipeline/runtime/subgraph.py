@@ -4,6 +4,7 @@ import math
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -28,7 +29,8 @@ class Buffers:
     """Hands out memory, and with `reuse` takes it back for later steps and later calls."""
 
     def __init__(self, reuse: bool) -> None:
-        self._reuse, self._free = reuse, defaultdict(list)
+        self._reuse = reuse
+        self._free: dict[int, list[np.ndarray]] = defaultdict(list)
         self._lent: list[np.ndarray] = []
         self.allocations = self.reuses = self.nbytes = 0
 
@@ -99,8 +101,8 @@ class Subgraph:
         if node.target is operator.getitem:
             return lambda values: values[args[0]]
         if self._graph.is_sign(node):
-            return lambda values: Bits(
-                **vars(Bits.of(values[args[0]], _axis(node))) | {"dtype": torch.float32}
+            return lambda values: replace(
+                Bits.of(values[args[0]], _axis(node)), dtype=torch.float32
             )
         if kind in LOGIC:
             return lambda values: Bits.of(values[args[0]], _axis(node)).logic(
@@ -146,7 +148,7 @@ class Subgraph:
             return [], lambda values: _signs_by_signs(values[x], values[node.args[1]]).view(shape)
         window, groups, convolution = Window(), 1, op(node) is aten.conv2d
         if convolution:
-            given = [*node.args[3:], *([1], [0], [1], 1)[len(node.args[3:]) :]]
+            given: Any = [*node.args[3:], *([1], [0], [1], 1)[len(node.args[3:]) :]]
             pairs: Any = [
                 (side[0], side[-1]) for side in (value(node.args[1]).shape[2:], *given[:3])
             ]

@@ -86,7 +86,7 @@ def _splits(run: Run, read: Callable[[str | None, int], dict[str, Tensor]]) -> d
     data = run.config.data
     counts = {"fit": data.samples, "search": data.search_samples, "report": data.report_samples}
     parts = [(data.report_path, {"report": counts.pop("report")})] if data.report_path else []
-    found = {}
+    found: dict[str, Tensor] = {}
     for path, sizes in [*parts, (data.path, counts)]:
         for field, rows in read(path, sum(sizes.values())).items():
             pieces = rows.split([*sizes.values()])

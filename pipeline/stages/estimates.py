@@ -109,7 +109,7 @@ def seconds(run: Run) -> float:
     blocks = 2 * sum(x.parameters for x in inner) + 3 * source.depth * data.length * heads * width
     head, outer = 2 * source.head.parameters, sum(layer.cols**2 for layer in inner)
     gradient_rows = min(data.gradient_samples, data.samples)
-    fast = data.samples * blocks + gradient_rows * 2 * (blocks + head)
+    fast: float = data.samples * blocks + gradient_rows * 2 * (blocks + head)
     if not data.path:
         fast += (data.samples + data.search_samples + data.report_samples) * (blocks + head)
     if run.config.quantize.correction:

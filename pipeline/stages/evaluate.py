@@ -37,7 +37,7 @@ def key(run: Run) -> str:
 
 def execute(run: Run) -> Path:
     def build(folder: Path) -> None:
-        plan, path = search.plan(run), quantize.execute(run) / run.target.file
+        plan, path = search.plan(run), quantize.written(run)
         found = {"result": _score(run, plan, path), "uniform": None}
         if uniform := _uniform(run):
             found["uniform"] = _score(run, uniform, None)

@@ -59,12 +59,6 @@ def write_partial(run: Run, last: Stage) -> None:
 def conclude(run: Run, started: float, seconds: dict[str, float]) -> tuple[Findings, str, str]:
     """Write the output folder and log to MLflow. Also returns the run's id and what it printed."""
     output, findings = Path(run.config.output), _findings(run, seconds)
-    stored = quantize.execute(run)
-    for file in run.target.weight_files(stored / run.target.file) or [stored / run.target.file]:
-        if not file.exists() or files.file_digest(file) != findings.metrics["sha256"].get(
-            file.name
-        ):
-            raise UserError(f"{file} is not what was evaluated. Delete {stored} and run again.")
     with _alone_in_output(run):
         _copy_results(run, "evaluate", card.render(findings))
         files.write_text(output / REPORT, page.render(findings))
@@ -92,7 +86,7 @@ def _copy_results(run: Run, last: Stage, model_card: str | None = None) -> None:
         return
     found = search.execute(run)
     if last != "search":
-        model = quantize.execute(run) / run.target.file
+        model = quantize.written(run)
         with files.atomic(output / run.target.file) as scratch:
             files.copy(model, scratch)
             if model_card and model.is_dir():

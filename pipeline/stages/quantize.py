@@ -7,6 +7,7 @@ from torch import Tensor
 
 from pipeline.allocate.plan import Plan
 from pipeline.console import log
+from pipeline.errors import UserError
 from pipeline.files import digest, read_json, remove, write_json
 from pipeline.models.layers import Layer
 from pipeline.quant.biases import rounded_bias
@@ -14,7 +15,7 @@ from pipeline.quant.schemes import Encoded, GridScheme
 from pipeline.stages import inputs, refinement, search
 from pipeline.stages.run import Run
 
-VERSION = 2
+VERSION = 3
 RECORDED_PLAN = "bitbudget_plan.json"
 _FILE = "facts.json"
 
@@ -29,9 +30,22 @@ def execute(run: Run) -> Path:
 
     def build(folder: Path) -> None:
         log.info(f"quantize: writing {run.target.file}")
-        write_json(folder / _FILE, export(run, plan, folder / run.target.file))
+        found = export(run, plan, folder / run.target.file)
+        write_json(folder / _FILE, found | {"digests": _digests(run, folder)})
 
     return run.store.build("quantize", key(run, plan), build)
+
+
+def _digests(run: Run, folder: Path) -> dict[str, str]:
+    files = [file for file in folder.rglob("*") if file.is_file() and file.name != _FILE]
+    return {file.relative_to(folder).as_posix(): run.store.content_digest(file) for file in files}
+
+
+def written(run: Run) -> Path:
+    """The export in the store, checked against what was written."""
+    if _digests(run, folder := execute(run)) != facts(run)["digests"]:
+        raise UserError(f"The export in {folder} is damaged. Delete that folder and run again.")
+    return folder / run.target.file
 
 
 def facts(run: Run) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.config import Config
+from pipeline.errors import UserError
 from pipeline.files import digest, read_json, write_json
 from pipeline.models.checkpoint import Checkpoint
 
@@ -53,11 +54,12 @@ class Memo:
         self._logged = None if tracking else store / "mlflow.db"
 
     def recall(self) -> dict[str, Any] | None:
-        if not (self._usable and self._path.exists()) or (
-            self._logged and not self._logged.exists()
-        ):
+        if not self._usable or (self._logged and not self._logged.exists()):
             return None
-        saved = read_json(self._path)
+        try:
+            saved = read_json(self._path)
+        except UserError:  # absent or damaged
+            return None
         return saved if saved["outputs"] == _stamps(self._outputs) else None
 
     def keep(self, printed: str, metrics: dict[str, Any]) -> None:

@@ -134,7 +134,8 @@ class Transformers(Target):
                 names = _layout(layer, schemes[layer.name])
                 yield from zip(names, _tensors(layer, encoder(layer)), strict=True)
 
-        shards, stream, places = self._shard_slots(schemes), contents(), {}
+        shards, stream = self._shard_slots(schemes), contents()
+        places: dict[str, str] = {}
         for number, slots in enumerate(shards, 1):
             part = f"-{number:05}-of-{len(shards):05}" * (len(shards) > 1)
             own = stream if number == len(shards) else islice(stream, len(slots))

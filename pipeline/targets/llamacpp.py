@@ -114,7 +114,7 @@ class LlamaCpp(Target):
             entry = stored[self.architecture.tensor_name(name)]
             values = memory.empty(*map(int, entry.shape[::-1]))
             places = np.arange(len(values))[self._row_order(name)]
-            for rows in memory.chunks(len(values), values[0].numel()):
+            for rows in memory.chunks(values.shape):
                 values.numpy()[places[rows]] = gguf.dequantize(entry.data[rows], entry.tensor_type)
             return values
 

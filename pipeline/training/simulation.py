@@ -84,7 +84,7 @@ def origin(model: nn.Module) -> ModuleSource:
 def roundings(model: nn.Module) -> list[tuple[Rounded, nn.Parameter]]:
     """Each parametrization, once, with its latent weights."""
     lists = [m for m in model.modules() if isinstance(m, parametrize.ParametrizationList)]
-    return list({id(p[0]): (p[0], p.original) for p in lists if isinstance(p[0], Rounded)}.values())  # type: ignore[misc]
+    return list({id(p[0]): (p[0], p.original) for p in lists if isinstance(p[0], Rounded)}.values())  # type: ignore[arg-type]
 
 
 def encodings(model: nn.Module) -> dict[str, Encoded]:

@@ -1,0 +1,92 @@
+"""The GPU path, on a stand-in device that holds real values and refuses to mix with the CPU."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from pipeline.errors import UserError
+from pipeline.quant import devices
+
+META = torch.device("meta")
+aten = torch.ops.aten
+
+
+class Far(torch.Tensor):
+    """Values that say that they are on the meta device."""
+
+    @staticmethod
+    def __new__(cls, values):
+        far = torch.Tensor._make_wrapper_subclass(
+            cls, values.shape, values.stride(), dtype=values.dtype, device=META
+        )
+        far.values_here = values
+        return far
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        return StandIn.dispatch(func, args, kwargs)
+
+
+class StandIn(TorchDispatchMode):
+    products = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        return self.dispatch(func, args, kwargs)
+
+    @classmethod
+    def dispatch(cls, func, args, kwargs):
+        kwargs = kwargs or {}
+        tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+        far = any(isinstance(x, Far) for x in tensors)
+        if not far and kwargs.get("device") != META:
+            return func(*args, **kwargs)
+        if func is not aten.copy_.default and far:
+            assert all(isinstance(x, Far) or not x.dim() for x in tensors), f"{func} mixes devices"
+        cls.products += func is aten.mm.default
+        stays = kwargs.get("device") in (META, None)
+        here = tree_map_only(Far, lambda x: x.values_here, (args, kwargs))
+        found = func(*here[0], **here[1] | ({"device": devices.CPU} if "device" in kwargs else {}))
+        if func._schema.is_mutable:
+            return kwargs.get("out", args[0])
+        return tree_map_only(torch.Tensor, Far, found) if stays else found
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        ["data.path=null", "search.trials=1", "+experiment=best", "target=llamacpp"],
+        ["target=native", "quantize.activations=static", "objective.bits=9"],
+    ],
+)
+def test_a_run_on_another_device_agrees_with_the_cpu(project, tmp_path, monkeypatch, overrides):
+    from bitkernels import rounding
+    from pipeline.stages import chain, evaluate
+
+    def launch(kernel, threads, *arguments):
+        """The CPU twin, which test_cuda.py holds the kernel to."""
+        launched.append(kernel.__name__)
+        getattr(rounding, kernel.__name__)(*(x.values_here.numpy() for x in arguments))
+
+    expected, launched, run = project.compress(*overrides), [], project.open(*overrides)
+    monkeypatch.setattr(devices, "launch", launch)
+    monkeypatch.setattr(devices, "current", devices.Devices(META, META))
+    with StandIn():
+        chain.advance(run, "evaluate")
+    found = evaluate.evaluation(run)["result"]["metrics"]
+    assert StandIn.products
+    assert set(launched) == {"round_block"}
+    assert found["kl"] == pytest.approx(expected["kl"], rel=0.25)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+def test_a_run_on_a_gpu_agrees_with_the_cpu(project):
+    found, expected = (project.compress(f"device={name}")["kl"] for name in ("cuda", "cpu"))
+    assert found == pytest.approx(expected, rel=0.25)
+
+
+def test_a_gpu_that_is_not_there_is_refused(project):
+    with pytest.raises(UserError, match="torch finds"):
+        project.open("device=cuda:99")

@@ -1,0 +1,132 @@
+"""Models past the memory limit, shards, the disk check, and pruning the store."""
+
+import os
+import shutil
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+import tiny
+import torch
+from safetensors.torch import save_file
+
+import pipeline
+from pipeline import memory
+from pipeline.errors import UserError, exit_code_of
+from pipeline.models.network import Network
+from pipeline.stages import calibrate, estimates
+from pipeline.stages.store import Store
+from pipeline.targets import compressed
+from pipeline.tensorfiles import TYPES, stream_tensors
+
+
+@pytest.fixture
+def tight(project, monkeypatch):
+    """A limit just below what the tiny model needs whole, under which every tensor is mapped."""
+    monkeypatch.setattr(memory, "_MAPPED_SHARE", 10**12)
+    yield lambda *more: f"memory.limit={estimates.memory_bytes(project.open(*more), False) - 1}"
+    memory.spill_to(None)
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        ["search.trials=1", "quantize.correction=true"],
+        ["target=llamacpp"],
+        ["target=native", "quantize.activations=static", "objective.bits=9"],
+    ],
+)
+def test_a_streamed_run_writes_the_same_file(project, tmp_path, monkeypatch, tight, overrides):
+    project.model = tiny.save_model(
+        tmp_path / "m", tie_word_embeddings=False, max_shard_size="50KB"
+    )
+    whole, limit = project.compress(*overrides), tight(*overrides)
+    project.store = tmp_path / "store"
+    monkeypatch.delattr(Network, "parameters")  # nothing may gather all the weights
+    monkeypatch.delattr(compressed.Transformers, "read")
+    streamed = project.compress(*overrides, limit)
+    assert streamed["sha256"] == whole["sha256"]
+    assert streamed["kl"] == pytest.approx(whole["kl"], rel=1e-3)
+    assert any("streamed" in note for note in streamed["notes"])
+    assert not any("streamed" in note for note in whole["notes"])
+
+
+def test_what_streaming_cannot_do_is_refused_up_front(project, tmp_path, tight):
+    project.store = tmp_path / "store"
+    for override, message in (
+        ("data.path=null", r"Give data\.path"),
+        ("quantize.kv_cache=fp8", "whole"),
+    ):
+        with pytest.raises(UserError, match=message):
+            project.compress(override, tight())
+    assert not (project.store / "calibrate").exists()
+
+
+def test_a_streamed_pass_over_held_out_rows_resumes(project, tmp_path, monkeypatch, tight):
+    expected = calibrate.reference(project.open(), "report").states
+    project.store = tmp_path / "store"
+    run, real, calls = project.open(tight()), Network.advance, []
+    calibrate.execute(run)
+
+    def interrupted(network, index, states):
+        calls.append(index)
+        if calls == [0, 1]:
+            raise KeyboardInterrupt
+        real(network, index, states)
+
+    monkeypatch.setattr(Network, "advance", interrupted)
+    assert exit_code_of(lambda: calibrate.reference(run, "report")) == 130
+    assert torch.equal(calibrate.reference(run, "report").states, expected)
+    assert calls == [0, 1, 1]
+
+
+def test_shards_load_in_transformers_and_count_towards_the_budget(project, tmp_path, monkeypatch):
+    monkeypatch.setattr(compressed, "_SHARD_WEIGHTS", 50_000)
+    project.store = tmp_path / "store"
+    metrics = project.compress("evaluate.uniform=false")
+    shards = list(project.output.glob("model/model-*-of-00003.safetensors"))
+    assert (
+        sum(file.stat().st_size for file in shards) == metrics["bytes"] <= metrics["budget_bytes"]
+    )
+    assert metrics["kl"] < 0.05
+    assert len(pipeline.quantization_info(project.output)["layers"]) == 15
+
+
+def test_a_streamed_file_is_the_one_that_safetensors_writes(tmp_path):
+    tensors = {f"é{name}": torch.arange(6).view(2, 3).to(kind) for name, kind in TYPES.items()}
+    slots = {name: (name[1:], (2, 3)) for name in tensors}
+    stream_tensors(tmp_path / "ours", slots, reversed(tensors.items()))
+    save_file(tensors, tmp_path / "theirs", {"format": "pt"})
+    assert (tmp_path / "ours").read_bytes() == (tmp_path / "theirs").read_bytes()
+
+
+def test_too_little_disk_is_found_before_the_work(project, tmp_path, monkeypatch):
+    project.store = tmp_path / "store"
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=1000))
+    with pytest.raises(UserError, match="more disk"):
+        project.compress()
+    assert not (project.store / "calibrate").exists()
+
+
+def test_pruning_spares_what_a_live_run_uses(project, tmp_path):
+    def command(*words):
+        argv = [sys.executable, "-m", "pipeline.store", *words, "--store", tmp_path / "store"]
+        return subprocess.run(argv, capture_output=True, text=True, check=True).stdout
+
+    def add(store, key, days):
+        folder = store.build("scores", key, lambda path: (path / "x").write_bytes(bytes(1000)))
+        os.utime(folder, (0, folder.stat().st_mtime - days * 86_400))
+        return folder
+
+    project.store = tmp_path / "store"
+    run, ended = project.open(), Store(project.store)
+    used, old, new = calibrate.execute(run), add(ended, "old", 9), add(ended, "new", 1)
+    del ended
+    assert command("list").count("in use") == 1
+    command("prune", "--keep", "1GB")
+    assert old.exists()
+    command("prune", "--days", "7")
+    assert (old.exists(), new.exists()) == (False, True)
+    command("prune")
+    assert (used.exists(), new.exists()) == (True, False)
