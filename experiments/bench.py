@@ -83,10 +83,12 @@ class Bench:
         unit = 1 if sys.platform == "darwin" else 1024
         return {"seconds": time.monotonic() - started, "peak_bytes": usage.ru_maxrss * unit}
 
-    def compress(self, name: str, *overrides: str, store: str = "store") -> Record:
+    def compress(
+        self, name: str, *overrides: str, store: str = "store", model: bool = True
+    ) -> Record:
         places = [f"output={self.folder / name}", f"store={self.work / store}"]
-        model = f"model.path={self.args.model}"
-        return self.timed([sys.executable, "-m", "pipeline", model, *overrides, *places])
+        given = [f"model.path={self.args.model}"] * model
+        return self.timed([sys.executable, "-m", "pipeline", *given, *overrides, *places])
 
     @property
     def text(self) -> str:

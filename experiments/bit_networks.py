@@ -33,7 +33,7 @@ def products(args: argparse.Namespace) -> None:
         weight = torch.randn(SIDE, SIDE, dtype=dtype)
         dense = partial(lambda w: partial(nn.functional.linear, x.to(w), w.clone()), weight)
         rows[f"{dtype}, matrix-vector"] = cycled(dense, weight.nbytes, 1)
-    a, b = torch.randn(2, 2048, 2048).sign()
+    a, b = 2.0 * torch.randint(2, (2, 2048, 2048)) - 1
     words, matrix = pack_signs(a.numpy() > 0), BitMatrix.of(pack_signs(b.numpy() > 0))
     product = partial(xnor_product, words, matrix, 2048, torch.get_num_threads())
     rows["binary, 2048 cubed"] = best_seconds(product, 20)

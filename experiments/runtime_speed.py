@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import pipeline
 from experiments.bench import PEERS, Record, answer, best_seconds, show
 from pipeline import console
+from pipeline.models.generation import cache_argument
 from pipeline.models.layers import find_layers
 from pipeline.models.tasks import divergences
 from pipeline.quant.fake import Simulated, fitted
@@ -47,12 +48,24 @@ def whole_model(args: argparse.Namespace) -> None:
     show(rows)
     text = args.text.read_text("utf-8")[:50_000]
     ids = AutoTokenizer.from_pretrained(args.model)(text, verbose=False).input_ids
-    models = {"int8 activations": packed, "float": pipeline.load(args.gguf, packed=False)}
+    dense = pipeline.load(args.gguf, packed=False)
+
+    def by_steps(row: torch.Tensor) -> torch.Tensor:
+        outputs = [packed(row[:, :1], use_cache=True)]
+        cache = {(name := cache_argument(packed)): outputs[0][name]}
+        outputs += [packed(token, **cache) for token in row[:, 1:].split(1, 1)]
+        return torch.cat([output.logits for output in outputs], 1)
+
+    models = {
+        "decoding": by_steps,
+        "prompt": lambda x: packed(x).logits,
+        "float": lambda x: dense(x).logits,
+    }
     kls = {name: {"KL": 0.0} for name in models}
     for row in torch.tensor(ids[: 4 * PROMPT]).view(4, 1, PROMPT):
         original = stock(row).logits[0]
         for name, model in models.items():
-            kls[name]["KL"] += float(divergences("", original, model(row).logits[0]).mean()) / 4
+            kls[name]["KL"] += float(divergences("", original, model(row)[0]).mean()) / 4
     show(kls)
     print(f"weights in memory / file: {weight_bytes(packed) / args.gguf.stat().st_size:.3f}")
 

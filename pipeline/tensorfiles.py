@@ -43,14 +43,14 @@ def entry_bytes(name: str, slot: Slot, file_bytes: int) -> int:
 
 
 def file_size(slots: Mapping[str, Slot], header: Any = None) -> int:
-    return len(_head(slots, header)[0]) + sum(map(slot_bytes, slots.values()))
+    return len(file_head(slots, header)[0]) + sum(map(slot_bytes, slots.values()))
 
 
 def stream_tensors(
     path: Path, slots: Mapping[str, Slot], tensors: Iterable[tuple[str, Tensor]], header: Any = None
 ) -> None:
     """The file that `save_tensors` would write, with one tensor in memory at a time."""
-    head, index = _head(slots, header)
+    head, index = file_head(slots, header)
     with atomic(path) as scratch, scratch.open("wb") as file:
         file.write(head)
         for name, tensor in tensors:
@@ -60,7 +60,7 @@ def stream_tensors(
         assert list(index) == ["__metadata__"], "a tensor was not written"
 
 
-def _head(slots: Mapping[str, Slot], header: Any) -> tuple[bytes, dict[str, Any]]:
+def file_head(slots: Mapping[str, Slot], header: Any) -> tuple[bytes, dict[str, Any]]:
     """As safetensors lays a file out: by type and then name, with the index padded to 8 bytes."""
     index: dict[str, Any] = {"__metadata__": file_metadata(header)}
     end, types = 0, list(TYPES)

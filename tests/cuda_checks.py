@@ -28,9 +28,10 @@ def check_products():
         matrix, out = PackedMatrix(encoded, torch.tensor(bias)), np.empty((2, 19), np.float32)
         cuda.launch(cuda.multiply, out.size, *matrix.cuda_arguments(), x, out)
         np.testing.assert_allclose(out, x @ encoded.decode().numpy().T + bias, atol=1e-4)
-    rounded = np.empty(x.size, np.float32)
-    cuda.launch(cuda.quantize_blocks, x.size // 32, x.ravel(), rounded)
-    np.testing.assert_allclose(rounded, reference.quantize_blocks(x).ravel(), atol=1e-6)
+    x, rounded = floats(2, 128), floats(2, 128)
+    x[0, 40] = 99
+    cuda.launch(cuda.quantize_blocks, len(x), x, rounded)
+    np.testing.assert_allclose(rounded, reference.quantize_blocks(x), atol=1e-6)
 
 
 def check_packing():
@@ -80,7 +81,7 @@ def compile_all():
     w1, w2, w4 = (array("uint32", n) for n in (1, 2, 4))
     number, codes = types.int64, array("uint8", 2)
     signatures = {
-        cuda.quantize_blocks: (f1, f1),
+        cuda.quantize_blocks: (f2, f2),
         cuda.multiply: (array("uint8", 3), f4, f1, f1, number, types.float64, f2, f2),
         cuda.pack_words: (codes, number, w2),
         cuda.round_block: (f2, f2, f2, array("int64", 1), f2, f2, f1, codes, f2),

@@ -24,15 +24,21 @@ def launch(kernel: Any, count: int, *arguments: Any) -> None:
 
 @cuda.jit
 def quantize_blocks(x: Any, out: Any) -> None:
-    """Flat `x`, with each block of 32 rounded to int8 and scaled back."""
-    start = cuda.grid(1) * BLOCK
-    if start < len(x):
-        peak = np.float32(0)
-        for i in range(start, start + BLOCK):
-            peak = max(peak, abs(x[i]))
-        inverse = np.float32(127) / peak if peak > 1e-30 else np.float32(0)
-        for i in range(start, start + BLOCK):
-            out[i] = np.float32(round(x[i] * inverse)) * (peak / np.float32(127))
+    """As `reference.quantize_blocks`, a thread for each token."""
+    token, limit = cuda.grid(1), np.float32(0)
+    if token >= len(x):
+        return
+    for sweep in range(2):  # the first finds the mean peak
+        for start in range(0, x.shape[1], BLOCK):
+            peak = np.float32(1e-30)
+            for i in range(start, start + BLOCK):
+                peak = max(peak, abs(x[token, i]))
+            if not sweep:
+                limit += 2 * peak * BLOCK / x.shape[1]
+                continue
+            for i in range(start, start + BLOCK):
+                code = np.float32(round(x[token, i] * (np.float32(127) / peak)))
+                out[token, i] = x[token, i] if peak > limit else code * (peak / np.float32(127))
 
 
 @cuda.jit

@@ -142,8 +142,8 @@ def _work(model: tuple, state: tuple, counters: np.ndarray, threads: int) -> Non
     rows, cache, place, turns, logits = state
     # Row 7 is the residual stream, and row 8 attention's output. The rest are by matrix.
     stream, attended, width = rows[7], rows[8], cache.shape[4]
-    x, codes = np.zeros(rows.shape[1], np.float32), np.empty(rows.shape[1], np.int8)
-    sums, scores = np.empty(rows.shape[1] // 8, np.float32), np.empty(place + 1, np.float32)
+    x, codes = np.zeros(rows.shape[1], np.float32), np.empty(2 * rows.shape[1], np.int8)
+    sums, scores = np.empty(rows.shape[1] // 4, np.float32), np.empty(place + 1, np.float32)
     query, key = np.empty(width, np.float32), np.empty(width, np.float32)
     last = _PHASES * len(matrices)
     for phase in range(last + 1):

@@ -8,7 +8,7 @@ from numba import njit, prange, types
 from numba.extending import intrinsic
 
 from bitkernels.packing import pack_plane
-from bitkernels.tiles import BLOCK, BLOCKS, KERNEL, ROWS, TILES, planes
+from bitkernels.tiles import BLOCK, BLOCKS, CODES, KERNEL, ROW_SCALES, ROWS, SPAN, TILES, planes
 from bitkernels.vectors import F32, I8, I32, I64, Emitter, constant
 
 _TOKEN_BYTES = 1 << 17  # of inputs that stay in the cache while the tiles pass by
@@ -84,13 +84,33 @@ def _quantize_block(context: Any, x: Any, codes: Any, sums: Any) -> Any:
 
 @njit(cache=True, nogil=True)
 def quantize_row(x: np.ndarray, codes: np.ndarray, sums: np.ndarray) -> None:
-    """`x` is a whole number of blocks. `sums` gets four floats for each."""
-    for block in range(len(x) // BLOCK):
-        _quantize_block(
-            _address(x) + 4 * BLOCK * block,
-            _address(codes) + BLOCK * block,
-            _address(sums) + 16 * block,
-        )
+    """Each block of `x` gets two sets of 32 `codes` and of four `sums`.
+
+    An outlier coarsens its whole block. So where a block's peak is over twice the row's mean peak,
+    the second set holds what the first one lost. Elsewhere its scale is 0.
+    """
+    blocks, limit, rest = len(x) // BLOCK, np.float32(0), np.empty(BLOCK, np.float32)
+    for block in range(blocks):
+        first = (_address(codes) + 2 * BLOCK * block, _address(sums) + 32 * block)
+        _quantize_block(_address(x) + 4 * BLOCK * block, first[0], first[1])
+        limit += sums[8 * block]
+    for block in range(blocks):
+        scale = sums[8 * block]
+        if scale * blocks > 2 * limit:
+            for i in range(BLOCK):
+                rest[i] = x[BLOCK * block + i] - scale * codes[2 * BLOCK * block + i]
+            second = (_address(codes[2 * BLOCK * block + BLOCK :]), _address(sums[8 * block + 4 :]))
+            _quantize_block(_address(rest), second[0], second[1])
+        else:
+            for i in range(4, 8):
+                sums[8 * block + i] = 0
+    _keep(rest)
+
+
+@njit(cache=True)
+def _keep(array: np.ndarray) -> None:
+    """numba frees an array after its last use, and taking its address is a use."""
+    array[0] = 0
 
 
 @njit(cache=True, inline="always")
@@ -162,11 +182,40 @@ def multiply_codes(
 @njit(cache=True, nogil=True)
 def multiply(matrix: np.ndarray, x: np.ndarray, quantize: bool, threads: int) -> np.ndarray:
     """`x` is [tokens, padded cols]. With `quantize`, each of its blocks is rounded to int8."""
-    codes = np.empty((len(x), x.shape[1] * quantize), np.int8)
-    sums = np.empty((len(x), x.shape[1] // 8 * quantize), np.float32)
+    codes = np.empty((len(x), 2 * x.shape[1] * quantize), np.int8)
+    sums = np.empty((len(x), x.shape[1] // 4 * quantize), np.float32)
     for token in range(len(x) * quantize):
         quantize_row(x[token], codes[token], sums[token])
     return multiply_codes(matrix, x, codes, sums, threads)
+
+
+@njit(cache=True, nogil=True, parallel=True)
+def multiply_decoded(decoder: np.ndarray, dense: int, x: np.ndarray, threads: int) -> np.ndarray:
+    """For many tokens: decode each tile once, for the float32 kernel at the address `dense`."""
+    out = np.empty((len(x), decoder[TILES] * ROWS), np.float32)
+    for part in prange(threads):
+        _decoded_part(decoder, dense, x, np.int64(part), threads, out)
+    return out
+
+
+@njit(cache=True, nogil=True)
+def _decoded_part(
+    decoder: np.ndarray, dense: int, x: np.ndarray, part: int, parts: int, out: np.ndarray
+) -> None:
+    size = x.shape[1] * ROWS
+    room = np.empty(size + 2 * ROWS, np.float32)
+    room[:ROWS] = 1  # decoding has applied the rows' scales
+    tile, matrix = (_address(room) + 8 * ROWS) & -64, decoder.copy()
+    matrix[KERNEL], matrix[SPAN] = dense, matrix[BLOCKS]
+    step = max(6, 2 * _TOKEN_BYTES // x.shape[1] // 12 * 6)
+    for first in range(0, len(x), step):
+        for at in range(matrix[TILES] * part // parts, matrix[TILES] * (part + 1) // parts):
+            # A kernel looks for tile n at n tiles past the address that it is given.
+            matrix[CODES], matrix[ROW_SCALES] = tile - 4 * size * at, _address(room) - 64 * at
+            call_kernel(decoder[KERNEL], (_address(decoder), at, at + 1, 0, 0, 0, 0, matrix[CODES]))
+            run_tiles(
+                matrix, at, at + 1, x[first], room, room, min(step, len(x) - first), out[first]
+            )
 
 
 @njit(cache=True, nogil=True)

@@ -92,4 +92,5 @@ def quantize_blocks(x: np.ndarray) -> np.ndarray:
     blocks = np.pad(x, ((0, 0), (0, -x.shape[1] % 32))).reshape(len(x), -1, 32)
     peak = np.maximum(np.abs(blocks).max(-1, keepdims=True), 1e-30)
     rounded = np.rint(blocks * (np.float32(127) / peak)) * (peak / np.float32(127))
+    rounded = np.where(peak > 2 * peak.mean(1, keepdims=True), blocks, rounded)  # to 15 bits
     return rounded.reshape(len(x), -1)[:, : x.shape[1]]

@@ -17,11 +17,12 @@ from llvmlite import ir
 from numba import cfunc, types
 from numba.extending import intrinsic
 
-from bitkernels.vectors import BYTES, F32, FLOATS, HALVES, I64, INTS, PATHS, Emitter, constant
+from bitkernels.vectors import BYTES, F32, FLOATS, HALVES, I32, I64, INTS, PATHS, Emitter, constant
 
 ROWS, BLOCK = 16, 32
 TABLE = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)  # IQ4's levels
 _TOKENS = 4  # that share each unpacked block
+_DENSE_TOKENS = 6  # whose sums fill twelve of AVX2's registers
 _AHEAD = 2048  # bytes of weights that are fetched early
 
 # A matrix's descriptor: int64 values at these places.
@@ -39,7 +40,7 @@ class Kind(IntEnum):
 
 
 class Mode(IntEnum):
-    INT8 = 0  # inputs are int8, with a scale and sums for each block
+    INT8 = 0  # inputs are as `products.quantize_row` leaves them
     FLOAT = 1
     DECODE = 2  # write the weights out, as [tiles, columns, 16]
 
@@ -78,9 +79,10 @@ class _Generator(Emitter):
             if self.mode == Mode.DECODE:
                 self._tile(tile, [])
                 return
-            whole = self.b.and_(self.tokens, constant(I64, -_TOKENS))
-            with self.loop(0, whole, _TOKENS) as token:
-                self._tile(tile, [self.at(token, step) for step in range(_TOKENS)])
+            count = _DENSE_TOKENS if self.dense else _TOKENS
+            whole = self.b.sub(self.tokens, self.b.urem(self.tokens, constant(I64, count)))
+            with self.loop(0, whole, count) as token:
+                self._tile(tile, [self.at(token, step) for step in range(count)])
             with self.loop(whole, self.tokens) as token:
                 self._tile(tile, [token])
 
@@ -99,7 +101,7 @@ class _Generator(Emitter):
             with self.loop(first, b.add(first, fields[SPAN])) as block:
                 place = self.at(block, tile, self.blocks)
                 address = self.at(fields[CODES], place, 64 * self.format.bits)
-                for line in range(self.format.bits):
+                for line in range(0 if self.dense and len(tokens) > 1 else self.format.bits):
                     self.prefetch(address, _AHEAD + 64 * line)
                 inputs = [self.at(block, token, self.blocks) for token in tokens]
                 if self.mode == Mode.INT8 and not self.dense:
@@ -141,9 +143,19 @@ class _Generator(Emitter):
         return self.b.xor(codes, constant(BYTES, -128)) if centred else codes
 
     def _integer_block(self, address: Any, grids: list[Any], inputs: list[Any]) -> None:
+        b = self.b
+        self._integer_pass(address, grids, inputs, 0)
+        seconds = (self.load(I32, self.at(self.sums, place, 32), 16) for place in inputs)
+        with b.if_then(
+            b.icmp_signed("!=", functools.reduce(b.or_, seconds), constant(I32, 0)), False
+        ):
+            self._integer_pass(address, grids, inputs, 1)
+
+    def _integer_pass(self, address: Any, grids: list[Any], inputs: list[Any], half: int) -> None:
         b, count = self.b, 8 // len(grids)
         codes = [self._codes(address, index, self.centred(self.width)) for index in range(8)]
-        for place, (slot,) in zip(inputs, self.totals, strict=True):
+        for own, (slot,) in zip(inputs, self.totals, strict=True):
+            place = self.at(half, own, 2)
             sums, total = self.at(self.sums, place, 16), b.load(slot)
             for part, (scale, offset) in enumerate(grids):
                 values = self.at(self.at(self.quantized, place, BLOCK), 16 * part)

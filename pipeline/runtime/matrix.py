@@ -15,6 +15,7 @@ from pipeline.errors import UserError
 from pipeline.quant import devices
 from pipeline.quant.schemes import Encoded, GridScheme
 
+_MANY_TOKENS, _NARROW_BITS = 48, 4
 _DENSE = {torch.bfloat16: Kind.BF16, torch.float16: Kind.F16, torch.float32: Kind.F32}
 
 
@@ -95,6 +96,12 @@ class PackedMatrix:
     def dense(self) -> bool:
         return self.format.kind >= Kind.BF16
 
+    @property
+    def _prefers_integers(self) -> bool:
+        """Without VNNI, byte products of wide codes are slower than float ones."""
+        narrow = self.format.bits <= _NARROW_BITS and self.format.kind != Kind.TABLE
+        return not self.dense and {"vnni": True, "avx2": narrow}.get(current_path(), False)
+
     def descriptor(self, mode: Mode) -> np.ndarray:
         key = (current_path(), Mode.FLOAT if self.dense and mode == Mode.INT8 else mode)
         if key not in self._descriptors:
@@ -118,8 +125,12 @@ class PackedMatrix:
         values = np.ascontiguousarray(values.reshape(-1, self.cols))
         if self.cols % BLOCK:
             values = products.padded(values, 1, BLOCK)
-        descriptor = self.descriptor(Mode.INT8 if int8 else Mode.FLOAT)
-        out = products.multiply(descriptor, values, int8 and not self.dense, threads())
+        if len(values) >= _MANY_TOKENS and not (int8 and self._prefers_integers):
+            dense = tiles.kernel(current_path(), Mode.FLOAT, Format(Kind.F32, 32)).address
+            out = products.multiply_decoded(self.descriptor(Mode.DECODE), dense, values, threads())
+        else:
+            descriptor = self.descriptor(Mode.INT8 if int8 else Mode.FLOAT)
+            out = products.multiply(descriptor, values, int8 and not self.dense, threads())
         out = np.ascontiguousarray(out[:, : self.rows]).reshape(*x.shape[:-1], self.rows)
         return torch.from_numpy(out).to(x.dtype)
 
@@ -128,9 +139,13 @@ class PackedMatrix:
         values = np.ascontiguousarray(products.padded(codes.numpy(), 1, BLOCK))
         halves = values.reshape(len(values), -1, 2, 16).sum(-1, dtype=np.float32)
         whole = halves.sum(-1, keepdims=True)
-        sums = np.concatenate([np.ones_like(whole), whole, halves], -1).reshape(len(values), -1)
+        firsts = (
+            values.reshape(len(values), -1, BLOCK),
+            np.concatenate([np.ones_like(whole), whole, halves], -1),
+        )
+        both = [np.concatenate([a, 0 * a], -1).reshape(len(values), -1) for a in firsts]
         x = values.astype(np.float32)
-        out = products.multiply_codes(self.descriptor(Mode.INT8), x, values, sums, threads())
+        out = products.multiply_codes(self.descriptor(Mode.INT8), x, *both, threads())
         return torch.from_numpy(out[:, : self.rows])
 
     def take(self, rows: Tensor) -> Tensor:
@@ -171,6 +186,6 @@ class PackedMatrix:
         values = torch.nn.functional.pad(flat, (0, -self.cols % BLOCK)).contiguous()
         out = values.new_empty(len(values), self.rows)
         if int8:
-            devices.launch(cuda.quantize_blocks, values.numel() // BLOCK, *[values.view(-1)] * 2)
+            devices.launch(cuda.quantize_blocks, len(values), values, values)
         devices.launch(cuda.multiply, out.numel(), *self._on_gpu, values, out)
         return out.view(*x.shape[:-1], self.rows).to(x.dtype)

@@ -1,0 +1,77 @@
+"""What each refinement is worth: one plan, rounded with one idea at a time taken out or put in.
+
+Measured on the pipeline's report split, and on any further texts.
+"""
+
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from experiments.bench import Bench, Record, arguments, show
+from pipeline import console
+from pipeline.allocate.plan import Assignment
+from pipeline.data.text import text_rows
+from pipeline.models.divergence import Reference
+from pipeline.models.layers import Layer
+from pipeline.overrides import config_from
+from pipeline.stages import calibrate, search
+from pipeline.stages.job import open_run
+from pipeline.stages.refinement import Refined
+from pipeline.stages.rounder import Rounder
+from pipeline.stages.run import Run
+
+# Overrides, and the parts of the solver that are taken out.
+VARIANTS: dict[str, tuple[list[str], list[str]]] = {
+    "nearest": (["quantize.rounding=nearest"], []),
+    "GPTQ": ([], ["outputs", "clusters"]),
+    "and feedback between rows": ([], ["clusters"]),
+    "and head clusters (the default)": ([], []),
+    "and dynamic groups": (["quantize.groups=dynamic"], []),
+    "and correction": (["quantize.groups=dynamic", "quantize.correction=true"], []),
+}
+
+
+def measure(run: Run, plan: Assignment, without: list[str], texts: dict[str, Reference]) -> Record:
+    rounding, absent = Rounder(run), dict[str, Any].fromkeys(without)
+
+    def rounded(layer: Layer) -> Any:
+        solver = replace(rounding.curvature.solver(layer, rounding.options), **absent)
+        return solver.solve(run.source.weight(layer), plan[layer.name])
+
+    encoder = rounded if without else Refined(run, plan).encoded
+    encoded = {layer: encoder(layer) for layer in run.source.layers}
+    network = run.source.network(lambda layer: encoded[layer].decode())
+    return {name: float(text.compare(network, name).kl.mean()) for name, text in texts.items()}
+
+
+def main() -> None:
+    parser = arguments(__doc__, scored=False)
+    parser.add_argument(
+        "--overrides", nargs="*", default=["target=llamacpp", "objective.bits=5.45"]
+    )
+    parser.add_argument("--texts", nargs="*", type=Path, default=[])
+    args = parser.parse_args()
+    console.configure()
+    bench = Bench(args, f"ablation-{Path(args.model).name}")
+    base = [
+        f"model.path={args.model}",
+        bench.text,
+        f"store={bench.work / 'store'}",
+        *args.overrides,
+    ]
+    run = open_run(config_from([*base, "search.trials=0"]))
+    plan, original = search.plan(run).layers, run.source.network()
+    texts = {"report split": calibrate.reference(run, "report")}
+    for path in args.texts:
+        ids = text_rows(path, run.tokenizer, 4, run.config.data.length)
+        texts[path.name] = Reference(original, ids, original.final_states(ids, path.name))
+    rows = {}
+    for name, (overrides, without) in VARIANTS.items():
+        variant = open_run(config_from([*base, *overrides]))
+        rows[name] = bench.step(name, partial(measure, variant, plan, without, texts))
+    show(rows)
+
+
+if __name__ == "__main__":
+    main()

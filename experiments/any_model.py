@@ -1,0 +1,76 @@
+"""The other tasks, recovery by training, and adjusting to live inputs."""
+
+import inspect
+from functools import partial
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import pipeline
+from experiments.bench import Bench, Record, arguments, show
+from pipeline import console
+from pipeline.files import read_json
+
+
+def task(bench: Bench, name: str, *overrides: str) -> Record:
+    """With no data given: stand-in examples, so agreement and not accuracy."""
+    bench.compress(name, f"+model={name}", "objective.bits=4.5", *overrides, model=False)
+    metrics = read_json(bench.folder / name / "metrics.json")
+    figures = ("bytes", "kl", "top1")
+    uniform = {f"uniform {key}": metrics["uniform"][key] for key in ("scheme", *figures)}
+    return {key: metrics[key] for key in figures} | uniform
+
+
+def recovery(bench: Bench) -> Record:
+    """The same plan, rounded and then trained, on the pipeline's report split."""
+    args, found = bench.args, {}
+    for name, steps in (("rounded", 0), ("trained", args.steps)):
+        plan = (f"search.schemes=[{args.scheme}]", "search.pins={embed_tokens:int8-channel-sym}")
+        options = (
+            "objective.bits=8",
+            "search.trials=0",
+            "evaluate.uniform=false",
+            "evaluate.speed=false",
+        )
+        bench.compress(name, bench.text, *plan, *options, f"quantize.train_steps={steps}")
+        found[name] = read_json(bench.folder / name / "metrics.json")["kl"]
+    return found | {"recovered": 1 - found["trained"] / found["rounded"]}
+
+
+def adjusting(bench: Bench, rows: int = 20, length: int = 256) -> Record:
+    """The code is Python's own `inspect` module. A fifth of each text is held out."""
+    tokenizer = AutoTokenizer.from_pretrained(bench.args.model)
+
+    def batches(text: str) -> Any:
+        ids = tokenizer(text[:100_000], verbose=False).input_ids
+        return torch.tensor(ids[: rows * length]).view(rows, 1, length).unbind()
+
+    model = AutoModelForCausalLM.from_pretrained(bench.args.model)
+    prose, code = bench.args.calibration.read_text("utf-8"), inspect.getsource(inspect)
+    schemes = [f"int{bits}-g64-asym" for bits in (3, 4, 5, 6)]
+    adjusted = pipeline.adjust(
+        pipeline.compress(model, batches(prose), bits=4.5, schemes=schemes), batches(code)
+    )
+    kl = {"KL on code before": adjusted.metrics["before"]["kl"], "after": adjusted.metrics["kl"]}
+    return kl | {"layers rounded again": len(adjusted.changed), "layers": len(adjusted.encoded)}
+
+
+def main() -> None:
+    parser = arguments(__doc__, scored=False)
+    parser.add_argument("--scheme", default="int2-g32-asym", help="to train under")
+    parser.add_argument("--steps", type=int, default=30)
+    bench = Bench(parser.parse_args(), "any-model")
+    console.configure()
+    show(
+        {
+            name: bench.step(name, partial(task, bench, name))
+            for name in ("bert", "t5", "resnet", "vit")
+        }
+    )
+    for part in (recovery, adjusting):
+        show([bench.step(part.__name__, partial(part, bench))])
+
+
+if __name__ == "__main__":
+    main()
