@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -72,6 +73,31 @@ def test_the_wheel_runs_from_any_folder(project, clone, tmp_path):
     assert all(line.startswith(str(site)) for line in found.splitlines())
     shell(elsewhere, *project.argv("+hardware=laptop"), PYTHONPATH=str(site))
     assert "Where the bits went" in (project.output / "report.html").read_text()
+
+
+def test_the_lowest_versions_run_the_job_from_a_git_url(project, tmp_path):
+    needs = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    lowest = [re.sub(r">=([\d.]+).*", r"==\1", need) for need in needs]
+    programs, alone = tmp_path / "fresh/bin", {"PYTHONPATH": ""}
+    shell(tmp_path, sys.executable, "-m", "venv", "fresh", **alone)
+    shell(
+        tmp_path,
+        programs / "pip",
+        "install",
+        "--no-compile",
+        f"git+{ROOT.as_uri()}",
+        *lowest,
+        **alone,
+    )
+    (tmp_path / "mine/data").mkdir(parents=True)
+    (tmp_path / "mine/data/few.yaml").write_text("gradient_samples: 3")
+    own = ("--config-dir", "mine", "+data=few", "search.trials=2", "evaluate.speed=true")
+    shell(tmp_path, programs / "bitbudget", *own[:2], *project.overrides(*own[2:]), **alone)
+    assert "data.gradient_samples=3" in (project.output / "report.html").read_text()
+    assert list(tmp_path.glob("fresh/lib/*/site-packages/pipeline/py.typed"))
+    command = [programs / "bitbudget", *project.overrides("cluster.address=auto")]
+    refused = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (refused.returncode, "bitbudget[ray]" in refused.stderr) == (2, True)
 
 
 @pytest.mark.parametrize("target", ["transformers", "llamacpp"])

@@ -25,6 +25,7 @@ from bitkernels.vectors import (
     I32,
     INTS,
     PATHS,
+    SHORTS,
     Emitter,
     constant,
     current_path,
@@ -75,6 +76,11 @@ def _look_up_nibbles(
     """`pairs` hold the uint16 offset of two tokens' table for each nibble. They come in threes."""
     b, wide = e.b, ir.VectorType(I32, TILE)
     nibbles = b.mul(b.udiv(e.at(2, words, 8), e.number(3)), e.number(3))
+
+    def by_shorts(vector: Any, mask: int) -> Any:
+        moved = b.lshr(b.bitcast(vector, SHORTS), constant(SHORTS, 4))
+        return b.bitcast(b.and_(moved, constant(SHORTS, mask & 0xFFF)), BYTES)
+
     for out in outs:
         e.store(constant(wide, 0), out)
     with e.loop(0, nibbles, _RUN) as first:
@@ -91,11 +97,13 @@ def _look_up_nibbles(
                     found.append(e.look_up(e.pick(table, table, list(range(16)) * 4), row))
                 three = functools.reduce(b.add, found)  # at most 12 in each half of a byte
                 b.store(b.add(b.load(both), three), both)
-                b.store(b.add(b.load(high), e.field(three, 4, 4)), high)
+                b.store(b.add(b.load(high), by_shorts(three, 0xFFFF)), high)
         for index, (both, high) in enumerate(slots):
             # `both` has wrapped, but it differs from the low sum by just 16 times the high one.
             low = b.sub(b.load(both), e.field(b.load(high), 0, 4, 4))
-            for out, sums in zip(outs[2 * index : 2 * index + 2], (low, b.load(high)), strict=True):
+            # Unmasked, each even byte of `high` also took in 16 times its neighbour's low sum.
+            clean = b.sub(b.load(high), by_shorts(low, 0x00F0))
+            for out, sums in zip(outs[2 * index : 2 * index + 2], (low, clean), strict=True):
                 e.store(b.add(e.load(wide, out), b.zext(sums, wide)), out)
 
 
@@ -154,15 +162,24 @@ class BitMatrix:
             tiles.reshape(len(full) // TILE, -1), len(words), words.shape[1], path, by_nibbles
         )
 
-    def differences(self, x: np.ndarray, threads: int, out: np.ndarray | None = None) -> np.ndarray:
-        """int32 [tokens, rows]: the bits in which each row of `x` [tokens, words] differs."""
+    def differences(
+        self,
+        x: np.ndarray,
+        threads: int,
+        out: np.ndarray | None = None,
+        line: tuple[int, int] = (1, 0),
+    ) -> np.ndarray:
+        """int32 [tokens, rows]: the bits in which each row of `x` [tokens, words] differs.
+
+        `line` is a factor and a term to apply to them.
+        """
         if x.shape[1] != self.words:
             raise ValueError(f"the inputs have {x.shape[1]} words, and the weights {self.words}")
         out = np.empty((len(x), self.rows), np.int32) if out is None else out
         address = kernel(self.path, self.by_nibbles).address
         parts = min(threads, -(-len(x) // _TOKENS))
         _differences(
-            address, self.tiles, np.ascontiguousarray(x), self.by_nibbles, _TABLES, parts, out
+            address, self.tiles, np.ascontiguousarray(x), self.by_nibbles, _TABLES, parts, line, out
         )
         return out
 
@@ -182,9 +199,10 @@ def _part(
     x: np.ndarray,
     by_nibbles: bool,
     tables: np.ndarray,
+    line: tuple,
     out: np.ndarray,
 ) -> None:
-    words = x.shape[1]
+    words, factor, term = x.shape[1], np.int32(line[0]), np.int32(line[1])
     step = max(_TOKENS, min(128, 4096 // words) // _TOKENS * _TOKENS)
     staged = np.zeros((step, 2 * words + 1 if by_nibbles else words), np.uint32)
     found, flat = np.empty((step, TILE), np.int32), staged.ravel()
@@ -202,9 +220,10 @@ def _part(
             ends = (np.int64(found.ctypes.data), np.int64(tables.ctypes.data), 0)
             call_kernel(address, (np.int64(tiles[tile].ctypes.data), words, *inputs, *ends))
             for t in range(count):
-                row = out[first + t, tile * TILE : (tile + 1) * TILE]
-                for r in range(len(row)):
-                    row[r] = found[t, r]
+                for r in range(min(TILE, out.shape[1] - tile * TILE)):
+                    out[np.uint64(first + t), np.uint64(tile * TILE + r)] = (
+                        factor * found[t, r] + term
+                    )
 
 
 @njit(cache=True, nogil=True, parallel=True)
@@ -215,16 +234,15 @@ def _differences(
     by_nibbles: bool,
     tables: np.ndarray,
     parts: int,
+    line: tuple,
     out: np.ndarray,
 ) -> None:
+    factor, term = line
     for part in prange(parts):
         start, stop = len(x) * np.int64(part) // parts, len(x) * np.int64(part + 1) // parts
-        _part(address, tiles, x[start:stop], by_nibbles, tables, out[start:stop])
+        _part(address, tiles, x[start:stop], by_nibbles, tables, (factor, term), out[start:stop])
 
 
 def xnor_product(x: np.ndarray, weights: BitMatrix, count: int, threads: int = 1) -> np.ndarray:
     """int32 dot products [tokens, rows] of rows of `count` values."""
-    found = weights.differences(x, threads)
-    found *= -2
-    found += count
-    return found
+    return weights.differences(x, threads, line=(-2, count))

@@ -32,7 +32,7 @@ def check(run: Run) -> None:
     if not isinstance(run.source, Source) or (run.input_formats and run.target.name == "native"):
         raise UserError("evaluate.tasks needs a dense decoder; with target=native, weights only.")
     if importlib.util.find_spec("lm_eval") is None:
-        raise UserError("evaluate.tasks needs lm-eval. In the checkout: pip install '.[eval]'")
+        raise UserError("evaluate.tasks needs lm-eval. Run: pip install 'bitbudget[eval]'")
     known = _manager(options.task_folder).all_tasks
     for task in options.tasks:
         if task not in known:

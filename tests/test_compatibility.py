@@ -1,0 +1,68 @@
+"""What users have stored keeps opening. Never rewrite a sample: add a folder for a new version."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from safetensors.torch import load_file
+from torch import nn
+
+import pipeline
+from pipeline.allocate.journals import Journal
+from pipeline.allocate.study import run_study
+from pipeline.allocate.table import Table
+
+SAMPLES = Path(__file__).with_name("samples") / "v1"
+
+
+def skeleton():
+    return nn.Sequential(*(nn.Linear(32, 32) for _ in range(7)))
+
+
+def test_a_native_checkpoint_computes_what_it_did():
+    seen = load_file(SAMPLES / "outputs.safetensors")
+    model = pipeline.load(SAMPLES / "native.safetensors", model=skeleton(), packed=False)
+    found = torch.stack([layer(seen["input"]) for layer in model])
+    torch.testing.assert_close(found, seen["outputs"])
+
+
+def test_a_plan_and_a_table():
+    plan, table = (
+        pipeline.Plan.load(SAMPLES / "plan.json"),
+        Table.load(SAMPLES / "sensitivity.parquet"),
+    )
+    stored = json.loads((SAMPLES / "plan.json").read_text())["layers"]
+    assert {name: scheme.name for name, scheme in plan.layers.items()} == stored
+    assert table.weights_id == plan.weights_id
+    assert all(table.predicted()[pair] > 0 for pair in stored.items())
+
+
+def test_calibrators():
+    observer = pipeline.Observer.load(SAMPLES / "observer.json")
+    assert (observer.count, observer.scale) == (1, 2 / 127)
+    assert observer.histogram.sum() == 3
+    calibrator = pipeline.Calibrator.load(SAMPLES / "calibrator.json")
+    assert calibrator.scales() == {"x": 3 / 127}
+    assert calibrator.drift()["x"]["ratio"] == pytest.approx(2)
+
+
+def test_hook_state():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        state = pipeline.gradients.HookState(nn.Linear(16, 16), "none")
+        state.load(SAMPLES)
+    finally:
+        dist.destroy_process_group()
+    assert (state.steps, state.settings["compressor"]) == (2, "powersgd")
+    stored = load_file(SAMPLES / "hook-rank-0.safetensors")
+    torch.testing.assert_close(state.state_dict()["tensors"], stored)
+
+
+def test_a_study_needs_no_trial_again(tmp_path):
+    journal = Journal(Path(shutil.copy(SAMPLES / "study.log", tmp_path)))
+    trials = run_study(journal, 1, {}, [], 3, 0, lambda *_: pytest.fail("a trial was lost"))
+    assert [trial.values[0] for trial in trials] == [trial.params["x"] ** 2 for trial in trials]
+    assert len(trials) == 3
