@@ -47,6 +47,8 @@ def configure() -> None:
         os.environ.setdefault(name, value)
     if not sys.warnoptions:
         warnings.simplefilter("ignore")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a path must print in any locale
+        sys.stdout.reconfigure(errors="backslashreplace")
     log.handlers = [_AboveBars()]
     log.setLevel(logging.INFO)
     log.propagate = False

@@ -1,8 +1,9 @@
 """Failures that the user can mend. The command prints them without a traceback."""
 
+import contextlib
 import difflib
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 
 class UserError(ValueError):
@@ -25,6 +26,24 @@ def suggestion(word: str, valid: Iterable[str]) -> str:
 def gist(error: BaseException) -> str:
     """The first line of a library's message."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)[:200]
+
+
+@contextlib.contextmanager
+def parsing(origin: object, remedy: str) -> Iterator[None]:
+    """For code that takes a file's word for its own shape: any stumble is the file's damage."""
+    try:
+        yield
+    except UserError:
+        raise
+    except (
+        LookupError,
+        TypeError,
+        ValueError,
+        AttributeError,
+        ArithmeticError,
+        RuntimeError,
+    ) as error:
+        raise UserError(f"{origin} is damaged ({gist(error)}). {remedy}") from None
 
 
 def exit_code_of(work: Callable[[], object]) -> int:

@@ -66,3 +66,10 @@ def test_a_study_needs_no_trial_again(tmp_path):
     trials = run_study(journal, 1, {}, [], 3, 0, lambda *_: pytest.fail("a trial was lost"))
     assert [trial.values[0] for trial in trials] == [trial.params["x"] ** 2 for trial in trials]
     assert len(trials) == 3
+
+
+def test_state_that_lacks_a_field_is_called_damaged(tmp_path):
+    text = (SAMPLES / "calibrator.json").read_text()
+    (tmp_path / "state.json").write_text(text.replace('"clipped"', '"clapped"'))
+    with pytest.raises(pipeline.UserError, match="damaged"):
+        pipeline.Calibrator.load(tmp_path / "state.json")

@@ -57,6 +57,10 @@ def test_unusable_text_is_refused_with_its_cause(tmp_path, content, message):
         rows_of(tmp_path, content)
 
 
+def test_a_stray_nul_is_no_reason_to_refuse(tmp_path):
+    assert rows_of(tmp_path, b"a\0" + tiny.text().encode()).shape == (6, 16)
+
+
 def test_only_the_start_of_a_long_file_is_read(tmp_path):
     assert rows_of(tmp_path, tiny.text(4000).encode() + b"\xff\xfe").shape == (6, 16)
 

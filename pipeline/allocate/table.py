@@ -81,10 +81,12 @@ class Table:
             frame = file.read().to_pandas()[list(COLUMNS)]
             if not np.isfinite(frame.predicted_kl.to_numpy(float)).all():
                 raise UserError(f"{path} has a predicted_kl that is not a number. {remedy}")
+            for column in ("layer", "scheme", "kind"):
+                frame[column].tolist()  # fails on text that is not UTF-8
             return cls(frame, header["model"], header["weights_id"], header["target"])
         except UserError:
             raise
-        except (OSError, ValueError, KeyError, pa.ArrowException) as error:
+        except (OSError, ValueError, KeyError, TypeError, pa.ArrowException) as error:
             raise UserError(f"Cannot read {path} ({error}). {remedy}") from None
 
 

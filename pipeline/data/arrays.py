@@ -1,6 +1,7 @@
 """Examples that are tensors already, in .npy or safetensors files."""
 
 from pathlib import Path
+from tokenize import TokenError
 
 import numpy as np
 import torch
@@ -35,7 +36,7 @@ def _read(file: Path, main: str, rows: int) -> dict[str, Tensor]:
             with safe_open(file, "pt") as opened:
                 views = {name: opened.get_slice(name) for name in opened.keys()}  # noqa: SIM118
                 found = {k: view[: min(rows, view.get_shape()[0])] for k, view in views.items()}
-    except (ValueError, TypeError, EOFError, IndexError, SafetensorError) as error:
+    except (ValueError, TypeError, EOFError, IndexError, TokenError, SafetensorError) as error:
         raise UserError(
             f"{file} is not an array of numbers ({gist(error)}). Save it again."
         ) from None

@@ -39,7 +39,7 @@ def open_text(path: Path) -> Iterator[IO[str]]:
             raw: Any = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
             head = raw.peek(1024)[:1024]
             encoding = next((name for mark, name in _MARKS if head.startswith(mark)), "utf-8-sig")
-            if encoding == "utf-8-sig" and b"\0" in head:
+            if encoding == "utf-8-sig" and head.count(0) > 2 + len(head) // 100:
                 raise UserError(f"{path} is binary, or UTF-16 with no byte order mark. {_AS_UTF8}")
             yield io.TextIOWrapper(raw, encoding)
     except UnicodeError as error:

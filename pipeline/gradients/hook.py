@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from pipeline.errors import UserError
+from pipeline.errors import UserError, parsing
 from pipeline.files import check_format
 from pipeline.gradients import adaptive
 from pipeline.gradients.base import cast, check_count, flat_values, is_finite
@@ -206,6 +206,10 @@ class HookState:
 
     def load_state_dict(self, saved: Mapping[str, Any], origin: Any = "The state") -> None:
         check_format(dict(saved), FORMAT, VERSION, origin)
+        with parsing(origin, "Load an earlier checkpoint."):
+            self._restore(saved, origin)
+
+    def _restore(self, saved: Mapping[str, Any], origin: Any) -> None:
         rank, ranks, shapes = self._wire.rank, self._wire.ranks, self._codecs.shapes
         if (saved["rank"], saved["ranks"]) != (rank, ranks):
             raise UserError(

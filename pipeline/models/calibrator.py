@@ -10,7 +10,7 @@ from typing import Any, Self
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from pipeline.errors import UserError
+from pipeline.errors import UserError, parsing
 from pipeline.files import check_format, read_json, write_json
 from pipeline.models.layers import is_conv1d
 from pipeline.quant.observers import Observer
@@ -126,13 +126,12 @@ class Calibrator:
     def load(cls, path: str | Path) -> "Calibrator":
         state = read_json(Path(path))
         check_format(state, FORMAT, VERSION, Path(path))
-        try:
+        with parsing(path, "Save the calibrator again."):
             loaded = cls(**state["settings"])
             loaded.frozen, loaded._live = state["frozen"], dict(state["live"])
             for name, saved in state["observers"].items():
                 loaded.observers[name] = Observer.from_state_dict(saved, path)
-        except (KeyError, TypeError, AttributeError):
-            raise UserError(f"{path} is not a whole calibrator. Save it again.") from None
+            loaded.drift()  # fails on counts that are not whole
         return loaded
 
     def _see(self, name: str, module: nn.Module, *values: Any) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from pipeline.console import log
-from pipeline.errors import UserError
+from pipeline.errors import UserError, parsing
 from pipeline.models.layers import Layer, find_layers, is_conv1d
 from pipeline.quant.schemes import Encoded, FloatScheme
 from pipeline.runtime.matrix import PackedMatrix, stays_packed
@@ -61,11 +61,12 @@ def load(
     if activations not in ("auto", "int8", "float"):
         raise UserError(f"activations={activations!r} must be auto, int8 or float.")
     place = find_export(path)
-    stored = reader(place).read(place, copy.deepcopy(model))
-    causal = type(stored.model).__name__.endswith(("ForCausalLM", "LMHeadModel"))
-    built: Any = assemble(
-        stored, activations == "int8" or (activations == "auto" and causal), packed
-    )
+    model = copy.deepcopy(model)
+    with parsing(place, "Copy or export it again."):
+        stored = reader(place).read(place, model)
+        causal = type(stored.model).__name__.endswith(("ForCausalLM", "LMHeadModel"))
+        int8 = activations == "int8" or (activations == "auto" and causal)
+        built: Any = assemble(stored, int8, packed)
     if causal and packed and hasattr(built, "generate"):
         from pipeline.runtime.fused import FusedForward, obstacle
 
