@@ -13,9 +13,9 @@ from pipeline import console
 from pipeline.files import read_json
 
 
-def task(bench: Bench, name: str, *overrides: str) -> Record:
+def task(bench: Bench, name: str) -> Record:
     """With no data given: stand-in examples, so agreement and not accuracy."""
-    bench.compress(name, f"+model={name}", "objective.bits=4.5", *overrides, model=False)
+    bench.compress(name, f"+model={name}", "objective.bits=4.5", "search.trials=0", model=False)
     metrics = read_json(bench.folder / name / "metrics.json")
     figures = ("bytes", "kl", "top1")
     uniform = {f"uniform {key}": metrics["uniform"][key] for key in ("scheme", *figures)}

@@ -44,6 +44,9 @@ def best_seconds(work: Callable[[], object], repeats: int = 5) -> float:
 
 def show(rows: Any) -> None:
     """A list of records, or records by name."""
+    rows = {k: v for k, v in rows.items() if v} if isinstance(rows, dict) else [*filter(None, rows)]
+    if not rows:
+        return
     frame = pd.DataFrame.from_dict(rows, "index") if isinstance(rows, dict) else pd.DataFrame(rows)
     print(frame.to_string(index=isinstance(rows, dict), float_format="{:.4g}".format), flush=True)
 

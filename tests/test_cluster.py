@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import secrets
 import shutil
 import socket
 import subprocess
@@ -18,6 +19,7 @@ from mlflow import MlflowClient
 
 pytestmark = pytest.mark.slow
 
+RAY_HOST = "127.0.0.2"  # Ray would swap 127.0.0.1 for an outward address
 SEARCH = ("search.trials=6", "threads=1", "objective.bits=5.5")
 
 
@@ -45,11 +47,11 @@ def kill(process):
 def start():
     started = []
 
-    def start(*command, port=None, **options):
+    def start(*command, port=None, host="127.0.0.1", **options):
         def listening():
             assert started[-1].poll() is None, command
             with socket.socket() as client:
-                return not client.connect_ex(("127.0.0.1", port))
+                return not client.connect_ex((host, port))
 
         started.append(psutil.Popen(list(map(str, command)), **options))
         if port:
@@ -97,9 +99,11 @@ def test_a_cluster_survives_a_lost_node_and_gives_the_local_bytes(
 ):
     local = project.compress(*SEARCH, "search.trials=0")
     programs, ports = Path(sys.executable).parent, [free_port() for _ in range(2)]
-    tracking, address = f"http://127.0.0.1:{ports[0]}", f"127.0.0.1:{ports[1]}"
+    tracking, address = f"http://127.0.0.1:{ports[0]}", f"{RAY_HOST}:{ports[1]}"
+    monkeypatch.setenv("RAY_AUTH_MODE", "token")
+    monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex())
+    monkeypatch.setenv("RAY_worker_niceness", "0")  # or a busy machine starves the workers
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
-    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # keeps Ray on the loopback
     server = ("server", "--port", ports[0], "--workers", 1, "--backend-store-uri", "sqlite:///m.db")
     start(
         programs / "mlflow",
@@ -110,13 +114,13 @@ def test_a_cluster_survives_a_lost_node_and_gives_the_local_bytes(
     )
     studies = postgres(start, short)
     ray = (programs / "ray", "start", "--block", "--num-cpus=1", "--object-store-memory=100000000")
-    ray += ("--node-ip-address=127.0.0.1",)
+    ray += (f"--node-ip-address={RAY_HOST}",)
     head = ("--head", f"--port={ports[1]}", "--include-dashboard=false", f"--temp-dir={short}/ray")
     # Without this file the head asks cloud metadata addresses where it runs, whatever its settings.
     (short / "ray_bootstrap_config.yaml").write_text("max_workers: 1")
-    start(*ray, *head, port=ports[1], env=os.environ | {"HOME": str(short)})
+    start(*ray, *head, port=ports[1], host=RAY_HOST, env=os.environ | {"HOME": str(short)})
     node = start(*ray, f"--address={address}")
-    wait_for(lambda: any(child.name() == "raylet" for child in node.children()))
+    wait_for(lambda: any(child.name() == "raylet" for child in node.children()), 60)
 
     project.store = short / "store"
     remote = (*SEARCH, f"cluster.address={address}", f"cluster.studies={studies}")

@@ -7,5 +7,5 @@ model:
 data:
   samples: 256
   length: 64
-  search_samples: 128
-  report_samples: 128
+  search_samples: 96
+  report_samples: 384

@@ -8,4 +8,4 @@ data:
   samples: 128
   length: 64
   search_samples: 32
-  report_samples: 32
+  report_samples: 128

@@ -124,9 +124,10 @@ class Search:
         leader = _leader(trials)
         assert leader is not None
         best = plan_of(leader)
-        # A lead smaller than its own noise is no reason to leave the plain knapsack.
+        # The best of several noisy trials looks better than it is, so a small lead is no reason
+        # to leave the plain knapsack.
         gap = judge.measure(best).kl - judge.measure(plain).kl
-        convincing = float(gap.mean()) + cost(best) - cost(plain) < -standard_error(gap)
+        convincing = float(gap.mean()) + cost(best) - cost(plain) < -2 * standard_error(gap)
         return best if convincing else plain, trials
 
     def _smallest_within(self, limits: Limits, most_bytes: int) -> Assignment:

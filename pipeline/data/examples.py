@@ -75,7 +75,7 @@ def _manual(seed: int) -> Iterator[Document]:
     sentences = [
         s
         for s in dict.fromkeys(re.split(r"(?<=\.) ", prose))
-        if re.fullmatch(r"[A-Z][\w ,'()-]{30,300}\.", s)
+        if re.fullmatch(r"[A-Z][\w ,.:;'\"“”‘’()-]{30,400}\.", s)
     ]
     random.Random(seed).shuffle(sentences)
     return map(Document, sentences)

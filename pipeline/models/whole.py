@@ -19,6 +19,7 @@ from pipeline.models.products import fast_products
 from pipeline.models.subject import Weights
 from pipeline.models.taps import Product, Tap
 from pipeline.quant.linalg import gram
+from pipeline.quant.rounding import typical
 
 _NOISE = 1e-12  # of the largest squared gradient: what rounding leaves of an exact 0
 
@@ -91,6 +92,9 @@ def measure(
         own = plain[layer.name]
         ran = (calls[layer.name] / count + layer.lookup) * bool(own.tokens)
         statistics[layer.name] = own.summary() | {"calls": ran}
+        for part in ("inputs", "lookups"):
+            if (name := f"{layer.name}/{part}") in factors:
+                _shrink(factors[name], own.tokens)
         factors[f"{layer.name}/plain"] = own.outer.div_(max(own.tokens, 1))
         factors[f"{layer.name}/rows"] = shares(rows[layer.name])
     if damaged := [name for name, factor in factors.items() if not factor.isfinite().all()]:
@@ -98,6 +102,17 @@ def measure(
             f"The gradient at {damaged[0].split('/')[0]} holds inf or NaN. Check the model."
         )
     return factors, statistics
+
+
+def _shrink(factor: Tensor, samples: int) -> None:
+    """Towards its diagonal, the more so the fewer samples there are for its width.
+
+    Otherwise rounding hides errors in directions that the samples happen to miss, and a wide
+    layer looks several times less sensitive than it is.
+    """
+    if (diagonal := factor.diagonal().clone()).any():
+        share = len(factor) / (len(factor) + samples)
+        factor.mul_(1 - share).diagonal().add_(share * diagonal.clamp(min=typical(diagonal) / 2))
 
 
 def measure_inputs(

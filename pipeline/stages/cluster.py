@@ -33,10 +33,10 @@ def connect(config: Config) -> Any:
         options = {"logging_level": "error", "log_to_driver": False}
         try:
             ray.init(config.cluster.address, runtime_env={"env_vars": variables}, **options)
-        except (ConnectionError, ValueError, RuntimeError) as error:
+        except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
             raise UserError(
-                f"No Ray cluster answers at {config.cluster.address} ({gist(error)}). Start one "
-                "with `ray start --head`, or leave cluster.address out."
+                f"Cannot join a Ray cluster at {config.cluster.address} ({gist(error)}). Check "
+                "that it runs and that RAY_AUTH_TOKEN is its token, or leave cluster.address out."
             ) from None
     return ray
 
