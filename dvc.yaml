@@ -11,7 +11,7 @@ stages:
   calibrate:
     cmd: python -m pipeline.stages calibrate
     deps: [manifests/inputs.json, pipeline/stages/calibrate.py]
-    params: [model, data, calibrate, seed]
+    params: [model, data, calibrate, device, seed]
     outs:
       - manifests/calibrate.json: {cache: false}
   sensitivity:
@@ -33,14 +33,14 @@ stages:
       - manifests/search.json: {cache: false}
   quantize:
     cmd: python -m pipeline.stages quantize
-    deps: [manifests/search.json, pipeline/stages/quantize.py]
+    deps: [manifests/search.json, pipeline/stages/quantize.py, pipeline/stages/refinement.py]
     params: [quantize, target]
     outs:
       - manifests/quantize.json: {cache: false}
   evaluate:
     cmd: python -m pipeline.stages evaluate
     deps: [manifests/search.json, manifests/quantize.json, pipeline/stages/evaluate.py]
-    params: [evaluate, objective, tracking]
+    params: [evaluate, objective, memory, tracking]
     outs:
       - ${output}: {persist: true}
     metrics:

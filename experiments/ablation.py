@@ -21,6 +21,7 @@ from pipeline.stages.refinement import Refined
 from pipeline.stages.rounder import Rounder
 from pipeline.stages.run import Run
 
+_TEXT_TOKENS = 2048
 # Overrides, and the parts of the solver that are taken out.
 VARIANTS: dict[str, tuple[list[str], list[str]]] = {
     "nearest": (["quantize.rounding=nearest"], []),
@@ -50,7 +51,7 @@ def main() -> None:
     parser.add_argument(
         "--overrides", nargs="*", default=["target=llamacpp", "objective.bits=5.45"]
     )
-    parser.add_argument("--texts", nargs="*", type=Path, default=[])
+    parser.add_argument("--texts", nargs="*", default=[], help="each FILE, or FILE@ROW_LENGTH")
     args = parser.parse_args()
     console.configure()
     bench = Bench(args, f"ablation-{Path(args.model).name}")
@@ -63,9 +64,11 @@ def main() -> None:
     run = open_run(config_from([*base, "search.trials=0"]))
     plan, original = search.plan(run).layers, run.source.network()
     texts = {"report split": calibrate.reference(run, "report")}
-    for path in args.texts:
-        ids = text_rows(path, run.tokenizer, 4, run.config.data.length)
-        texts[path.name] = Reference(original, ids, original.final_states(ids, path.name))
+    for text in args.texts:
+        path, _, asked = text.partition("@")
+        length = int(asked or 512)
+        ids = text_rows(Path(path), run.tokenizer, max(1, _TEXT_TOKENS // length), length)
+        texts[Path(text).name] = Reference(original, ids, original.final_states(ids, text))
     rows = {}
     for name, (overrides, without) in VARIANTS.items():
         variant = open_run(config_from([*base, *overrides]))

@@ -3,17 +3,20 @@
 import sys
 from functools import partial
 
-import torch
-
 from experiments.bench import PEERS, Bench, Record, answer, arguments, best_seconds, show
-from pipeline.quant.registry import parse_scheme
-from pipeline.quant.solver import Options, Solver
+from pipeline import console
 
 SHAPES = ((576, 1536), (4096, 4096))
 
 
 def solvers(peer_python: str) -> Record:
     """Factorization and rounding. The peer is handed its scales, and ours also finds them."""
+    console.configure()  # as the command does, before the heavy imports
+    import torch
+
+    from pipeline.quant.registry import parse_scheme
+    from pipeline.quant.solver import Options, Solver
+
     found = {}
     for rows, cols in SHAPES:
         weight, x = torch.randn(rows, cols), torch.randn(2 * cols, cols)
@@ -49,21 +52,20 @@ def main() -> None:
         f"objective.max_bytes={rows['peer']['bytes']}",
         "search.skip=[model.embed_tokens]",
     )
-    ours("cold", bench.text, budget, store="cold-store")
-    ours("second-budget", bench.text, "objective.bits=5.5", store="cold-store", scored=False)
-    places = [f"output={folder / 'second-budget'}", f"store={bench.work / 'cold-store'}"]
-    again = [f"model.path={args.model}", bench.text, "objective.bits=5.5", *places]
-    for name, words in (("rerun", again), ("help", ["--help"])):
-        rows[name] = bench.step(
-            name, partial(bench.timed, [sys.executable, "-m", "pipeline", *words])
-        )
     ours("bare", store="bare-store", scored=False)
+    for name in ("second-budget", "rerun"):  # the same command twice
+        again = partial(bench.compress, "second-budget", "objective.bits=5.5", store="bare-store")
+        rows[name] = bench.step(name, again)
+    rows["help"] = bench.step(
+        "help", partial(bench.timed, [sys.executable, "-m", "pipeline", "--help"])
+    )
+    ours("cold", bench.text, budget, store="cold-store")
 
     untimed = (bench.text, skip, "search.trials=0", "stop_after=quantize")
-    ours("skipped", *untimed, budget, store="cold-store")
+    ours("skipped", *untimed, budget)
     ours("skipped-best", *untimed, budget, "+experiment=best")
     peer("peer-w8a8", "--w8a8")
-    ours("w8a8", *untimed, "search.schemes=[W8A8]", "objective.bits=16", store="cold-store")
+    ours("w8a8", *untimed, "search.schemes=[W8A8]", "objective.bits=16")
     show(rows)
     show(bench.step("solvers", partial(solvers, args.peer_python)))
 

@@ -17,6 +17,8 @@ from pipeline.files import read_json, write_json
 
 Record = dict[str, Any]
 
+# Taken before `console.configure`, whose thread settings would slow a peer down.
+_ENVIRONMENT = dict(os.environ)
 PEERS = Path(__file__).with_name("peers")
 
 
@@ -53,7 +55,7 @@ def show(rows: Any) -> None:
 
 def answer(*command: object) -> Record:
     """The JSON on the last line that a command prints."""
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, env=_ENVIRONMENT)
     if done.returncode:
         raise SystemExit(done.stderr)
     return json.loads(done.stdout.splitlines()[-1])
@@ -79,7 +81,9 @@ class Bench:
         """Wall time and peak resident memory."""
         log, started = self.folder / "log.txt", time.monotonic()
         with log.open("a") as file:
-            process = subprocess.Popen(list(map(str, command)), stdout=file, stderr=file)
+            process = subprocess.Popen(
+                list(map(str, command)), stdout=file, stderr=file, env=_ENVIRONMENT
+            )
             _, status, usage = os.wait4(process.pid, 0)
         if status:
             raise SystemExit(f"{command[0]} failed: see {log}")

@@ -32,7 +32,7 @@ class Repeat:
             "search": {"plan": str(folder / "plan.json")},
             "sensitivity": {"table": None},
             "tracking": asked.tracking.model_dump(),
-            **asked.model_dump(include={"output", "store"}),
+            **asked.model_dump(include={"output", "store", "cluster"}),
         }
         merged: Any = OmegaConf.to_container(OmegaConf.merge(defaults(), record["config"], places))
         self.config = parse_config(merged, Path.cwd())
