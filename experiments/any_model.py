@@ -11,11 +11,17 @@ import pipeline
 from experiments.bench import Bench, Record, arguments, show
 from pipeline import console
 from pipeline.files import read_json
+from pipeline.overrides import config_from
+from pipeline.quant.registry import parse_scheme
+from pipeline.stages.job import open_run
 
 
 def task(bench: Bench, name: str) -> Record:
-    """With no data given: stand-in examples, so agreement and not accuracy."""
-    bench.compress(name, f"+model={name}", "objective.bits=4.5", "search.trials=0", model=False)
+    """At the size of the uniform 4-bit file. Stand-in examples give agreement, not accuracy."""
+    overrides = [f"+model={name}", "search.trials=0"]
+    run = open_run(config_from([*overrides, f"store={bench.work / 'store'}"]))
+    size = run.target.file_bytes(run.choices.nearest_to(parse_scheme("int4-g64-asym")))
+    bench.compress(name, *overrides, f"objective.max_bytes={size}", model=False)
     metrics = read_json(bench.folder / name / "metrics.json")
     figures = ("bytes", "kl", "top1")
     uniform = {f"uniform {key}": metrics["uniform"][key] for key in ("scheme", *figures)}

@@ -54,7 +54,7 @@ class InputErrors:
             error = InputQuantizer(form, self._scale(layer, form)).apply(x.float(), axes) - x
             self._sums[layer.name, form] += (sizes.to(x.device) @ columns(error.square_())).cpu()
 
-    def results(self, source: Subject, curvature: Curvature, count: int) -> Found:
+    def results(self, source: Subject, curvature: Curvature, count: float) -> Found:
         """`count` is the number of predictions that the errors were summed over."""
         return {
             layer.name: self._result(

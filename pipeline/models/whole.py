@@ -31,8 +31,14 @@ def sweep(
     visit: Callable[[Product, Tensor], None],
     seed: int,
     loss: tasks.Loss | None = None,
-) -> int:
-    """A forward and a backward pass for each batch. Returns the number of predictions."""
+) -> tuple[int, float]:
+    """A forward and a backward pass for each batch.
+
+    Returns the number of predictions, and what to divide sums of squared gradients by. A
+    classifier is sure of most examples, so a few would decide everything: their weights are
+    evened out to their square roots, and the divisor restores the total.
+    """
+    true, evened = 1e-30, 1e-30
     generator, count, tap = torch.Generator().manual_seed(seed), 0, Tap(source, visit)
     for batch in batches:
         with fast_products(), tap:
@@ -44,12 +50,17 @@ def sweep(
             tap.backward(loss(found.output, batch).mean() * len(found.values))
         else:
             direction = tasks.probe(source.task, found.values, generator)
+            if source.task == "classification":
+                p = found.values.detach().double().softmax(-1)
+                doubt = (p * (1 - p)).sum(-1, keepdim=True).clamp(min=1e-12)
+                direction = direction * doubt.float() ** -0.25
+                true, evened = true + float(doubt.sum()), evened + float(doubt.sqrt().sum())
             tap.backward((found.values.nan_to_num(neginf=0) * direction).sum())
     if not count:
         raise UserError(
             "The data gave no predictions. Give batches with at least two tokens a row."
         )
-    return count
+    return count, count * evened / true
 
 
 def measure(
@@ -86,8 +97,8 @@ def measure(
         rows[layer.name] += g.square().sum(0).flatten()
         calls[layer.name] += len(g)
 
-    count = sweep(source, batches, visit, seed, loss)
-    factors, statistics = {name: total.div_(count) for name, total in sums.items()}, {}
+    count, divisor = sweep(source, batches, visit, seed, loss)
+    factors, statistics = {name: total.div_(divisor) for name, total in sums.items()}, {}
     for layer in layers:
         own = plain[layer.name]
         ran = (calls[layer.name] / count + layer.lookup) * bool(own.tokens)
@@ -121,7 +132,7 @@ def measure_inputs(
     errors: InputErrors,
     seed: int,
     loss: tasks.Loss | None = None,
-) -> int:
+) -> float:
     """Fill `errors`: a pass for the static ranges, if any are wanted, then one for the errors."""
 
     def observe(product: Product, gradient: Tensor) -> None:
@@ -140,7 +151,7 @@ def measure_inputs(
 
     if errors.needs_ranges:
         sweep(source, batches(), observe, seed, loss)
-    return sweep(source, batches(), add, seed, loss)
+    return sweep(source, batches(), add, seed, loss)[1]
 
 
 @dataclass(frozen=True)
