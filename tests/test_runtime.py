@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -60,7 +61,7 @@ def cases():
             yield pytest.param(name, path, marks=[] if quick else [pytest.mark.slow])
 
 
-@pytest.mark.parametrize(("name", "path"), cases())
+@pytest.mark.parametrize(("name", "path"), list(cases()))
 def test_products_equal_the_reference(name, path):
     scheme = parse_scheme(name)
     cols = next(cols for cols in (130, 144, 96, 512) if scheme.fits(cols))
@@ -117,6 +118,15 @@ assert "vpshufb" in assembly(xnor.kernel("vnni", True))
     env = {"NUMBA_CPU_NAME": "icelake-server", "NUMBA_CACHE_DIR": str(tmp_path)}
     env["NUMBA_CPU_FEATURES"] = ",".join(f"+{name}" for name in features.split())
     subprocess.run([sys.executable, "-c", script], env=os.environ | env, check=True)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(available_paths()[-1] != "avx2", reason="the emulation stands in on AVX2 only")
+def test_the_vnni_path_is_right_with_its_instructions_emulated(tmp_path):
+    here = Path(__file__).parent
+    tests = [here / "test_runtime.py", here / "test_bits.py", "-k", "vnni and products", "-q"]
+    env = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    subprocess.run([sys.executable, here / "emulated_vnni.py", *tests], env=env, check=True)
 
 
 def test_a_path_that_the_processor_lacks_is_refused():
