@@ -2,7 +2,9 @@
 
 import contextlib
 import difflib
+import signal
 import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator
 
 
@@ -46,11 +48,35 @@ def parsing(origin: object, remedy: str) -> Iterator[None]:
         raise UserError(f"{origin} is damaged ({gist(error)}). {remedy}") from None
 
 
+@contextlib.contextmanager
+def _noticing_interrupts() -> Iterator[None]:
+    """Native libraries turn a Ctrl-C that lands inside them into errors of their own."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    seen = []
+
+    def interrupt(number: int, frame: object) -> None:
+        seen.append(number)
+        raise KeyboardInterrupt
+
+    before = signal.signal(signal.SIGINT, interrupt)
+    try:
+        yield
+    except Exception:
+        if seen:
+            raise KeyboardInterrupt from None
+        raise
+    finally:
+        signal.signal(signal.SIGINT, before)
+
+
 def exit_code_of(work: Callable[[], object]) -> int:
     """Do the work, and turn what is not a bug into a message and an exit code."""
     again = "Finished work is in the store: the same command resumes."
     try:
-        work()
+        with _noticing_interrupts():
+            work()
     except UserError as error:
         message, code = f"error: {error}", error.exit_code
     except OSError as error:

@@ -95,6 +95,16 @@ def test_an_unchanged_rerun_does_no_work_unless_its_output_was_touched(
     assert (project.output / "model/config.json").exists()
 
 
+def test_an_interrupt_that_a_library_disguises_is_still_one():
+    def work():
+        try:
+            signal.raise_signal(signal.SIGINT)
+        except KeyboardInterrupt:
+            raise ValueError("could not determine the shape") from None
+
+    assert exit_code_of(work) == 130
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
 def test_a_signal_in_each_stage_loses_nothing(project, tmp_path, stop):
