@@ -11,6 +11,8 @@ import pipeline
 from experiments.bench import Bench, Record, arguments, show
 from pipeline import console
 from pipeline.files import read_json
+from pipeline.gradients import workloads
+from pipeline.models.tasks import divergences
 from pipeline.overrides import config_from
 from pipeline.quant.registry import parse_scheme
 from pipeline.stages.job import open_run
@@ -29,19 +31,28 @@ def task(bench: Bench, name: str) -> Record:
 
 
 def recovery(bench: Bench) -> Record:
-    """The same plan, rounded and then trained, on the pipeline's report split."""
-    args, found = bench.args, {}
-    for name, steps in (("rounded", 0), ("trained", args.steps)):
-        plan = (f"search.schemes=[{args.scheme}]", "search.pins={embed_tokens:int8-channel-sym}")
-        options = (
-            "objective.bits=8",
-            "search.trials=0",
-            "evaluate.uniform=false",
-            "evaluate.speed=false",
-        )
-        bench.compress(name, bench.text, *plan, *options, f"quantize.train_steps={steps}")
-        found[name] = read_json(bench.folder / name / "metrics.json")["kl"]
-    return found | {"recovered": 1 - found["trained"] / found["rounded"]}
+    """A small byte transformer is trained on the text, rounded, and distilled under its plan."""
+    torch.manual_seed(0)
+    work = workloads.text(bench.args.calibration)
+    (inputs, labels), optimizer = work.train, work.optimizer(work.model.parameters())
+    draws = torch.randint(len(inputs), (1000, work.batch))
+    for rows in draws:
+        optimizer.zero_grad()
+        work.loss(work.model(inputs[rows]), labels[rows]).backward()
+        optimizer.step()
+    data, held, found = [inputs[rows] for rows in draws], work.validation[0], {}
+    for scheme in ("int2-channel-asym", "int3-channel-asym"):
+        options = {"schemes": scheme, "skip": "places", "task": "classification"}
+        result = pipeline.compress(work.model, data, max_batches=40, **options)
+        student = pipeline.simulate(result)
+        pipeline.distil(student, data, bench.args.steps)
+        with torch.no_grad():
+            before, after = (
+                float(divergences("", work.model(held), model(held)).mean())
+                for model in (result.model, pipeline.export(student).model)
+            )
+        found[scheme] = {"KL rounded": before, "trained": after, "recovered": 1 - after / before}
+    return found
 
 
 def adjusting(bench: Bench, rows: int = 20, length: int = 256) -> Record:
@@ -64,8 +75,7 @@ def adjusting(bench: Bench, rows: int = 20, length: int = 256) -> Record:
 
 def main() -> None:
     parser = arguments(__doc__, scored=False)
-    parser.add_argument("--scheme", default="int2-g32-asym", help="to train under")
-    parser.add_argument("--steps", type=int, default=30)
+    parser.add_argument("--steps", type=int, default=400, help="of distillation")
     bench = Bench(parser.parse_args(), "any-model")
     console.configure()
     show(
@@ -74,8 +84,8 @@ def main() -> None:
             for name in ("bert", "t5", "resnet", "vit")
         }
     )
-    for part in (recovery, adjusting):
-        show([bench.step(part.__name__, partial(part, bench))])
+    show(bench.step("recovery", partial(recovery, bench)))
+    show([bench.step("adjusting", partial(adjusting, bench))])
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ from pipeline.quant.rounding import (
     gptq_feedback,
     plain_feedback,
 )
-from pipeline.quant.schemes import Encoded, GridScheme, Scheme
+from pipeline.quant.schemes import Encoded, FloatScheme, GridScheme, Scheme
 
 _ROW_STEPS = 8  # each step's rows make up for the errors of the steps before
 _ROW_DAMPING = 0.3
@@ -73,6 +73,8 @@ class Solver:
     def independent(self, weight: Tensor, scheme: Scheme) -> Encoded:
         """Each row alone, so any subset of the rows may be given."""
         scheme, options, span = scheme.weights, self.options, None
+        if isinstance(scheme, FloatScheme):
+            return Encoded(scheme, scheme.cast(weight), {})
         if options.groups == "dynamic" and isinstance(scheme, GridScheme):
             width = scheme.span(weight.shape[1])
             span = width if width <= min(_WIDEST_DYNAMIC_GROUP, weight.shape[1] // 2) else None

@@ -50,7 +50,7 @@ def memory_bytes(run: Run, streamed: bool) -> int:
         return _LIBRARY_BYTES + max(needs)
     # Evaluate holds the reloaded model and, for its samples, the original, in fp32.
     states, ends = 4 * data.samples * data.length * width, 4 * source.head.parameters
-    training = 30 * source.parameters * bool(run.config.quantize.train_steps)
+    training = 60 * source.parameters * bool(run.config.quantize.train_steps)
     return _LIBRARY_BYTES + max(needs) + 8 * source.parameters + states + 2 * ends + training
 
 
