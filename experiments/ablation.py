@@ -34,7 +34,8 @@ VARIANTS: dict[str, tuple[list[str], list[str]]] = {
 
 
 def measure(run: Run, plan: Assignment, without: list[str], texts: dict[str, Reference]) -> Record:
-    rounding, absent = Rounder(run), dict[str, Any].fromkeys(without)
+    rounding = Rounder(run)
+    absent: dict[str, Any] = dict.fromkeys(without)
 
     def rounded(layer: Layer) -> Any:
         solver = replace(rounding.curvature.solver(layer, rounding.options), **absent)

@@ -52,9 +52,11 @@ def main() -> None:
         f"objective.max_bytes={rows['peer']['bytes']}",
         "search.skip=[model.embed_tokens]",
     )
-    ours("bare", store="bare-store", scored=False)
+    ours("cold", bench.text, budget, store="cold-store")
     for name in ("second-budget", "rerun"):  # the same command twice
-        again = partial(bench.compress, "second-budget", "objective.bits=5.5", store="bare-store")
+        again = partial(
+            bench.compress, "second-budget", bench.text, "objective.bits=5.5", store="cold-store"
+        )
         rows[name] = bench.step(name, again)
     rows["help"] = bench.step(
         "help", partial(bench.timed, [sys.executable, "-m", "pipeline", "--help"])

@@ -45,7 +45,8 @@ def makers(args: argparse.Namespace) -> dict[str, Callable[[], workloads.Workloa
 
 
 def quality(args: argparse.Namespace) -> None:
-    rows = []
+    rows: list[dict[str, Any]] = []
+    figures = ["ratio", "accuracy", "validation_loss"]
     for name in args.workloads:
         for seed in range(args.seeds):
             states: list[Any] = []
@@ -57,7 +58,9 @@ def quality(args: argparse.Namespace) -> None:
             hook = partial(adaptive_hook, ratio=max(ratio, args.ratio))
             found["adaptive"] = run(hook)[-1]
             rows += [{"workload": name, "method": k, "seed": seed} | v for k, v in found.items()]
-    figures = ["ratio", "accuracy", "validation_loss", "train_seconds"]
+            show(
+                [{k: row[k] for k in ("workload", "method", "seed", *figures)} for row in rows[-3:]]
+            )
     grouped = pd.DataFrame(rows).groupby(["workload", "method"], sort=False)[figures]
     show(grouped.agg(["mean", "std"]).round(4))
 

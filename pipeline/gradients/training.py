@@ -24,7 +24,8 @@ def train(make: Callable[[], Workload], hook: Hook, steps: int, seed: int, point
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         work = make()
-    model = DistributedDataParallel(work.model)
+    # One bucket: under Gloo, torch's own PowerSGD hook deadlocks on several.
+    model = DistributedDataParallel(work.model, bucket_cap_mb=1000)
     statistics, optimizer = hook(model), work.optimizer(model.parameters())
     # A short rise, then a straight fall.
     schedule = torch.optim.lr_scheduler.LambdaLR(
