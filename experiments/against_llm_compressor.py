@@ -61,7 +61,7 @@ def main() -> None:
     rows["help"] = bench.step(
         "help", partial(bench.timed, [sys.executable, "-m", "pipeline", "--help"])
     )
-    ours("cold", bench.text, budget, store="cold-store")
+    ours("bare", store="bare-store", scored=False)
 
     untimed = (bench.text, skip, "search.trials=0", "stop_after=quantize")
     ours("skipped", *untimed, budget)

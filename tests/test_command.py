@@ -53,7 +53,8 @@ def test_a_killed_run_resumes_to_the_bytes_of_an_unbroken_one(project, tmp_path)
     assert len(runs_in(launch / "store")) == 1
 
 
-@pytest.mark.parametrize("parallel", [pytest.param(False, marks=pytest.mark.slow), True])
+@pytest.mark.slow
+@pytest.mark.parametrize("parallel", [False, True])
 def test_a_sweep_shares_stages_and_nests_its_runs(project, tmp_path, parallel):
     project.store = tmp_path / "store"
     launcher = ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2"] * parallel
