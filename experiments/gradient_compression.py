@@ -98,16 +98,20 @@ def speed(args: argparse.Namespace) -> None:
 
 
 def race(args: argparse.Namespace) -> None:
-    """Compression gets a tenth more steps, to make up what it loses on each."""
+    """Compression trains again with more steps until it reaches the plain run's loss."""
     rows = []
     for name in args.workloads:
         run = partial(train, makers(args)[name], seed=0, points=1)
         run(partial(adaptive_hook, ratio=args.ratio), steps=2)  # loads the kernels
-        found = {
-            "plain DDP": run(lambda model: None, steps=args.steps),
-            "adaptive": run(partial(adaptive_hook, ratio=args.ratio), steps=args.steps * 11 // 10),
-        }
-        rows += [{"workload": name, "method": method} | c[-1] for method, c in found.items()]
+        plain = run(lambda model: None, steps=args.steps)[-1]
+        rows.append({"workload": name, "method": "plain DDP"} | plain)
+        for factor in (1.1, 1.6, 2.2, 3):
+            found = run(partial(adaptive_hook, ratio=args.ratio), steps=int(factor * args.steps))[
+                -1
+            ]
+            rows.append({"workload": name, "method": "adaptive"} | found)
+            if found["validation_loss"] <= plain["validation_loss"]:
+                break
     show(pd.DataFrame(rows)[["workload", "method", "step", "validation_loss", "train_seconds"]])
 
 

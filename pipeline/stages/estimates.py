@@ -15,10 +15,13 @@ from pipeline.models.source import Source
 from pipeline.stages import calibrate, curvature
 from pipeline.stages.run import Run
 
-_LIBRARY_BYTES = 650_000_000  # taken once torch, transformers, numba and MLflow are imported
+_LIBRARY_BYTES = 550_000_000  # taken once torch, transformers, numba and MLflow are imported
 _OVERHEAD = 1.5  # time of a pass over that of its products: softmax, norms, copies
 _IMAGE_USES = 180  # of a weight in one image: about as often in ViT-B/16 as in ResNet-50
-_ROUNDING_FLOPS = 5000  # what rounding one weight costs, in operations of a matrix product
+# Fitted to the runs in docs/benchmarks.md. In operations of a matrix product: what rounding one
+# weight costs, and all its reading, decoding and storing.
+_ROUNDING_FLOPS, _HANDLING_FLOPS = 3000, 20_000
+_START_SECONDS, _LAYER_SECONDS = 16, 0.13
 
 
 def memory_limit(config: Config) -> int:
@@ -96,13 +99,13 @@ def seconds(run: Run) -> float:
     # Two baselines, the probe (worth three), the corrected plan, and trials that are mostly culled.
     plans = (6 + search.trials / 2 if search.trials else 0) + search.frontier
     measured = data.search_samples * plans + data.report_samples * 3
-    sampled = sum(min(x.rows, run.config.sensitivity.rows) * x.cols for x in source.layers)
-    rounded = _roundings(run) * source.parameters + sampled * len(run.target.defaults())
+    rate = _flops("fp32")
+    fixed = _START_SECONDS + _LAYER_SECONDS * len(source.layers) + _solving_flops(run) / rate
     if not isinstance(source, Source):
         uses = _IMAGE_USES if run.task == "image-classification" else data.length
         products = 2 * uses * sum(x.parameters for x in source.layers if x.product)
         passes = (4 * data.samples + 2 * measured) * products * _OVERHEAD
-        return (passes + rounded * _ROUNDING_FLOPS) / _flops("fp32")
+        return fixed + passes / rate
     inner = [layer for layer in source.layers if layer.block is not None]
     heads, _, width = source.heads
     # Operations for one token.
@@ -117,8 +120,18 @@ def seconds(run: Run) -> float:
     exact = (
         measured * (blocks + 2 * head) + (0.8 * data.samples + gradient_rows) * outer / _OVERHEAD
     )
-    exact_flops = exact * data.length * _OVERHEAD + rounded * _ROUNDING_FLOPS
-    return fast * data.length * _OVERHEAD / _flops(run.precision) + exact_flops / _flops("fp32")
+    return fixed + data.length * _OVERHEAD * (fast / _flops(run.precision) + exact / rate)
+
+
+def _solving_flops(run: Run) -> float:
+    """The table and the roundings: factorizations in float64, feedback, and range searches."""
+    times, schemes, total = _roundings(run), len(run.target.defaults()), 0.0
+    for x in run.source.layers:
+        sampled = schemes * min(x.rows, run.config.sensitivity.rows)
+        total += (1 + times) * 0.75 * x.cols**3 + _HANDLING_FLOPS * x.parameters
+        total += (times * x.rows + 3 * sampled) * x.cols**2
+        total += (times * x.rows + sampled) * x.cols * _ROUNDING_FLOPS
+    return total
 
 
 def check_memory(run: Run, sharers: int) -> None:
@@ -138,14 +151,19 @@ def check_memory(run: Run, sharers: int) -> None:
 def _roundings(run: Run) -> float:
     """How many times over the model is rounded: plan and baseline, then probe and trials."""
     search = run.config.search
-    return 1.7 + (1.3 if search.trials else 0) + min(search.frontier, 8) / 2
+    return (
+        1
+        + 0.7 * run.config.evaluate.uniform
+        + (1.3 if search.trials else 0)
+        + min(search.frontier, 8) / 2
+    )
 
 
 def _flops(precision: Precision) -> float:
     x, times = torch.ones(1024, 1024), []
     with fast_products(precision):
-        for _ in range(4):
+        for _ in range(15):
             started = time.perf_counter()
             torch.nn.functional.linear(x, x, None)
             times.append(time.perf_counter() - started)
-    return 2 * 1024**3 / min(times)
+    return 2 * 1024**3 / sorted(times)[len(times) // 2]
