@@ -29,7 +29,9 @@ def measure(folder: Path, name: str, wanted: list[str] | None) -> None:
     from pipeline.quant.registry import parse_scheme
     from pipeline.runtime.profiling import measure_machine
 
-    schemes = [parse_scheme(scheme).weights for scheme in wanted or _SCHEMES]
+    # A latency is weighed against the original's, so the float types are always timed.
+    names = dict.fromkeys(["BF16", "F16", "F32", *(wanted or _SCHEMES)])
+    schemes = [parse_scheme(scheme).weights for scheme in names]
     profile = measure_machine(name, schemes).model_dump()
     rates = {_SCHEMES.get(scheme, scheme): ns for scheme, ns in profile["ns_per_weight"].items()}
     if not wanted:

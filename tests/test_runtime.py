@@ -54,6 +54,10 @@ REST += [
 ]
 
 
+# Their scales or offsets are sums or products of stored fields.
+ROUNDED_TO_FP16 = ("binary-g32-asym", "Q2_K", "Q3_K", "Q4_K", "Q6_K", "IQ4_XS")
+
+
 def cases():
     for name in CORE + REST:
         for path in available_paths():
@@ -65,7 +69,8 @@ def cases():
 def test_products_equal_the_reference(name, path):
     scheme = parse_scheme(name)
     cols = next(cols for cols in (130, 144, 96, 512) if scheme.fits(cols))
-    weight, x = normal(0, 37, cols) * normal(1, 37, 1).mul(3).exp(), normal(2, 7, cols)
+    spread = 0 if "tensor" in name else 3  # under one scale, small rows would be all zeros
+    weight, x = normal(0, 37, cols) * normal(1, 37, 1).mul(spread).exp(), normal(2, 7, cols)
     x[1, 3], many = 40, normal(3, 53, cols)  # an outlier, and enough tokens to decode each tile
     encoded, bias = encode(weight, scheme, plain(cols)), 0.1 * weight[:, 0]
     dense, matrix = encoded.decode(), PackedMatrix(encoded, bias)
@@ -75,7 +80,7 @@ def test_products_equal_the_reference(name, path):
 
     with using_path(path):
         held = matrix.decode()
-        assert close(held.T, dense.T, 1e-3 if "_K" in name or "XS" in name else 1e-7)
+        assert close(held.T, dense.T, 1e-3 if name in ROUNDED_TO_FP16 else 1e-7)
         assert close(matrix.multiply(x, int8=False), x @ held.T + bias, 1e-5)
         assert close(matrix.multiply(many, int8=False), many @ held.T + bias, 1e-5)
         rounded = x if matrix.dense else torch.from_numpy(reference.quantize_blocks(x.numpy()))
