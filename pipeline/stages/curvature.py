@@ -27,6 +27,10 @@ def key(run: Run) -> str:
     return digest(VERSION, calibrate.key(run), run.config.seed)
 
 
+def head_clusters(rows: int) -> int:
+    return min(_HEAD_CLUSTERS, 1 + rows // _CLUSTER_ROWS)
+
+
 def measured(run: Run) -> Curvature:
     """Reads both passes' results, a factor at a time."""
     forward = backward = calibrate.execute(run)  # a model that is held whole makes both at once
@@ -64,7 +68,7 @@ def _measure(run: Run, source: Source, folder: Path) -> None:
 
     def start() -> dict[str, Tensor]:
         generator = torch.Generator().manual_seed(run.config.seed)
-        clusters = min(_HEAD_CLUSTERS, 1 + source.head.rows // _CLUSTER_ROWS)
+        clusters = head_clusters(source.head.rows)
         factors, gradient = head_factors(source, network, ids, states(None), clusters, generator)
         save(None, factors)
         return {"gradient": gradient}

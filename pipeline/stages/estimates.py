@@ -129,6 +129,8 @@ def _solving_flops(run: Run) -> float:
     for x in run.source.layers:
         sampled = schemes * min(x.rows, run.config.sensitivity.rows)
         total += (1 + times) * 0.75 * x.cols**3 + _HANDLING_FLOPS * x.parameters
+        if x.head:  # each of its clusters makes and factorizes a Hessian
+            total += times * curvature.head_clusters(x.rows) * 1.5 * x.cols**3
         total += (times * x.rows + 3 * sampled) * x.cols**2
         total += (times * x.rows + sampled) * x.cols * _ROUNDING_FLOPS
     return total
