@@ -45,13 +45,6 @@ class Fp8Scheme(GroupedScheme):
     def levels(self) -> np.ndarray:
         return _levels()
 
-    def size_bytes(self, rows: int, cols: int) -> int:
-        return self.code_bytes(rows, cols) + 2 * self.scales(rows, cols)
-
-    def grid(self, fields: Fields) -> tuple[Tensor, Tensor]:
-        scale = fields["scale"].float()
-        return scale, torch.zeros_like(scale)
-
     def fit(self, weight: Tensor, importance: Tensor | None) -> Fields:
         peak = weight.view(len(weight), -1, self.span(weight.shape[1])).abs().amax(-1)
         peak = peak.max().expand_as(peak) if self.shares_range else peak

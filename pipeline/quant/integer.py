@@ -20,6 +20,7 @@ class GroupedScheme(GridScheme):
     """A scale for each group of a row, each row or the whole tensor.
 
     A tensor's one scale is repeated for each row in memory, so that fields have the usual shape.
+    A scheme that stores more than its bf16 `scale` overrides `size_bytes` and `grid`.
     """
 
     group: Extent
@@ -37,6 +38,13 @@ class GroupedScheme(GridScheme):
 
     def fits(self, cols: int) -> bool:
         return cols % self.span(cols) == 0
+
+    def size_bytes(self, rows: int, cols: int) -> int:
+        return self.code_bytes(rows, cols) + 2 * self.scales(rows, cols)
+
+    def grid(self, fields: Fields) -> tuple[Tensor, Tensor]:
+        scale = fields["scale"].float()
+        return scale, torch.zeros_like(scale)
 
     def scales(self, rows: int, cols: int) -> int:
         """How many are stored."""

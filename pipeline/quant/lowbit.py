@@ -95,13 +95,6 @@ class TernaryScheme(_FewLevels):
     def code_bytes(self, rows: int, cols: int) -> int:
         return math.ceil(rows * cols / 5) if self.dense else super().code_bytes(rows, cols)
 
-    def size_bytes(self, rows: int, cols: int) -> int:
-        return self.code_bytes(rows, cols) + 2 * self.scales(rows, cols)
-
-    def grid(self, fields: Fields) -> tuple[Tensor, Tensor]:
-        scale = fields["scale"].float()
-        return scale, torch.zeros_like(scale)
-
     def fit(self, weight: Tensor, importance: Tensor | None) -> Fields:
         values, stakes = self._groups(weight, importance)
         sizes = values.abs()
