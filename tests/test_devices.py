@@ -87,6 +87,19 @@ def test_a_run_on_a_gpu_agrees_with_the_cpu(project):
     assert found == pytest.approx(expected, rel=0.25)
 
 
+def test_a_numba_cuda_that_cannot_compile_leaves_rounding_on_the_cpu(project, monkeypatch):
+    def launch(*arguments):
+        raise AttributeError("module 'numpy' has no attribute 'row_stack'")
+
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(devices, "launch", launch)
+    monkeypatch.setattr(devices, "kernel_problem", lambda _, f=devices.kernel_problem: f(META))
+    monkeypatch.setattr(devices, "current", devices.Devices())
+    run = project.open("device=cuda")
+    assert devices.current == devices.Devices(torch.device("cuda"), devices.CPU)
+    assert any("row_stack" in note and "[cuda]" in note for note in run.notes)
+
+
 def test_a_gpu_that_is_not_there_is_refused(project):
     with pytest.raises(UserError, match="torch finds"):
         project.open("device=cuda:99")

@@ -1,14 +1,16 @@
 """Where the passes and the rounding run. Whatever lasts longer than a block is on the CPU."""
 
 import importlib.util
+import warnings
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from bitkernels.rounding import round_block
-from pipeline.errors import UserError
+from pipeline.errors import UserError, gist
 
 CPU = torch.device("cpu")
 
@@ -32,7 +34,23 @@ def choose(name: str) -> Devices:
             f"device={name}, but torch finds {count} GPUs. Install a CUDA build of torch, or use "
             "device=auto."
         )
-    return Devices(device, device if importlib.util.find_spec("numba_cuda") else CPU)
+    return Devices(device, CPU if kernel_problem(device) else device)
+
+
+@cache
+def kernel_problem(device: torch.device) -> str:
+    """Why our kernels cannot run on this GPU, and the remedy. Empty if they can."""
+    remedy = "Run: pip install 'bitbudget[cuda]'"
+    if not importlib.util.find_spec("numba_cuda"):
+        return f"numba-cuda is not installed. {remedy}"
+    try:
+        from bitkernels import cuda
+
+        codes = torch.zeros((1, 1), dtype=torch.uint8, device=device)
+        launch(cuda.pack_words, 1, codes, 8, torch.empty_like(codes, dtype=torch.uint32))
+    except Exception as error:  # a driver, toolkit or NumPy that does not match fails in many ways
+        return f"numba-cuda does not work here ({gist(error)}). {remedy}"
+    return ""
 
 
 def use(devices: Devices) -> None:
@@ -63,6 +81,7 @@ def launch(kernel: Any, threads: int, *arguments: Any) -> None:
 
     device = arguments[0].device
     torch.cuda.synchronize(device)  # numba launches on a stream of its own
-    with gpus[device.index]:
+    with gpus[device.index], warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*Grid size")  # a small layer cannot fill a GPU
         cuda.launch(kernel, threads, *arguments)
     torch.cuda.synchronize(device)

@@ -133,12 +133,10 @@ class Compiled(nn.Module):
     @torch.no_grad()
     def forward(self, *inputs: Any) -> Any:
         leaves, structure = tree_flatten(inputs)
-        key = repr(
-            (
-                structure,
-                [(x.shape, x.stride(), x.dtype) if isinstance(x, Tensor) else x for x in leaves],
-            )
-        )
+        kinds = [
+            (x.shape, x.stride(), x.dtype, x.device) if isinstance(x, Tensor) else x for x in leaves
+        ]
+        key = repr((structure, kinds))
         graph = self._graphs[key] = self._graphs.get(key) or capture(self.model, inputs)
         self._graphs.move_to_end(key)
         if len(self._graphs) > _GRAPHS:

@@ -167,25 +167,32 @@ class PackedMatrix:
         return *arrays, int(self.format.kind), self.twice_zero / 2
 
     @cached_property
-    def _on_gpu(self) -> tuple[Any, ...]:
-        if self.dense:
-            return self.decode().cuda(), torch.from_numpy(self.bias[: self.rows]).cuda()
-        found = self.cuda_arguments()
-        return tuple(torch.from_numpy(x).cuda() if isinstance(x, np.ndarray) else x for x in found)
+    def _on_gpu(self) -> dict[torch.device, list[Any]]:
+        return {}
+
+    def _copied_to(self, device: torch.device) -> list[Any]:
+        if device not in self._on_gpu:
+            found = (
+                (self.decode().numpy(), self.bias[: self.rows])
+                if self.dense
+                else self.cuda_arguments()
+            )
+            self._on_gpu[device] = [
+                torch.from_numpy(x).to(device) if isinstance(x, np.ndarray) else x for x in found
+            ]
+        return self._on_gpu[device]
 
     def _multiply_on_gpu(self, x: Tensor, int8: bool) -> Tensor:
         if self.dense:
-            return torch.nn.functional.linear(x.float(), *self._on_gpu).to(x.dtype)
-        try:
-            from bitkernels import cuda
-        except ImportError:
-            raise UserError(
-                "Packed layers on a GPU need `pip install 'bitbudget[cuda]'`."
-            ) from None
+            return torch.nn.functional.linear(x.float(), *self._copied_to(x.device)).to(x.dtype)
+        if problem := devices.kernel_problem(x.device):
+            raise UserError(f"Packed layers cannot run on the GPU. {problem}")
+        from bitkernels import cuda
+
         flat = x.detach().float().reshape(-1, self.cols)
         values = torch.nn.functional.pad(flat, (0, -self.cols % BLOCK)).contiguous()
         out = values.new_empty(len(values), self.rows)
         if int8:
             devices.launch(cuda.quantize_blocks, len(values), values, values)
-        devices.launch(cuda.multiply, out.numel(), *self._on_gpu, values, out)
+        devices.launch(cuda.multiply, out.numel(), *self._copied_to(x.device), values, out)
         return out.view(*x.shape[:-1], self.rows).to(x.dtype)

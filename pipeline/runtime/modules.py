@@ -17,10 +17,8 @@ class _Lazy(Tensor):
     make: Callable[[], Tensor]
 
     @staticmethod
-    def __new__(
-        cls: Any, shape: tuple[int, ...], dtype: torch.dtype, make: Callable[[], Tensor]
-    ) -> Any:
-        lazy = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype)
+    def __new__(cls: Any, shape: tuple[int, ...], like: Tensor, make: Callable[[], Tensor]) -> Any:
+        lazy = Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)
         lazy.make = make
         return lazy
 
@@ -28,21 +26,27 @@ class _Lazy(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        args, kwargs = tree_map_only(cls, lambda x: x.make().to(x.dtype), (args, kwargs or {}))
+        given = (args, kwargs or {})
+        args, kwargs = tree_map_only(cls, lambda x: x.make().to(x.device, x.dtype), given)
         return func(*args, **kwargs)
 
 
-class _Packed(nn.Module):
-    marker: Tensor
+class _Marked(nn.Module):
+    marker: Tensor  # empty; it follows `.to`, and so holds the module's type and device
 
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("marker", torch.empty(0), persistent=False)
+
+
+class _Packed(_Marked):
     def __init__(self, matrix: PackedMatrix, scheme: str) -> None:
         super().__init__()
         self.matrix, self.scheme = matrix, scheme
-        self.register_buffer("marker", torch.empty(0), persistent=False)  # follows `.to(dtype)`
 
     @property
     def weight(self) -> Tensor:
-        return _Lazy((self.matrix.rows, self.matrix.cols), self.marker.dtype, self.matrix.decode)
+        return _Lazy((self.matrix.rows, self.matrix.cols), self.marker, self.matrix.decode)
 
     def extra_repr(self) -> str:
         return f"{self.matrix.rows} x {self.matrix.cols}, {self.scheme}"
@@ -97,7 +101,7 @@ def convolve(
     return out.transpose(-1, -2).unflatten(-1, sides).contiguous()
 
 
-class PackedConv2d(nn.Module):
+class PackedConv2d(_Marked):
     def __init__(self, encoded: Encoded, bias: Tensor | None, like: nn.Conv2d, int8: bool) -> None:
         super().__init__()
         self.matrices, self.int8 = by_groups(encoded, bias, like.groups), int8
@@ -112,7 +116,7 @@ class PackedConv2d(nn.Module):
         def decode() -> Tensor:
             return torch.cat([matrix.decode() for matrix in self.matrices]).view(self._shape)
 
-        return _Lazy(self._shape, torch.float32, decode)
+        return _Lazy(self._shape, self.marker, decode)
 
     def forward(self, x: Tensor) -> Tensor:
         x = nn.functional.pad(x, self._margins, self._filling)

@@ -114,7 +114,7 @@ class Run:
             if not isinstance(self.source, Source):
                 notes.append("A model that is held whole makes its passes on the CPU.")
             if devices.current.rounding != gpu:
-                notes.append("Rounding runs on the CPU. For the GPU: pip install 'bitbudget[cuda]'")
+                notes.append(f"Rounding runs on the CPU. {devices.kernel_problem(gpu)}")
         return notes
 
     def progress_in(self, folder: Path) -> Path | None:
