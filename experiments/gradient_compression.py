@@ -10,6 +10,7 @@ import os
 import subprocess
 import sys
 import time
+import timeit
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -69,22 +70,27 @@ def adaptive_hook(model: DistributedDataParallel, ratio: float) -> gradients.Sta
     return gradients.attach(model, ratio=ratio).statistics
 
 
-def powersgd_step(args: argparse.Namespace) -> None:
+def powersgd_step(hook: str, rank: int) -> None:
     """A backward pass of one sample through 16M weights, so that the hook is most of it."""
-    rows = []
-    hooks: dict[str, Callable[..., Any]] = {
-        "torch": peer_hook,
-        "bitbudget": lambda model, rank: gradients.attach(model, "powersgd", rank=rank),
-    }
-    for rank in (1, 4):
-        for name, hook in hooks.items():
-            layers = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(16)))
-            # One bucket: under Gloo, torch's hook deadlocks on several.
-            model = DistributedDataParallel(layers, bucket_cap_mb=1000)
-            hook(model, rank)
-            step = partial(lambda m: m(torch.randn(1, 1024)).sum().backward(), model)
-            rows.append({"hook": name, "rank": rank, "ms": 1000 * best_seconds(step, 12)})
-    show(rows)
+    layers = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(16)))
+    # One bucket: under Gloo, torch's hook deadlocks on several.
+    model = DistributedDataParallel(layers, bucket_cap_mb=1000)
+    if hook == "torch":
+        peer_hook(model, rank)
+    else:
+        gradients.attach(model, "powersgd", rank=rank)
+    times = timeit.repeat(lambda: model(torch.randn(1, 1024)).sum().backward(), number=1, repeat=45)
+    milliseconds = 1000 * pd.Series(times[5:])
+    show(
+        [
+            {
+                "hook": hook,
+                "rank": rank,
+                "median ms": milliseconds.median(),
+                "least ms": milliseconds.min(),
+            }
+        ]
+    )
 
 
 def speed(args: argparse.Namespace) -> None:
@@ -94,25 +100,30 @@ def speed(args: argparse.Namespace) -> None:
         "bitbudget top-k": best_seconds(lambda: codec.compress(values)),
     }
     show({"ms": {name: 1000 * seconds for name, seconds in times.items()}})
-    on_ranks(2, powersgd_step, args)
+    for rank in (1, 4, 16):
+        for hook in ("torch", "bitbudget"):
+            # In new processes: what an earlier model left in the heap can halve a time.
+            on_ranks(2, powersgd_step, hook, rank)
 
 
 def race(args: argparse.Namespace) -> None:
     """Compression trains again with more steps until it reaches the plain run's loss."""
-    rows = []
+    rows, hook = [], partial(adaptive_hook, ratio=args.ratio)
+    figures = ["step", "validation_loss", "train_seconds"]
     for name in args.workloads:
-        run = partial(train, makers(args)[name], seed=0, points=1)
-        run(partial(adaptive_hook, ratio=args.ratio), steps=2)  # loads the kernels
-        plain = run(lambda model: None, steps=args.steps)[-1]
-        rows.append({"workload": name, "method": "plain DDP"} | plain)
-        for factor in (1.1, 1.6, 2.2, 3):
-            found = run(partial(adaptive_hook, ratio=args.ratio), steps=int(factor * args.steps))[
-                -1
-            ]
-            rows.append({"workload": name, "method": "adaptive"} | found)
-            if found["validation_loss"] <= plain["validation_loss"]:
-                break
-    show(pd.DataFrame(rows)[["workload", "method", "step", "validation_loss", "train_seconds"]])
+        train(makers(args)[name], hook, steps=2, seed=0, points=1)  # loads the kernels
+        for seed in range(args.seeds):
+            run = partial(train, makers(args)[name], seed=seed, points=1)
+            plain = run(lambda model: None, steps=args.steps)[-1]
+            for factor in (1, 1.05, 1.1, 1.2, 1.4, 1.7, 2.2, 3):
+                found = run(hook, steps=round(factor * args.steps))[-1]
+                if reached := found["validation_loss"] <= plain["validation_loss"]:
+                    break
+            row = {"workload": name, "seed": seed, "reached": reached}
+            row |= {f"plain {key}": plain[key] for key in figures} | {k: found[k] for k in figures}
+            rows.append(row | {"sooner": plain["train_seconds"] / found["train_seconds"]})
+            show(rows[-1:])
+    show(rows)
 
 
 @contextlib.contextmanager

@@ -1,6 +1,5 @@
 """What each Gloo process of test_hook.py checks. Starting a process is slow, so they share one."""
 
-import copy
 import os
 import sys
 from pathlib import Path
@@ -15,12 +14,15 @@ from pipeline.errors import UserError
 from pipeline.gradients import COMPRESSORS, attach
 from pipeline.gradients.training import on_ranks
 
+DEVICE = os.environ.get("RANKS_DEVICE", "cpu")
+torch.backends.cudnn.deterministic = True
+
 
 def network():
     torch.manual_seed(0)
     convolution = nn.Conv2d(3, 8, 3).to(memory_format=torch.channels_last)
     hidden = (nn.Linear(128, 96), nn.Tanh(), nn.Linear(96, 128))
-    return nn.Sequential(convolution, nn.Tanh(), nn.Flatten(), *hidden)
+    return nn.Sequential(convolution, nn.Tanh(), nn.Flatten(), *hidden).to(DEVICE)
 
 
 def hooked(model, *arguments, **settings):
@@ -33,7 +35,8 @@ def backward(model, step, rank=None, factor=1.0):
         100 * step + (dist.get_rank() if rank is None else rank)
     )
     model.zero_grad()
-    (model(torch.randn(4, 3, 6, 6, generator=generator)).square().mean() * factor).backward()
+    images = torch.randn(4, 3, 6, 6, generator=generator).to(DEVICE)
+    (model(images).square().mean() * factor).backward()
     return torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
 
 
@@ -103,17 +106,45 @@ def a_resumed_run_equals_an_unbroken_one(folder):
 
 
 def a_step_that_is_not_finite_on_one_rank_changes_nothing():
-    scaler = torch.amp.GradScaler("cpu", init_scale=1024.0)
-    ddp, state = hooked(network(), "powersgd", scaler=scaler)
-    plain, _ = hooked(network(), "powersgd")
-    scaler.scale(torch.ones(1))
-    torch.testing.assert_close(backward(ddp, 0, factor=1024) / 1024, backward(plain, 0))
-    before = copy.deepcopy(state.state_dict()["tensors"])
-    assert backward(ddp, 1, factor=float("inf") if dist.get_rank() else 1).isnan().all()
-    torch.testing.assert_close(state.state_dict()["tensors"], before, atol=0, rtol=0)
-    scaler.update(8.0)
-    torch.testing.assert_close(backward(ddp, 1, factor=8) / 8, backward(plain, 1))
-    assert state.statistics.skipped_steps == 1
+    last = dist.get_rank() == dist.get_world_size() - 1
+    for name, options in (
+        *((name, {}) for name in COMPRESSORS),
+        ("adaptive", {"ratio": 10}),
+        ("adaptive", {"ratio": 5, "every": 1}),  # the bad step is one that would choose
+    ):
+        scaler = torch.amp.GradScaler(DEVICE, init_scale=1024.0)
+        ddp, state = hooked(network(), name, scaler=scaler, **options)
+        plain, _ = hooked(network(), name, **options)
+        scaler.scale(torch.ones(1, device=DEVICE))
+        torch.testing.assert_close(backward(ddp, 0, factor=1024) / 1024, backward(plain, 0))
+        before = state.state_dict()
+        assert backward(ddp, 1, factor=float("inf") if last else 1).isnan().all()
+        after = state.state_dict()
+        torch.testing.assert_close(after["tensors"], before["tensors"], atol=0, rtol=0)
+        assert after["parameters"] == before["parameters"]
+        scaler.update(8.0)
+        torch.testing.assert_close(backward(ddp, 1, factor=8) / 8, backward(plain, 1))
+        assert state.statistics.skipped_steps == 1
+
+
+def the_error_is_that_of_what_this_rank_sent():
+    gradient = backward(network(), 0)
+    for feedback in (True, False):
+        ddp, state = hooked(network(), "threshold", threshold=1e-3, error_feedback=feedback)
+        backward(ddp, 0)
+        dropped = gradient[gradient.abs() <= 1e-3]
+        assert state.statistics.error == pytest.approx(
+            float(dropped.norm() / gradient.norm()), 1e-4
+        )
+
+
+def a_gathered_step_takes_one_collective():
+    ddp, _ = hooked(network(), "lowrank")
+    for step in range(2):  # DDP has collectives of its own at first
+        backward(ddp, step)
+    before = ddp.process_group._get_sequence_number_for_group()
+    backward(ddp, 2)
+    assert ddp.process_group._get_sequence_number_for_group() == before + 1
 
 
 class Lone(nn.Module):
@@ -127,8 +158,8 @@ class Lone(nn.Module):
 
 def fp16_means_survive_in_buckets_of_one_kind():
     for shape, name in (((9,), "powersgd"), ((9, 9), "powersgd"), ((9,), "none"), ((9,), "int8")):
-        for value in torch.tensor([40000, 6e-8]).half():
-            ddp, _ = hooked(Lone(*shape), name)
+        for value in torch.tensor([40000, 6e-8], device=DEVICE).half():
+            ddp, _ = hooked(Lone(*shape).to(DEVICE), name)
             ddp(value).backward()
             assert (ddp.module.weight.grad == value).all(), (name, value)
 
@@ -161,9 +192,17 @@ def check_all(folder):
     a_resumed_run_equals_an_unbroken_one(folder)
     a_step_that_is_not_finite_on_one_rank_changes_nothing()
     fp16_means_survive_in_buckets_of_one_kind()
+    the_error_is_that_of_what_this_rank_sent()
+    a_gathered_step_takes_one_collective()
     state_keeps_within_its_memory()
-    a_dead_rank_is_an_error()
+    if dist.get_world_size() > 1:
+        a_dead_rank_is_an_error()
 
 
 if __name__ == "__main__":
-    on_ranks(int(sys.argv[1]), check_all, Path(sys.argv[2]))
+    if sys.argv[1] == "nccl":  # it refuses two ranks on one GPU
+        dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+        check_all(Path(sys.argv[2]))
+        dist.destroy_process_group()
+    else:
+        on_ranks(int(sys.argv[1]), check_all, Path(sys.argv[2]))

@@ -76,6 +76,7 @@ def test_sent_plus_residual_is_the_gradient_and_the_residual_stays_bounded(name,
         ("topk", {"ratio": 0.01}, 1311 * 8),
         ("randomk", {"ratio": 0.01}, 1311 * 4),
         ("powersgd", {"rank": 3}, 4 * 3 * (256 + 512)),
+        ("lowrank", {"rank": 3}, 3 * (128 + 256 + 4)),
         ("sketch", {"ratio": 5 / 128, "heavy": 100}, 4 * (5 * 1024 + 100)),
     ],
 )
@@ -122,6 +123,58 @@ def test_a_warm_start_converges_to_the_best_low_rank_matrix():
     assert errors[-1] < 0.95 * errors[0]
 
 
+@pytest.mark.parametrize("shape", [(64, 300), (300, 64), (64, 4, 5, 15)])
+@pytest.mark.parametrize("size", [1, 1e-25, 1e25])
+def test_four_bit_factors_come_near_the_best_matrix_of_their_rank(shape, size):
+    left, right = (
+        torch.linalg.qr(noise(side, 64, seed=side)).Q for side in (shape[0], 19200 // shape[0])
+    )
+    spectrum = 1 / torch.arange(1.0, 65) ** 0.7
+    tensor = (left * spectrum @ right.T).view(shape)
+    packet = (codec := compressor("lowrank", rank=15)).compress(size * tensor)
+    error = (codec.decompress(packet) / size - tensor).square().sum()
+    assert error < spectrum[15:].square().sum() + 0.05 * spectrum.square().sum()
+    rival = compressor("powersgd", rank=2)
+    assert packet.nbytes < rival.compress(tensor).nbytes
+    assert error < 0.6 * adaptive.trial(rival, tensor)[1]
+
+
+@given(st.integers(1, 90), st.integers(1, 90), st.integers(1, 50), st.sampled_from([0, 1, 3]))
+def test_the_ladder_foretells_each_ranks_packet_and_no_error_passes_the_input(
+    rows, cols, rank, tail
+):
+    tensor = noise(rows, cols) * noise(rows, 1, seed=1).mul(tail).exp()
+    size, foretold = compressor("lowrank", rank=50).ladder(tensor)[rank - 1]
+    found, energy = adaptive.trial(compressor("lowrank", rank=rank), tensor), tensor.square().sum()
+    assert found[0] == size
+    assert found[1] < energy
+    assert abs(found[1] - foretold) < (0.1 if min(rows, cols) > 15 else 0.4) * energy
+
+
+@given(st.integers(1, 5), st.integers(1, 300), st.sampled_from([0, 1e-30, 1]))
+def test_the_factor_kernels_match_torch(rows, cols, size):
+    values = size * noise(rows, cols, seed=cols) ** 3
+    codes, scales = kernel("quantize_factor", values)
+    torch.testing.assert_close((codes, scales), twin.quantize_factor(values), rtol=1e-4, atol=0)
+    levels = kernel("factor_levels", codes, cols)
+    assert torch.equal(levels, twin.factor_levels(codes, cols))
+    assert ((levels * scales[:, None] - values).abs() <= 0.15 * values.abs().max()).all()
+    left = noise(7, rows)
+    torch.testing.assert_close(
+        kernel("thin_product", left, levels), twin.thin_product(left, levels)
+    )
+
+
+@given(st.integers(1, 300))
+def test_settling_matches_torch(count):
+    ours, owed, sent = noise(3, count)
+    theirs, change = ours.clone(), (owed - sent - ours).double().square().sum()
+    torch.testing.assert_close(kernel("settle", ours, owed, sent), change)
+    torch.testing.assert_close(twin.settle(theirs, owed, sent), change)
+    assert torch.equal(ours, theirs)
+    assert torch.equal(ours, owed - sent)
+
+
 @given(st.integers(1, 700), st.sampled_from([1, 2, 4, 8]), st.sampled_from([-1, 5]), st.booleans())
 def test_the_quantizing_kernels_match_torch(count, bits, seed, refit):
     values = noise(count, seed=count)
@@ -156,6 +209,8 @@ def test_the_adaptive_choice_suits_each_tensor_and_meets_its_goal():
     picks = adaptive.choose(adaptive.Goal(ratio=50), sizes, figures, 2, 9600)
     assert [adaptive.CANDIDATES[pick][0] for pick in picks] == ["powersgd", "topk", "int1"]
     assert sizes[rows, picks].sum() <= 9600
+    offered = [{name for name, _ in adaptive.Goal(ratio=50).candidates(n)} for n in (8, 2)]
+    assert offered[0] - offered[1] == {"powersgd"}
     picks = adaptive.choose(adaptive.Goal(tolerance=0.1), sizes, figures, 2, 0)
     energy = figures[:, -2] ** 2
     assert figures[rows, picks] @ energy <= 0.01 * energy.sum()

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from mlflow import MlflowClient
 
 from pipeline.report.tracking import Tracker
@@ -20,6 +21,14 @@ def test_the_hook(ranks, tmp_path):
     done = python(Path(__file__).with_name("ranks.py"), ranks, tmp_path)
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("noticed the dead rank") == ranks - 1
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+@pytest.mark.parametrize("ranks", [2, "nccl"])
+def test_the_hook_on_a_gpu(ranks, tmp_path, monkeypatch):
+    monkeypatch.setenv("RANKS_DEVICE", "cuda")
+    done = python(Path(__file__).with_name("ranks.py"), ranks, tmp_path)
+    assert done.returncode == 0, done.stderr
 
 
 @pytest.mark.slow

@@ -11,15 +11,18 @@ from torch import Tensor
 from pipeline.allocate import knapsack
 from pipeline.errors import UserError
 from pipeline.gradients.base import Compressor, check_count
+from pipeline.gradients.lowrank import LowRank
 from pipeline.gradients.registry import compressor
 
 Choice = tuple[str, Mapping[str, Any]]  # a compressor's name and options
 
+_RANKS = (1, 2, 3, 4, 6, 8, 10, 12, 14, 16, 20, 24, 32, 48, 64)
 CANDIDATES: Sequence[Choice] = (
     ("none", {}),
     *((f"int{bits}", {}) for bits in (8, 4, 2, 1)),
     *(("powersgd", {"rank": rank}) for rank in (1, 2, 3, 4, 8, 16)),
     *(("topk", {"ratio": r, "half": True}) for r in (0.1, 0.05, 0.025, 0.01, 0.004, 0.001, 0.0002)),
+    *(("lowrank", {"rank": rank}) for rank in _RANKS),
 )
 _ERROR_STEPS = 2**24  # the knapsack's sizes are integers
 
@@ -43,6 +46,16 @@ class Goal:
             raise UserError(f"tolerance={self.tolerance} is a relative error: give 0 to 1.")
         check_count("every", self.every)
 
+    def candidates(self, ranks: int) -> Sequence[Choice]:
+        """Among few ranks, a ratio leaves PowerSGD out.
+
+        There `lowrank` has over twice its rank in the same traffic, and one round trip less. A
+        trial on one rank's gradient flatters PowerSGD, whose directions must serve every rank.
+        """
+        if self.ratio is None or ranks >= 8:
+            return CANDIDATES
+        return [choice for choice in CANDIDATES if choice[0] != "powersgd"]
+
 
 def label(choice: Choice) -> str:
     name, options = choice
@@ -54,31 +67,45 @@ def trial(codec: Compressor, tensor: Tensor) -> tuple[int, float]:
     if codec.state_bytes(tensor.shape):
         codec.compress(tensor)
     packet = codec.compress(tensor)
-    error = codec.decompress(packet).float() - tensor
-    return packet.nbytes, float(torch.linalg.vector_norm(error, dtype=torch.float64)) ** 2
+    error = (codec.decompress(packet).float() - tensor).double().flatten()
+    return packet.nbytes, float(error @ error)
 
 
-def measure(tensors: Sequence[Tensor]) -> tuple[np.ndarray, Tensor]:
+def measure(
+    tensors: Sequence[Tensor], candidates: Sequence[Choice] = CANDIDATES
+) -> tuple[np.ndarray, Tensor]:
     """Bytes [tensors, candidates], and figures that can be averaged over ranks.
 
     Those are [tensors, candidates + 2]: each relative squared error, then the tensor's L2 and L1
     norms.
     """
-    sizes = np.zeros((len(tensors), len(CANDIDATES)), np.int64)
-    figures = torch.zeros(len(tensors), len(CANDIDATES) + 2)
+    sizes = np.zeros((len(tensors), len(candidates)), np.int64)
+    figures = np.zeros((len(tensors), len(candidates) + 2), np.float32)
     for row, tensor in enumerate(tensors):
-        l2, l1 = (float(torch.linalg.vector_norm(tensor, p, dtype=torch.float64)) for p in (2, 1))
+        magnitudes = tensor.double().flatten().abs()
+        l2, l1 = float(magnitudes @ magnitudes) ** 0.5, float(magnitudes.sum())
         figures[row, -2], figures[row, -1] = l2, l1
-        for column, (name, options) in enumerate(CANDIDATES):
-            sizes[row, column], error = trial(compressor(name, **options).contractive(), tensor)
+        ladder = LowRank(max(_RANKS)).ladder(tensor)
+        for column, (name, options) in enumerate(candidates):
+            if name == "lowrank":
+                sizes[row, column], error = ladder[options["rank"] - 1]
+            else:
+                sizes[row, column], error = trial(compressor(name, **options).contractive(), tensor)
             figures[row, column] = error / l2**2 if l2 else 0.0
-    return sizes, figures
+    return sizes, torch.from_numpy(figures)
 
 
-def choose(goal: Goal, sizes: np.ndarray, figures: Tensor, ranks: int, room: float) -> list[int]:
+def choose(
+    goal: Goal,
+    sizes: np.ndarray,
+    figures: Tensor,
+    ranks: int,
+    room: float,
+    candidates: Sequence[Choice] = CANDIDATES,
+) -> list[int]:
     """Each tensor's candidate. `room` is the bytes a step that a goal of a ratio may use."""
     # A gathered packet goes to every other rank, where a ring's sum sends about twice its size.
-    gathered = np.array([not compressor(name, **options).sums for name, options in CANDIDATES])
+    gathered = np.array([not compressor(name, **options).sums for name, options in candidates])
     traffic = np.ceil(sizes * np.where(gathered, max(1, ranks / 2), 1)).astype(np.int64)
     table = figures.double().cpu().numpy()
     errors, energy, stakes = table[:, :-2], table[:, -2:-1] ** 2, table[:, -1:]

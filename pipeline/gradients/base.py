@@ -74,10 +74,17 @@ class Compressor(ABC):
             mean = yield parts[0]
             return self.decode(replace(blank, parts=(mean,))), own
         everyone = yield parts
-        total = torch.zeros_like(own)
-        for theirs in everyone:  # in the ranks' order, so that all get the same bits
-            total += own if theirs is parts else self.decode(replace(blank, parts=theirs))
-        return total.div_(len(everyone)), own
+        # In the ranks' order, so that all get the same bits.
+        shares = (own if x is parts else self.decode(replace(blank, parts=x)) for x in everyone)
+        total = next(shares) / len(everyone)
+        for share in shares:
+            total.add_(share, alpha=1 / len(everyone))
+        return total, own
+
+    def average(self, values: Tensor, shape: torch.Size) -> Exchange:
+        """An exchange that uses `values` as scratch. It returns the mean and the squared error."""
+        mean, own = yield from self.exchange(values, shape)
+        return mean, (values.sub_(own) @ values).double()
 
     def contractive(self) -> "Compressor":
         """A variant whose error is smaller than its input. Error feedback diverges without it."""

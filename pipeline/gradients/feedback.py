@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pipeline.errors import UserError
-from pipeline.gradients.base import Compressor, Exchange, Packet
+from pipeline.gradients.base import Compressor, Exchange, Packet, kernel
 
 
 @dataclass
@@ -24,14 +24,18 @@ class ErrorFeedback(Compressor):
 
     def corrected(self, values: Tensor, shape: torch.Size) -> Tensor:
         """Flat `values` plus the residual, in new memory."""
+        return self._carried(values, shape) + values
+
+    def _carried(self, values: Tensor, shape: torch.Size) -> Tensor:
+        """The flat residual in float32 beside `values`: its own memory, if it is that already."""
         if self.residual is None:
-            return values.clone()
+            return torch.zeros_like(values)
         if self.residual.shape != shape:
             raise UserError(
                 f"The residual has shape {tuple(self.residual.shape)} and this gradient "
                 f"{tuple(shape)}. Make one compressor for each tensor."
             )
-        return values + self.residual.view(-1).to(values.device)
+        return self.residual.view(-1).to(values)
 
     def encode(self, values: Tensor, blank: Packet) -> tuple[Tensor, ...]:
         total = self.corrected(values, blank.shape)
@@ -47,6 +51,13 @@ class ErrorFeedback(Compressor):
         mean, own = yield from self.inner.exchange(total, shape)
         self._keep(torch.zeros_like(total) if own is total else total.sub_(own), shape)
         return mean, own
+
+    def average(self, values: Tensor, shape: torch.Size) -> Exchange:
+        residual = self._carried(values, shape)
+        mean, own = yield from self.inner.exchange(values.add_(residual), shape)
+        error = kernel("settle", residual, values, own)  # the step's error is the residual's change
+        self._keep(residual, shape)
+        return mean, error
 
     def state_bytes(self, shape: torch.Size) -> int:
         return self.dtype.itemsize * math.prod(shape) + self.inner.state_bytes(shape)

@@ -7,7 +7,7 @@ costs at most four collectives. The price is that the exchange does not overlap 
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Generator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 from pipeline.errors import UserError, parsing
 from pipeline.files import check_format
 from pipeline.gradients import adaptive
-from pipeline.gradients.base import cast, check_count, flat_values, is_finite
+from pipeline.gradients.base import Compressor, cast, check_count, flat_values, is_finite
 from pipeline.gradients.dense import Uncompressed
 from pipeline.gradients.layers import Codecs
 from pipeline.gradients.registry import compressor as make_compressor
@@ -134,18 +134,16 @@ class HookState:
         }
         if len(gradients) < sum(bool(p.numel()) for p in by_parameter):
             raise UserError("DDP holds parameters that this state's model lacks. Use `attach`.")
-        first = next(iter(gradients.values()))
-        broken = not all(map(is_finite, gradients.values()))
-        if self._wire.means([torch.tensor([float(broken)], device=first.device)])[0]:
+        calls = [(codec, codec.calls) for codec in self._codecs.inner.values()]
+        try:
+            with torch.autocast(next(iter(gradients.values())).device.type, enabled=False):
+                self._exchange(gradients)
+        except _NotFiniteError:
+            for codec, count in calls:
+                codec.calls = count
             for gradient in gradients.values():  # so that every rank's scaler skips the step
                 gradient.fill_(math.nan)
             self.statistics.skipped_steps += 1
-        else:
-            with torch.autocast(first.device.type, enabled=False):
-                self._exchange(gradients)
-            self.steps += 1
-            self.statistics.steps += 1
-            self.statistics.raw_bytes += sum(gradient.nbytes for gradient in gradients.values())
         self.statistics.sent_bytes += self._wire.sent_bytes - before
         self.statistics.seconds += time.perf_counter() - started
 
@@ -153,39 +151,44 @@ class HookState:
         scale = self._scaler.get_scale() if self._scaler else 1
         values = {name: flat_values(gradient) for name, gradient in gradients.items()}
         if scale != 1:
-            values = {name: flat / scale for name, flat in values.items()}
+            values = {name: flat.div_(scale) for name, flat in values.items()}
+        # One pass gives the norm and shows NaN or inf. It can overflow where no value does.
+        norm = torch.stack([flat @ flat for flat in values.values()]).double().sum()
+        if broken := not norm.isfinite() and not all(map(is_finite, values.values())):
+            values = {name: flat.zero_() for name, flat in values.items()}
+        flag = norm.new_tensor([broken], dtype=torch.float32)
+        raw_bytes = sum(gradient.nbytes for gradient in gradients.values())
         warming = self.steps < self.settings["warmup_steps"]
         if self._goal and not warming and self.steps >= self._next_choice:
-            self._choose(self._goal, values, sum(g.nbytes for g in gradients.values()))
+            self._wire.run([_verdict(flag)], varies=False)
+            self._choose(self._goal, values, raw_bytes)
         exchanges = [
-            (Uncompressed() if warming else self._codecs[name]).exchange(
-                flat, gradients[name].shape
+            _averaged(
+                Uncompressed() if warming else self._codecs[name], flat, gradients[name], scale
             )
             for name, flat in values.items()
         ]
         varies = any(codec.varies for codec in self._codecs.inner.values())
-        results, norms = self._wire.run(exchanges, varies), []
-        for (name, flat), (mean, own) in zip(values.items(), results, strict=True):
-            # |g - own|² from dot products, which need no scratch memory.
-            norms.append(torch.stack([flat @ flat, own @ own, flat @ own]))
-            gradient = gradients[name]
-            mean = mean if scale == 1 else mean * scale
-            gradient.copy_(cast(mean, gradient.dtype).view(gradient.shape))
-        whole, sent, cross = torch.stack(norms).double().sum(0).tolist()
-        self.statistics.squared_norm += whole
-        self.statistics.squared_error += max(whole + sent - 2 * cross, 0.0)
+        _, *errors = self._wire.run([_verdict(flag), *exchanges], varies)
+        self.steps += 1
+        self.statistics.steps += 1
+        self.statistics.raw_bytes += raw_bytes
+        self.statistics.squared_norm += float(norm)
+        self.statistics.squared_error += float(torch.stack(errors).sum())
 
     def _choose(self, goal: adaptive.Goal, values: Mapping[str, Tensor], raw_bytes: int) -> None:
         shapes, device = self._codecs.shapes, next(iter(values.values())).device
-        sizes, figures = adaptive.measure([v.view(shapes[name]) for name, v in values.items()])
+        candidates = goal.candidates(self._wire.ranks)
+        tensors = [flat.view(shapes[name]) for name, flat in values.items()]
+        sizes, figures = adaptive.measure(tensors, candidates)
         (figures,) = self._wire.means([figures.to(device)])
         # The flag of each step, and the figures and the choice of each period, count too.
-        control = 4 + (figures.nbytes + len(values)) / goal.every
+        control = 4 + (4 + figures.nbytes + len(values)) / goal.every
         room = raw_bytes / (goal.ratio or 1) - control
-        picks = adaptive.choose(goal, sizes, figures, self._wire.ranks, room)
+        picks = adaptive.choose(goal, sizes, figures, self._wire.ranks, room, candidates)
         agreed = self._wire.agree(torch.tensor(picks, dtype=torch.uint8, device=device))
         for name, pick in zip(values, agreed.tolist(), strict=True):
-            self._codecs.assign(name, adaptive.CANDIDATES[pick], self._residuals)
+            self._codecs.assign(name, candidates[pick], self._residuals)
         self._next_choice = self.steps + goal.every
 
     def state_dict(self) -> dict[str, Any]:
@@ -247,6 +250,26 @@ def check_compressor(name: str, options: Mapping[str, Any]) -> adaptive.Goal | N
     if unknown := options.keys() - {"ratio", "tolerance", "every"}:
         raise UserError(f"adaptive has no option {unknown.pop()!r}. Use ratio, tolerance or every.")
     return adaptive.Goal(**options)
+
+
+class _NotFiniteError(Exception):
+    """Some rank's gradient holds NaN or inf."""
+
+
+def _verdict(broken: Tensor) -> Generator[Any, Any, Tensor]:
+    """As a step's first exchange, it stops the others before they keep anything."""
+    if (yield broken):
+        raise _NotFiniteError
+    return broken
+
+
+def _averaged(
+    codec: Compressor, values: Tensor, gradient: Tensor, scale: float
+) -> Generator[Any, Any, Tensor]:
+    """It writes the mean as it ends, so that one tensor's scratch is alive at a time."""
+    mean, error = yield from codec.average(values, gradient.shape)
+    gradient.copy_(cast(mean if scale == 1 else mean * scale, gradient.dtype).view(gradient.shape))
+    return error
 
 
 def _laid_out(gradient: Tensor, parameter: Tensor) -> Tensor:

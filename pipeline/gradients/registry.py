@@ -2,14 +2,14 @@
 
 import inspect
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from pipeline.errors import UserError, suggestion
 from pipeline.gradients.base import Compressor
 from pipeline.gradients.dense import Quantized, Uncompressed
 from pipeline.gradients.feedback import ErrorFeedback
-from pipeline.gradients.lowrank import PowerSGD
+from pipeline.gradients.lowrank import LowRank, PowerSGD
 from pipeline.gradients.sparse import RandomK, Sketch, Threshold, TopK
 
 COMPRESSORS: dict[str, Callable[..., Compressor]] = {
@@ -20,7 +20,9 @@ COMPRESSORS: dict[str, Callable[..., Compressor]] = {
     "randomk": RandomK,
     "sketch": Sketch,
     "powersgd": PowerSGD,
+    "lowrank": LowRank,
 }
+_signature = cache(inspect.signature)
 
 
 def compressor(name: str, *, error_feedback: bool = False, **options: Any) -> Compressor:
@@ -32,7 +34,7 @@ def compressor(name: str, *, error_feedback: bool = False, **options: Any) -> Co
             f"Unknown compressor {name!r}.{suggestion(key, COMPRESSORS)} "
             f"Choose from {', '.join(COMPRESSORS)}.{hint * (key == 'adaptive')}"
         )
-    valid = inspect.signature(COMPRESSORS[key]).parameters
+    valid = _signature(COMPRESSORS[key]).parameters
     if unknown := [option for option in options if option not in valid]:
         raise UserError(f"{key} has no option {unknown[0]!r}. Its options: {', '.join(valid)}.")
     made = COMPRESSORS[key](**options)

@@ -1,16 +1,18 @@
 """The collectives of one step: every tensor's requests of a round travel together."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from pipeline.gradients.base import Exchange
-
 Parts = tuple[Tensor, ...]
+T = TypeVar("T")
+
+# Sums of up to this size over all ranks ride in a round's gather, which saves a round trip.
+_RIDING_BYTES = 2**15
 
 
 class Wire:
@@ -19,9 +21,9 @@ class Wire:
         self.rank, self.ranks = dist.get_rank(group), dist.get_world_size(group)
         self.sent_bytes = 0  # all that this rank has handed to a collective
 
-    def run(self, exchanges: Sequence[Exchange], varies: bool) -> list[tuple[Tensor, Tensor]]:
+    def run(self, exchanges: Sequence[Generator[Tensor | Parts, Any, T]], varies: bool) -> list[T]:
         """Drive the exchanges to their ends. `varies`: packets may differ in size by rank."""
-        results: dict[int, tuple[Tensor, Tensor]] = {}
+        results: dict[int, T] = {}
         answers: dict[int, Any] = dict.fromkeys(range(len(exchanges)))
         while answers:
             summed, gathered = {}, {}
@@ -35,18 +37,27 @@ class Wire:
                     summed[index] = request
                 else:
                     gathered[index] = request
-            answers = dict(zip(summed, self.means([*summed.values()]), strict=True))
-            answers |= zip(gathered, self.gather([*gathered.values()], varies), strict=True)
+            answers = self._round(summed, gathered, varies)
         return [results[index] for index in range(len(exchanges))]
+
+    def _round(
+        self, summed: Mapping[int, Tensor], gathered: Mapping[int, Parts], varies: bool
+    ) -> dict[int, Any]:
+        tensors, packets = [*summed.values()], [*gathered.values()]
+        if packets and 0 < self.ranks * sum(x.nbytes for x in tensors) <= _RIDING_BYTES:
+            *found, riders = self.gather([*packets, (_joined(tensors),)], varies)
+            means = _split(torch.stack([flat for (flat,) in riders]).mean(0), tensors)
+        else:
+            means, found = self.means(tensors), self.gather(packets, varies)
+        return dict(zip([*summed, *gathered], [*means, *found], strict=True))
 
     def means(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """In float32, where a sum of fp16 values neither overflows nor a mean underflows."""
         if not tensors:  # on every rank alike, so nobody waits for the call
             return []
-        flat = torch.cat([tensor.flatten() for tensor in tensors])
+        flat = _joined(tensors)
         self._call(dist.all_reduce, flat)
-        pieces = flat.div_(self.ranks).split([tensor.numel() for tensor in tensors])
-        return [piece.view(tensor.shape) for piece, tensor in zip(pieces, tensors, strict=True)]
+        return _split(flat.div_(self.ranks), tensors)
 
     def gather(self, packets: Sequence[Parts], varies: bool) -> list[list[Parts]]:
         """For each packet of flat parts, every rank's. This rank's own is the same object."""
@@ -60,13 +71,12 @@ class Wire:
         room = max(1, *map(sum, lengths)) - sum(lengths[self.rank])
         padding = parts[0].new_zeros(room, dtype=torch.uint8)
         flat = torch.cat([*(part.view(torch.uint8) for part in parts if len(part)), padding])
-        everyone: list[list[Parts]] = [[] for _ in packets]
+        everyone: list[Sequence[Parts]] = [packets] * self.ranks
         for rank, theirs in enumerate(self._everyones(flat)):
-            pieces = iter(theirs[: sum(lengths[rank])].split(lengths[rank]))
-            for packet, found in zip(packets, everyone, strict=True):
-                mine = rank == self.rank
-                found.append(packet if mine else tuple(_as(next(pieces), x) for x in packet))
-        return everyone
+            if rank != self.rank:
+                pieces = iter(theirs[: sum(lengths[rank])].split(lengths[rank]))
+                everyone[rank] = [tuple(_as(next(pieces), x) for x in p) for p in packets]
+        return [list(found) for found in zip(*everyone, strict=True)]
 
     def agree(self, tensor: Tensor) -> Tensor:
         """The first rank's value."""
@@ -90,6 +100,17 @@ class Wire:
             ) from None
 
 
+def _joined(tensors: Sequence[Tensor]) -> Tensor:
+    return torch.cat([tensor.flatten() for tensor in tensors])
+
+
+def _split(flat: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
+    pieces = flat.split([tensor.numel() for tensor in like])
+    return [piece.view(tensor.shape) for piece, tensor in zip(pieces, like, strict=True)]
+
+
 def _as(raw: Tensor, like: Tensor) -> Tensor:
-    """Bytes as the type of `like`. They are copied, as they may not be aligned for it."""
-    return raw.clone().view(like.dtype) if len(raw) else like.new_empty(0)
+    """Bytes as the type of `like`, copied if they are not aligned for it."""
+    if not raw.numel():
+        return like.new_empty(0)
+    return (raw.clone() if raw.storage_offset() % like.itemsize else raw).view(like.dtype)
