@@ -115,7 +115,7 @@ def race(args: argparse.Namespace) -> None:
         for seed in range(args.seeds):
             run = partial(train, makers(args)[name], seed=seed, points=1)
             plain = run(lambda model: None, steps=args.steps)[-1]
-            for factor in (1, 1.05, 1.1, 1.2, 1.4, 1.7, 2.2, 3):
+            for factor in (1, 1.025, 1.05, 1.1, 1.2, 1.4, 1.7, 2.2, 3):
                 found = run(hook, steps=round(factor * args.steps))[-1]
                 if reached := found["validation_loss"] <= plain["validation_loss"]:
                     break

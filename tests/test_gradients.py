@@ -6,9 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pipeline
+from bitkernels import factors_torch
 from bitkernels import gradients_torch as twin
 from pipeline.errors import UserError
-from pipeline.gradients import COMPRESSORS, adaptive, analyze, benchmark, compressor
+from pipeline.gradients import COMPRESSORS, adaptive, analyze, benchmark, compressor, lowrank
 from pipeline.gradients.base import kernel
 
 VARIANTS = [(name, {}) for name in COMPRESSORS]
@@ -155,14 +156,50 @@ def test_the_ladder_foretells_each_ranks_packet_and_no_error_passes_the_input(
 def test_the_factor_kernels_match_torch(rows, cols, size):
     values = size * noise(rows, cols, seed=cols) ** 3
     codes, scales = kernel("quantize_factor", values)
-    torch.testing.assert_close((codes, scales), twin.quantize_factor(values), rtol=1e-4, atol=0)
+    torch.testing.assert_close(
+        (codes, scales), factors_torch.quantize_factor(values), rtol=1e-4, atol=0
+    )
     levels = kernel("factor_levels", codes, cols)
-    assert torch.equal(levels, twin.factor_levels(codes, cols))
+    assert torch.equal(levels, factors_torch.factor_levels(codes, cols))
     assert ((levels * scales[:, None] - values).abs() <= 0.15 * values.abs().max()).all()
     left = noise(7, rows)
     torch.testing.assert_close(
-        kernel("thin_product", left, levels), twin.thin_product(left, levels)
+        kernel("thin_product", left, levels), factors_torch.thin_product(left, levels)
     )
+
+
+@given(st.integers(1, 12), st.integers(24, 300), st.sampled_from([1e-25, 1, 1e25]))
+def test_the_basis_kernels_match_torch(rank, length, size):
+    sketch = size * noise(rank, length, seed=length)
+    start = (sketch, rank, length)
+    assert torch.equal(kernel("random_start", *start), factors_torch.random_start(*start))
+    rows = size * kernel("directions", sketch), size * factors_torch.directions(sketch)
+    torch.testing.assert_close(*rows)
+    (codes, dual), expected = kernel("rounded_basis", sketch), factors_torch.rounded_basis(sketch)
+    torch.testing.assert_close((codes, dual), expected)
+    packed = (codes.flatten(), codes.flatten(), noise(rank), length, length)
+    left, right = kernel("unpack_factors", *packed)
+    torch.testing.assert_close((left, right), factors_torch.unpack_factors(*packed))
+    torch.testing.assert_close(dual @ right.T, torch.eye(rank))
+
+
+@pytest.mark.parametrize("true_rank", [1, 3])
+@pytest.mark.parametrize("path", ["numba", "torch"])
+def test_factors_of_more_than_a_gradients_rank_stay_accurate(true_rank, path, monkeypatch):
+    if path == "torch":
+        monkeypatch.setattr(lowrank, "kernel", lambda name, *x: getattr(factors_torch, name)(*x))
+    lone_rows = torch.cat([noise(true_rank, 90), torch.zeros(60, 90)])
+    for tensor in (noise(60, true_rank) @ noise(true_rank, 90, seed=1), lone_rows, 0 * lone_rows):
+        error = through(compressor("lowrank", rank=30), tensor) - tensor
+        assert error.norm() <= 0.2 * tensor.norm()
+
+
+def test_the_top_k_ladder_equals_its_trials():
+    tensor, ratios = noise(90, 70) ** 3, (0.1, 0.01, 1e-5)
+    found = compressor("topk", ratio=0.1, half=True).ladder(tensor, ratios)
+    for ratio, rung in zip(ratios, found, strict=True):
+        expected = adaptive.trial(compressor("topk", ratio=ratio, half=True), tensor)
+        assert rung == pytest.approx(expected, rel=1e-4)
 
 
 @given(st.integers(1, 300))

@@ -10,11 +10,6 @@ from numba import njit
 _FAST = {"contract", "nsz", "reassoc", "nnan", "ninf"}
 _SAMPLE = 16384  # values from which the selection guesses its threshold
 
-# A factor's 4-bit code c stands for LEVELS[c] times its row's peak. Singular vectors have heavy
-# tails, so the levels crowd towards 0. Code 7 is exactly 0, and 15 is not used.
-LEVELS = np.array([np.sign(c) * abs(c / 7) ** 1.5 for c in (*range(-7, 8), 0)], np.float32)
-EDGES = (LEVELS[7:14] + LEVELS[8:15]) / 2  # between neighbouring magnitudes
-
 
 @njit(cache=True, inline="always")
 def mix(index: int, seed: int) -> int:
@@ -82,59 +77,6 @@ def dequantize_blocks(
             code = (packed[np.uint64(i * bits) >> 3] >> (i * bits & 7)) & mask
             values[np.uint64(i)] = scales[b] * (np.float32(code) - top)
     return values
-
-
-@njit(cache=True, nogil=True, fastmath=_FAST, error_model="numpy")
-def quantize_factor(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Codes [rows, ceil(cols / 2)] and each row's scale of least squared error.
-
-    A row's first half is in the low four bits of its bytes, and its second half in the high ones.
-    """
-    count, half = rows.shape[1], (rows.shape[1] + 1) // 2
-    packed, scales = np.empty((len(rows), half), np.uint8), np.zeros(len(rows), np.float32)
-    codes = np.full(2 * half, 7, np.int32)
-    for r in range(len(rows)):
-        row, peak = rows[r], np.float32(0)
-        for i in range(count):
-            peak = max(peak, abs(row[i]))
-        divisor, cross, norm = peak if peak > 0 else np.float32(1), np.float32(0), np.float32(0)
-        for i in range(count):
-            size, steps, level = abs(row[i]) / divisor, np.int32(0), np.float32(0)
-            for edge in range(7):
-                steps += np.int32(size > EDGES[edge])
-                level = LEVELS[8 + edge] if size > EDGES[edge] else level
-            codes[i] = 7 - steps if row[i] < 0 else 7 + steps
-            cross += size * level
-            norm += level * level
-        out, high = packed[r], codes[half:]
-        for i in range(half):
-            out[i] = codes[i] | high[i] << 4
-        scales[r] = peak * (cross / norm) if peak > 0 else 0
-    return packed, scales
-
-
-@njit(cache=True, nogil=True)
-def factor_levels(packed: np.ndarray, count: int) -> np.ndarray:
-    """[rows, count], without the scales."""
-    levels, half = np.empty((len(packed), count), np.float32), packed.shape[1]
-    for r in range(len(packed)):
-        for shift, out in ((0, levels[r, :half]), (4, levels[r, half:])):
-            for i in range(len(out)):
-                out[i] = LEVELS[packed[r, i] >> shift & 15]
-    return levels
-
-
-@njit(cache=True, nogil=True, fastmath=_FAST)
-def thin_product(left: np.ndarray, right: np.ndarray) -> np.ndarray:
-    """`left @ right` for an inner size of a few, where BLAS takes longer than at 8."""
-    product = np.empty((len(left), right.shape[1]), np.float32)
-    for row, out in enumerate(product):
-        out[:] = 0
-        for k in range(len(right)):
-            weight, line = left[row, k], right[k]
-            for i in range(len(out)):
-                out[i] += weight * line[i]
-    return product
 
 
 @njit(cache=True, nogil=True, fastmath=_FAST)

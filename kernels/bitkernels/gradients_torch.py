@@ -37,26 +37,6 @@ def dequantize_blocks(packed: Tensor, scales: Tensor, bits: int, block: int, cou
     return scales.repeat_interleave(block)[:count] * (codes.float() - _top_level(bits))
 
 
-def quantize_factor(rows: Tensor) -> tuple[Tensor, Tensor]:
-    peak = rows.abs().amax(1, keepdim=True)
-    sizes = (rows.abs() / peak.where(peak > 0, 1)).contiguous()
-    steps = torch.bucketize(sizes, rows.new_tensor(gradients.EDGES))
-    levels = rows.new_tensor(gradients.LEVELS)[7 + steps]
-    fit = (sizes * levels).sum(1) / levels.square().sum(1).clamp(min=1)  # a peak's level is 1
-    codes = pad(7 + steps.where(rows >= 0, -steps), (0, rows.shape[1] % 2), value=7)
-    low, high = codes.to(torch.uint8).chunk(2, 1)
-    return low | high << 4, peak[:, 0] * fit
-
-
-def factor_levels(packed: Tensor, count: int) -> Tensor:
-    codes = torch.cat([packed & 15, packed >> 4], 1)[:, :count]
-    return torch.tensor(gradients.LEVELS, device=packed.device)[codes.long()]
-
-
-def thin_product(left: Tensor, right: Tensor) -> Tensor:
-    return left @ right
-
-
 def settle(residual: Tensor, owed: Tensor, sent: Tensor) -> Tensor:
     left = owed - sent
     change = torch.linalg.vector_norm(residual.sub_(left), dtype=torch.float64).square()

@@ -1,6 +1,6 @@
 """Choose a compressor and its strength for each tensor, with the search's knapsack."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,15 +13,17 @@ from pipeline.errors import UserError
 from pipeline.gradients.base import Compressor, check_count
 from pipeline.gradients.lowrank import LowRank
 from pipeline.gradients.registry import compressor
+from pipeline.gradients.sparse import TopK
 
 Choice = tuple[str, Mapping[str, Any]]  # a compressor's name and options
 
 _RANKS = (1, 2, 3, 4, 6, 8, 10, 12, 14, 16, 20, 24, 32, 48, 64)
+_RATIOS = (0.1, 0.05, 0.025, 0.01, 0.004, 0.001, 0.0002)
 CANDIDATES: Sequence[Choice] = (
     ("none", {}),
     *((f"int{bits}", {}) for bits in (8, 4, 2, 1)),
     *(("powersgd", {"rank": rank}) for rank in (1, 2, 3, 4, 8, 16)),
-    *(("topk", {"ratio": r, "half": True}) for r in (0.1, 0.05, 0.025, 0.01, 0.004, 0.001, 0.0002)),
+    *(("topk", {"ratio": r, "half": True}) for r in _RATIOS),
     *(("lowrank", {"rank": rank}) for rank in _RANKS),
 )
 _ERROR_STEPS = 2**24  # the knapsack's sizes are integers
@@ -74,7 +76,7 @@ def trial(codec: Compressor, tensor: Tensor) -> tuple[int, float]:
 def measure(
     tensors: Sequence[Tensor], candidates: Sequence[Choice] = CANDIDATES
 ) -> tuple[np.ndarray, Tensor]:
-    """Bytes [tensors, candidates], and figures that can be averaged over ranks.
+    """For some of `CANDIDATES`: bytes [tensors, candidates], and figures to average over ranks.
 
     Those are [tensors, candidates + 2]: each relative squared error, then the tensor's L2 and L1
     norms.
@@ -85,14 +87,23 @@ def measure(
         magnitudes = tensor.double().flatten().abs()
         l2, l1 = float(magnitudes @ magnitudes) ** 0.5, float(magnitudes.sum())
         figures[row, -2], figures[row, -1] = l2, l1
-        ladder = LowRank(max(_RANKS)).ladder(tensor)
-        for column, (name, options) in enumerate(candidates):
-            if name == "lowrank":
-                sizes[row, column], error = ladder[options["rank"] - 1]
-            else:
-                sizes[row, column], error = trial(compressor(name, **options).contractive(), tensor)
+        for column, (size, error) in enumerate(_trials(tensor, candidates)):
+            sizes[row, column] = size
             figures[row, column] = error / l2**2 if l2 else 0.0
     return sizes, torch.from_numpy(figures)
+
+
+def _trials(tensor: Tensor, candidates: Sequence[Choice]) -> Iterator[tuple[int, float]]:
+    """The weaker settings of a family come from one trial of its strongest."""
+    by_rank = LowRank(max(_RANKS)).ladder(tensor)
+    by_ratio = TopK(max(_RATIOS), half=True).ladder(tensor, _RATIOS)
+    for name, options in candidates:
+        if name == "lowrank":
+            yield by_rank[options["rank"] - 1]
+        elif name == "topk":
+            yield by_ratio[_RATIOS.index(options["ratio"])]
+        else:
+            yield trial(compressor(name, **options).contractive(), tensor)
 
 
 def choose(

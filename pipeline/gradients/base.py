@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bitkernels import gradients, gradients_torch
+from bitkernels import factors, factors_torch, gradients, gradients_torch
 from pipeline.errors import UserError
 
 # One tensor's part in a step. It yields a float32 tensor to get the ranks' mean of it, or a tuple
@@ -76,10 +76,10 @@ class Compressor(ABC):
         everyone = yield parts
         # In the ranks' order, so that all get the same bits.
         shares = (own if x is parts else self.decode(replace(blank, parts=x)) for x in everyone)
-        total = next(shares) / len(everyone)
-        for share in shares:
-            total.add_(share, alpha=1 / len(everyone))
-        return total, own
+        mean = next(shares)
+        for count, share in enumerate(shares, 2):
+            mean = mean.lerp(share, 1 / count)
+        return mean if len(everyone) > 1 else own.clone(), own
 
     def average(self, values: Tensor, shape: torch.Size) -> Exchange:
         """An exchange that uses `values` as scratch. It returns the mean and the squared error."""
@@ -125,10 +125,12 @@ def cast(values: Tensor, dtype: torch.dtype) -> Tensor:
 
 def kernel(name: str, first: Tensor, *rest: Any) -> Any:
     """Call numba's kernel for tensors on the CPU, and its torch twin for any other."""
+    own, twin = (factors, factors_torch) if hasattr(factors, name) else (gradients, gradients_torch)
     if not first.is_cpu:
-        return getattr(gradients_torch, name)(first, *rest)
-    arrays = (x.numpy() if isinstance(x, Tensor) else x for x in (first, *rest))
-    result = getattr(gradients, name)(*arrays)
+        return getattr(twin, name)(first, *rest)
+    result = getattr(own, name)(
+        *[x.numpy() if isinstance(x, Tensor) else x for x in (first, *rest)]
+    )
     if isinstance(result, np.ndarray):
         return torch.from_numpy(result)
     return tuple(map(torch.from_numpy, result))

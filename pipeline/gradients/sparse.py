@@ -1,6 +1,7 @@
 """Compressors that send a few values."""
 
 from abc import abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -15,6 +16,7 @@ from pipeline.gradients.base import (
     cast,
     check_count,
     check_share,
+    flat_values,
     kept,
     kernel,
 )
@@ -52,6 +54,15 @@ class TopK(_Indexed):
 
     def select(self, values: Tensor) -> Tensor:
         return kernel("select_largest", values, kept(self.ratio, len(values)))
+
+    def ladder(self, tensor: Tensor, ratios: Sequence[float]) -> list[tuple[int, float]]:
+        """Bytes and squared error at each of these ratios, up to its own, from one selection."""
+        packet, values = self.compress(tensor), flat_values(tensor).double()
+        exact, sent = values[packet.parts[0].long()], packet.parts[1].double()
+        gains = (exact.square() - (exact - sent).square()).sort(descending=True).values
+        errors, each = (values @ values - gains.cumsum(0)).clamp(min=0), packet.nbytes // len(sent)
+        counts = [kept(ratio, len(values)) for ratio in ratios]
+        return [(each * count, float(errors[count - 1])) for count in counts]
 
 
 @dataclass
