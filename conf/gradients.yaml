@@ -6,7 +6,8 @@ defaults:
 
 workload: digits # a CNN; or text, a small transformer
 text: null # the file that workload=text trains on
-compressor: adaptive # or none, int8, int4, int2, int1, topk, threshold, randomk, sketch, powersgd
+# Or none, int8, int4, int2, int1, topk, threshold, randomk, sketch, powersgd, lowrank.
+compressor: adaptive
 options: {} # such as +options.ratio=0.01; adaptive takes ratio=50 by default
 error_feedback: true
 warmup_steps: 0

@@ -84,8 +84,7 @@ def measure(
     sizes = np.zeros((len(tensors), len(candidates)), np.int64)
     figures = np.zeros((len(tensors), len(candidates) + 2), np.float32)
     for row, tensor in enumerate(tensors):
-        magnitudes = tensor.double().flatten().abs()
-        l2, l1 = float(magnitudes @ magnitudes) ** 0.5, float(magnitudes.sum())
+        l2, l1 = (float(torch.linalg.vector_norm(tensor, p, dtype=torch.float64)) for p in (2, 1))
         figures[row, -2], figures[row, -1] = l2, l1
         for column, (size, error) in enumerate(_trials(tensor, candidates)):
             sizes[row, column] = size

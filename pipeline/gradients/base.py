@@ -69,20 +69,22 @@ class Compressor(ABC):
     def exchange(self, values: Tensor, shape: torch.Size) -> Exchange:
         blank = self._blank(shape, torch.float32)
         parts = self.encode(values, blank)
-        own = self.decode(replace(blank, parts=parts))
+        answer = yield parts[0] if self.sums else parts
+        own = self.decode(replace(blank, parts=parts))  # only now: all tensors wait at the yield
         if self.sums:
-            mean = yield parts[0]
-            return self.decode(replace(blank, parts=(mean,))), own
-        everyone = yield parts
+            return self.decode(replace(blank, parts=(answer,))), own
         # In the ranks' order, so that all get the same bits.
-        shares = (own if x is parts else self.decode(replace(blank, parts=x)) for x in everyone)
+        shares = (own if x is parts else self.decode(replace(blank, parts=x)) for x in answer)
         mean = next(shares)
         for count, share in enumerate(shares, 2):
             mean = mean.lerp(share, 1 / count)
-        return mean if len(everyone) > 1 else own.clone(), own
+        return mean if len(answer) > 1 else own.clone(), own
 
     def average(self, values: Tensor, shape: torch.Size) -> Exchange:
-        """An exchange that uses `values` as scratch. It returns the mean and the squared error."""
+        """An exchange that uses `values` as scratch. It returns the mean and the squared error.
+
+        No exchange changes its `state` before its first answer, so a step can still be dropped.
+        """
         mean, own = yield from self.exchange(values, shape)
         return mean, (values.sub_(own) @ values).double()
 
@@ -128,9 +130,8 @@ def kernel(name: str, first: Tensor, *rest: Any) -> Any:
     own, twin = (factors, factors_torch) if hasattr(factors, name) else (gradients, gradients_torch)
     if not first.is_cpu:
         return getattr(twin, name)(first, *rest)
-    result = getattr(own, name)(
-        *[x.numpy() if isinstance(x, Tensor) else x for x in (first, *rest)]
-    )
+    arrays = [x.numpy() if isinstance(x, Tensor) else x for x in (first, *rest)]
+    result = getattr(own, name)(*arrays)
     if isinstance(result, np.ndarray):
         return torch.from_numpy(result)
     return tuple(map(torch.from_numpy, result))

@@ -53,8 +53,8 @@ class ErrorFeedback(Compressor):
         return mean, own
 
     def average(self, values: Tensor, shape: torch.Size) -> Exchange:
-        residual = self._carried(values, shape)
-        mean, own = yield from self.inner.exchange(values.add_(residual), shape)
+        mean, own = yield from self.inner.exchange(values.add_(self._carried(values, shape)), shape)
+        residual = self._carried(values, shape)  # again, so that no widened copy waits on the wire
         error = kernel("settle", residual, values, own)  # the step's error is the residual's change
         self._keep(residual, shape)
         return mean, error

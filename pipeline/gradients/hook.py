@@ -2,7 +2,7 @@
 
 Buckets are collected, and exchanged together once the last is ready. So state belongs to
 parameters, whatever DDP does to its buckets; a step is skipped or taken as a whole; and a step
-costs at most four collectives. The price is that the exchange does not overlap the backward pass.
+costs one to three collectives. The price is that the exchange does not overlap the backward pass.
 """
 
 import math
@@ -162,12 +162,8 @@ class HookState:
         if self._goal and not warming and self.steps >= self._next_choice:
             self._wire.run([_verdict(flag)], varies=False)
             self._choose(self._goal, values, raw_bytes)
-        exchanges = [
-            _averaged(
-                Uncompressed() if warming else self._codecs[name], flat, gradients[name], scale
-            )
-            for name, flat in values.items()
-        ]
+        codecs: Any = dict.fromkeys(values, Uncompressed()) if warming else self._codecs
+        exchanges = [_averaged(codecs[n], flat, gradients[n], scale) for n, flat in values.items()]
         varies = any(codec.varies for codec in self._codecs.inner.values())
         _, *errors = self._wire.run([_verdict(flag), *exchanges], varies)
         self.steps += 1

@@ -47,7 +47,7 @@ def kernel_problem(device: torch.device) -> str:
         from bitkernels import cuda
 
         codes = torch.zeros((1, 1), dtype=torch.uint8, device=device)
-        launch(cuda.pack_words, 1, codes, 8, torch.empty_like(codes, dtype=torch.uint32))
+        launch(cuda.pack_words, 1, codes, 8, codes.long())
     except Exception as error:  # a driver, toolkit or NumPy that does not match fails in many ways
         return f"numba-cuda does not work here ({gist(error)}). {remedy}"
     return ""
