@@ -7,9 +7,9 @@ import pandas as pd
 
 from experiments.bench import Bench, Record, arguments
 from pipeline.files import write_json
+from pipeline.formats.schemes import Encoded
 from pipeline.models.checkpoint import find_checkpoint
 from pipeline.models.source import Source
-from pipeline.quant.schemes import Encoded
 from pipeline.targets.llamacpp import LlamaCpp
 
 

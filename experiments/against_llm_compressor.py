@@ -14,8 +14,8 @@ def solvers(peer_python: str) -> Record:
     console.configure()  # as the command does, before the heavy imports
     import torch
 
-    from pipeline.quant.registry import parse_scheme
-    from pipeline.quant.solver import Options, Solver
+    from pipeline.algorithms.solver import Options, Solver
+    from pipeline.formats.registry import parse_scheme
 
     found = {}
     for rows, cols in SHAPES:

@@ -11,10 +11,10 @@ import pipeline
 from experiments.bench import Bench, Record, arguments, show
 from pipeline import console
 from pipeline.files import read_json
+from pipeline.formats.registry import parse_scheme
 from pipeline.gradients import workloads
 from pipeline.models.tasks import divergences
 from pipeline.overrides import config_from
-from pipeline.quant.registry import parse_scheme
 from pipeline.stages.job import open_run
 
 

@@ -15,13 +15,13 @@ from bitkernels.xnor import BitMatrix, pack_signs, xnor_product
 from experiments.bench import best_seconds, show
 from experiments.runtime_speed import SIDE, cycled, llama_cpp_speeds, packed_maker, speeds
 from pipeline import console
+from pipeline.algorithms.fake import Simulated, fitted
+from pipeline.formats.registry import parse_scheme
+from pipeline.formats.schemes import Encoded
 from pipeline.gradients.workloads import digit_images
 from pipeline.models.checkpoint import find_checkpoint
 from pipeline.models.layers import Layer, find_layers
 from pipeline.models.source import Source
-from pipeline.quant.fake import Simulated, fitted
-from pipeline.quant.registry import parse_scheme
-from pipeline.quant.schemes import Encoded
 from pipeline.targets.llamacpp import LlamaCpp
 
 

@@ -13,11 +13,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import pipeline
 from experiments.bench import PEERS, Record, answer, best_seconds, show
 from pipeline import console
+from pipeline.algorithms.fake import Simulated, fitted
+from pipeline.formats.registry import parse_scheme
 from pipeline.models.generation import cache_argument
 from pipeline.models.layers import find_layers
 from pipeline.models.tasks import divergences
-from pipeline.quant.fake import Simulated, fitted
-from pipeline.quant.registry import parse_scheme
 from pipeline.runtime.matrix import PackedMatrix
 from pipeline.runtime.modules import PackedLinear, weight_bytes
 from pipeline.runtime.profiling import measure_machine

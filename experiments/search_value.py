@@ -13,9 +13,9 @@ from torch import Tensor
 
 from experiments.bench import Bench, Record, arguments
 from pipeline.allocate.plan import Assignment
+from pipeline.formats.registry import parse_scheme
 from pipeline.models.divergence import compare, standard_error
 from pipeline.overrides import config_from
-from pipeline.quant.registry import parse_scheme
 from pipeline.stages import calibrate, search, sensitivity
 from pipeline.stages.job import open_run
 from pipeline.stages.rounder import Rounder

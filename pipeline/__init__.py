@@ -11,13 +11,13 @@ __version__ = "0.1.0"
 _MODULES = {"gradients": "pipeline.gradients"}
 _NAMES = {
     "Calibrator": "pipeline.models.calibrator",
-    "Observer": "pipeline.quant.observers",
+    "Observer": "pipeline.algorithms.observers",
     "Plan": "pipeline.allocate.plan",
     "Result": "pipeline.api.result",
     "Sign": "pipeline.training.simulation",
     "UserError": "pipeline.errors",
     "Backend": "pipeline.runtime.backend",
-    "fake_quantize": "pipeline.quant.fake",
+    "fake_quantize": "pipeline.algorithms.fake",
     **dict.fromkeys(("compress", "adjust"), "pipeline.api.compression"),
     **dict.fromkeys(("simulate", "distil", "export"), "pipeline.api.training"),
     **dict.fromkeys(("load", "is_quantized", "quantization_info"), "pipeline.runtime.loading"),

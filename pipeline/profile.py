@@ -26,7 +26,7 @@ _SCHEMES = {
 def measure(folder: Path, name: str, wanted: list[str] | None) -> None:
     if not re.fullmatch(r"[A-Za-z][\w-]*", name, re.ASCII):
         raise UserError(f"--name {name!r} must be a word of letters, digits, - and _.")
-    from pipeline.quant.registry import parse_scheme
+    from pipeline.formats.registry import parse_scheme
     from pipeline.runtime.profiling import measure_machine
 
     # A latency is weighed against the original's, so the float types are always timed.

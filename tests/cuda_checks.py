@@ -9,8 +9,8 @@ from numba import cuda as driver
 from numba import types
 
 from bitkernels import cuda, packing, reference, rounding, windows, xnor
-from pipeline.quant.registry import parse_scheme
-from pipeline.quant.rounding import encode, plain_feedback
+from pipeline.algorithms.rounding import encode, plain_feedback
+from pipeline.formats.registry import parse_scheme
 from pipeline.runtime.matrix import PackedMatrix
 
 rng = np.random.default_rng(0)

@@ -10,11 +10,11 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
+from pipeline.algorithms.rounding import encode, plain_feedback
 from pipeline.allocate.plan import Plan
 from pipeline.errors import UserError
-from pipeline.quant.integer import IntScheme
-from pipeline.quant.registry import parse_scheme
-from pipeline.quant.rounding import encode, plain_feedback
+from pipeline.formats.integer import IntScheme
+from pipeline.formats.registry import parse_scheme
 from pipeline.stages import calibrate
 
 IDS = torch.arange(3, 43)[None]

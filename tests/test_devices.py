@@ -5,8 +5,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from pipeline.algorithms import devices
 from pipeline.errors import UserError
-from pipeline.quant import devices
 
 META = torch.device("meta")
 aten = torch.ops.aten

@@ -11,9 +11,9 @@ from test_schemes import normal, plain
 from torch import nn
 
 import pipeline
+from pipeline.algorithms.rounding import encode
+from pipeline.formats.registry import parse_scheme
 from pipeline.gradients import analyze, benchmark, compressor
-from pipeline.quant.registry import parse_scheme
-from pipeline.quant.rounding import encode
 from pipeline.runtime.matrix import PackedMatrix
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bitkernels import packing, reference, rounding
-from pipeline.quant.ggml import GGML_SCHEMES
+from pipeline.formats.ggml import GGML_SCHEMES
 
 SEEDS = st.integers(0, 2**16)
 TABLE = GGML_SCHEMES["IQ4_NL"].levels

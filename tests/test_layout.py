@@ -23,7 +23,7 @@ def allowed(owner, imported):
         return commands
     if library in ("mlflow", "ray"):
         return owner[0] == {"mlflow": "report", "ray": "stages"}[library]
-    if part and owner[0] in ("quant", *BASICS):
+    if part and owner[0] in ("formats", *BASICS):
         return part in (owner[0], *BASICS)
     return library != "experiments"
 
@@ -36,7 +36,7 @@ def test_imports_point_one_way():
         if not allowed(path.relative_to(ROOT).with_suffix("").parts[1:], imported)
     ]
     assert wrong == []
-    assert not allowed(("quant", "schemes"), ["pipeline", "models"])
+    assert not allowed(("formats", "schemes"), ["pipeline", "models"])
 
 
 def test_kernels_know_nothing_of_the_pipeline():

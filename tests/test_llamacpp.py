@@ -11,11 +11,11 @@ import torch
 from conftest import program
 from transformers import AutoModelForCausalLM
 
+from pipeline.algorithms.rounding import encode, plain_feedback
 from pipeline.errors import UserError
+from pipeline.formats.ggml import GGML_SCHEMES
+from pipeline.formats.registry import parse_scheme
 from pipeline.models.divergence import Reference, compare
-from pipeline.quant.ggml import GGML_SCHEMES
-from pipeline.quant.registry import parse_scheme
-from pipeline.quant.rounding import encode, plain_feedback
 from pipeline.stages import calibrate
 from pipeline.targets.gguf_vocabulary import PRE_TOKENIZERS
 

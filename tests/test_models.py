@@ -11,13 +11,13 @@ from scipy.stats import spearmanr
 from transformers import AutoModelForCausalLM
 
 from pipeline.errors import UserError
+from pipeline.formats.registry import parse_scheme
 from pipeline.models import products
 from pipeline.models.activations import Recorder
 from pipeline.models.checkpoint import find_checkpoint
 from pipeline.models.divergence import attribute, compare
 from pipeline.models.generation import continue_rows
 from pipeline.models.source import Source
-from pipeline.quant.registry import parse_scheme
 from pipeline.stages import calibrate, sensitivity
 from pipeline.stages.rounder import Rounder
 

@@ -11,7 +11,7 @@ from torch import nn
 
 from bitkernels.histograms import count_magnitudes, extremes
 from pipeline import Calibrator, Observer, UserError
-from pipeline.quant.observers import METHODS
+from pipeline.algorithms.observers import METHODS
 
 every_method = pytest.mark.parametrize("method", METHODS)
 

@@ -20,10 +20,10 @@ from transformers.integrations.bitnet import pack_weights
 import pipeline
 from bitkernels import reference
 from bitkernels.vectors import available_paths, using_path
+from pipeline.algorithms.rounding import encode
 from pipeline.errors import UserError
-from pipeline.quant.registry import parse_scheme
-from pipeline.quant.rounding import encode
-from pipeline.quant.schemes import Encoded
+from pipeline.formats.registry import parse_scheme
+from pipeline.formats.schemes import Encoded
 from pipeline.runtime import fused
 from pipeline.runtime.matrix import PackedMatrix
 from pipeline.runtime.modules import weight_bytes

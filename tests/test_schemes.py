@@ -8,15 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bitkernels import reference
-from pipeline.errors import UserError
-from pipeline.quant.blobs import from_blob, to_blob
-from pipeline.quant.correction import regress
-from pipeline.quant.fp8 import code_values, value_codes
-from pipeline.quant.ggml import GGML_SCHEMES
-from pipeline.quant.ggml_blocks import pack_blocks, unpack_blocks
-from pipeline.quant.integer import IntScheme
-from pipeline.quant.registry import parse_scheme
-from pipeline.quant.rounding import (
+from pipeline.algorithms.correction import regress
+from pipeline.algorithms.rounding import (
     encode,
     encode_by_groups,
     gptq_feedback,
@@ -24,7 +17,14 @@ from pipeline.quant.rounding import (
     row_losses,
     typical,
 )
-from pipeline.quant.solver import Options, Solver
+from pipeline.algorithms.solver import Options, Solver
+from pipeline.errors import UserError
+from pipeline.formats.blobs import from_blob, to_blob
+from pipeline.formats.fp8 import code_values, value_codes
+from pipeline.formats.ggml import GGML_SCHEMES
+from pipeline.formats.ggml_blocks import pack_blocks, unpack_blocks
+from pipeline.formats.integer import IntScheme
+from pipeline.formats.registry import parse_scheme
 
 INTEGERS = [
     IntScheme(bits, group, symmetric)

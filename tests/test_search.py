@@ -11,6 +11,7 @@ import tiny
 import torch
 from optuna.distributions import FloatDistribution
 
+from pipeline.algorithms.sampling import sample_rows
 from pipeline.allocate.hardware import Hardware
 from pipeline.allocate.journals import Journal
 from pipeline.allocate.plan import Plan
@@ -19,8 +20,7 @@ from pipeline.allocate.search import corrections
 from pipeline.allocate.study import Outcome, run_study
 from pipeline.allocate.table import Table
 from pipeline.errors import GateError, UserError
-from pipeline.quant.registry import parse_scheme
-from pipeline.quant.sampling import sample_rows
+from pipeline.formats.registry import parse_scheme
 from pipeline.stages import search, sensitivity
 from pipeline.stages.judge import StoredJudge
 

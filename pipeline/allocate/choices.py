@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from pipeline.allocate.hardware import Hardware
 from pipeline.allocate.plan import Assignment
 from pipeline.errors import UserError, suggestion
+from pipeline.formats.fp8 import Fp8Scheme
+from pipeline.formats.inputs import InputFormat
+from pipeline.formats.schemes import Activated, GridScheme, Scheme
 from pipeline.models.layers import Layer
-from pipeline.quant.fp8 import Fp8Scheme
-from pipeline.quant.inputs import InputFormat
-from pipeline.quant.schemes import Activated, GridScheme, Scheme
 from pipeline.targets.base import Target
 
 

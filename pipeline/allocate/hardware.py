@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 from pydantic import BaseModel, ConfigDict, NonNegativeFloat, PositiveFloat, PositiveInt
 
 if TYPE_CHECKING:  # the config imports this module, and must load without torch
+    from pipeline.formats.schemes import Scheme
     from pipeline.models.layers import Layer
-    from pipeline.quant.schemes import Scheme
 
 
 class Hardware(BaseModel):

@@ -7,8 +7,8 @@ from typing import Any
 
 from pipeline.errors import UserError
 from pipeline.files import check_format, digest, read_json, write_json
-from pipeline.quant.registry import parse_scheme
-from pipeline.quant.schemes import Scheme
+from pipeline.formats.registry import parse_scheme
+from pipeline.formats.schemes import Scheme
 
 FORMAT, VERSION = "bitbudget-plan", 1
 

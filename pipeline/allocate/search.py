@@ -19,9 +19,9 @@ from pipeline.allocate.limits import Limits
 from pipeline.allocate.plan import Assignment, names
 from pipeline.allocate.problem import HIGH_PRECISION_BITS, Multipliers, Price, Problem
 from pipeline.allocate.study import Outcome, Parameters, run_study
+from pipeline.formats.registry import parse_scheme
 from pipeline.models.divergence import Divergence, standard_error
 from pipeline.models.layers import Layer
-from pipeline.quant.registry import parse_scheme
 
 _BASELINES = ("knapsack", "uniform")
 _PROBE_BITS = 4

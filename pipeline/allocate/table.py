@@ -12,17 +12,17 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from torch import Tensor
 
+from pipeline.algorithms.linalg import row_squares
+from pipeline.algorithms.rounding import row_losses
+from pipeline.algorithms.sampling import sample_rows
+from pipeline.algorithms.solver import Options, Solver
 from pipeline.errors import UserError
 from pipeline.files import atomic, check_format
+from pipeline.formats.integer import IntScheme
+from pipeline.formats.schemes import GridScheme, Scheme
 from pipeline.models.curvature import Curvature
 from pipeline.models.input_errors import Found
 from pipeline.models.layers import Layer
-from pipeline.quant.integer import IntScheme
-from pipeline.quant.linalg import row_squares
-from pipeline.quant.rounding import row_losses
-from pipeline.quant.sampling import sample_rows
-from pipeline.quant.schemes import GridScheme, Scheme
-from pipeline.quant.solver import Options, Solver
 from pipeline.targets.base import Target
 
 FORMAT, VERSION = "bitbudget-sensitivity", 1

@@ -6,20 +6,20 @@ from typing import Any
 
 from torch import nn
 
+from pipeline.algorithms.observers import Observer
+from pipeline.algorithms.rounding import row_losses
+from pipeline.algorithms.solver import Options
 from pipeline.allocate.choices import Wishes, find_choices
 from pipeline.allocate.problem import Problem
 from pipeline.api.result import Result
 from pipeline.api.session import Session, Settings, open_source, prepared, take_batches
 from pipeline.console import Listener, log, reporting_to
 from pipeline.errors import UserError, suggestion
+from pipeline.formats.lowbit import lowbit_warning
+from pipeline.formats.registry import parse_scheme
+from pipeline.formats.schemes import Scheme
 from pipeline.models import tasks
 from pipeline.models.layers import Layer
-from pipeline.quant.lowbit import lowbit_warning
-from pipeline.quant.observers import Observer
-from pipeline.quant.registry import parse_scheme
-from pipeline.quant.rounding import row_losses
-from pipeline.quant.schemes import Scheme
-from pipeline.quant.solver import Options
 from pipeline.sizes import DEFAULT_BITS, parse_size
 from pipeline.targets.native import Native
 

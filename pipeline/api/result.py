@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
+from pipeline.algorithms.biases import rounded_bias
 from pipeline.allocate.plan import Plan
 from pipeline.console import reporting_to
 from pipeline.errors import UserError
+from pipeline.formats.schemes import Encoded
 from pipeline.models.layers import Layer
 from pipeline.models.module import ModuleSource
-from pipeline.quant.biases import rounded_bias
-from pipeline.quant.schemes import Encoded
 from pipeline.targets.native import WEIGHTS, Native
 
 if TYPE_CHECKING:

@@ -9,17 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pipeline.algorithms.solver import Options
 from pipeline.allocate.choices import Choices
 from pipeline.allocate.plan import Assignment
 from pipeline.allocate.table import Table, frame_of, layer_rows
 from pipeline.console import progress
 from pipeline.errors import UserError
+from pipeline.formats.schemes import Encoded
 from pipeline.models import tasks, whole
 from pipeline.models.curvature import Curvature
 from pipeline.models.input_errors import Found, InputErrors, formats_of, quantizer
 from pipeline.models.module import ModuleSource
-from pipeline.quant.schemes import Encoded
-from pipeline.quant.solver import Options
 
 _SAMPLED_ROWS = 128
 

@@ -8,17 +8,17 @@ from typing import Any
 import torch
 from torch import nn
 
+from pipeline.algorithms.fake import fitted
 from pipeline.allocate.choices import Wishes, find_choices
 from pipeline.allocate.plan import Plan
 from pipeline.api.result import Result
 from pipeline.api.session import prepared, take_batches
 from pipeline.console import Listener, reporting_to
 from pipeline.errors import UserError
+from pipeline.formats.inputs import InputQuantizer
+from pipeline.formats.registry import parse_scheme
 from pipeline.models import tasks
 from pipeline.models.module import ModuleSource
-from pipeline.quant.fake import fitted
-from pipeline.quant.inputs import InputQuantizer
-from pipeline.quant.registry import parse_scheme
 from pipeline.targets.native import Native
 from pipeline.training import distillation
 from pipeline.training.simulation import encodings, origin, simulated

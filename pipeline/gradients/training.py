@@ -12,9 +12,9 @@ import torch.distributed as dist
 import torch.multiprocessing
 from torch.nn.parallel import DistributedDataParallel
 
+from pipeline.algorithms.linalg import use_threads
 from pipeline.gradients.statistics import Statistics
 from pipeline.gradients.workloads import Workload
-from pipeline.quant.linalg import use_threads
 
 Curve = list[dict[str, float]]
 Hook = Callable[[DistributedDataParallel], Statistics | None]

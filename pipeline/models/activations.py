@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pipeline.algorithms.linalg import gram
 from pipeline.errors import UserError
 from pipeline.models.layers import Layer
-from pipeline.quant.linalg import gram
 
 
 @dataclass

@@ -10,10 +10,10 @@ from typing import Any, Self
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from pipeline.algorithms.observers import Observer
 from pipeline.errors import UserError, parsing
 from pipeline.files import check_format, read_json, write_json
 from pipeline.models.layers import is_conv1d
-from pipeline.quant.observers import Observer
 
 FORMAT, VERSION = "bitbudget-calibrator", 1
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from pipeline.algorithms.clusters import OWN_SHARE, cluster_hessian
+from pipeline.algorithms.rounding import typical
+from pipeline.algorithms.solver import Options, Solver
 from pipeline.models.layers import Layer
-from pipeline.quant.clusters import OWN_SHARE, cluster_hessian
-from pipeline.quant.rounding import typical
-from pipeline.quant.solver import Options, Solver
 
 # The Fisher's side is the right objective, but a few tokens carry most of its weight, so rounding
 # mixes it with the plain Hessian.

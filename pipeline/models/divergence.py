@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from pipeline.algorithms.linalg import matmul
 from pipeline.console import progress
 from pipeline.models.fisher import table_gradient, tapped
 from pipeline.models.layers import Layer
 from pipeline.models.network import Network, spans
 from pipeline.models.subject import Weights
-from pipeline.quant.linalg import matmul
 
 if TYPE_CHECKING:
     from pipeline.models.source import Source

@@ -15,11 +15,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from pipeline.algorithms.clusters import cluster_rows
+from pipeline.algorithms.linalg import gram, matmul
 from pipeline.errors import UserError
 from pipeline.models.layers import Layer
 from pipeline.models.network import Network
-from pipeline.quant.clusters import cluster_rows
-from pipeline.quant.linalg import gram, matmul
 
 if TYPE_CHECKING:  # importing it imports transformers
     from pipeline.models.source import Source

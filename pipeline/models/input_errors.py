@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pipeline.algorithms.observers import Observer
+from pipeline.formats.inputs import InputFormat, InputQuantizer
+from pipeline.formats.schemes import Scheme, bracket
 from pipeline.models.curvature import Curvature
 from pipeline.models.layers import Layer
 from pipeline.models.subject import Subject
-from pipeline.quant.inputs import InputFormat, InputQuantizer
-from pipeline.quant.observers import Observer
-from pipeline.quant.schemes import Scheme, bracket
 
 Found = dict[str, dict[str, dict[str, Any]]]  # layer -> format -> "scale" and "kl"
 

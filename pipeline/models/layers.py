@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 from torch import Tensor, nn
 
 from pipeline.errors import UserError
-from pipeline.quant.schemes import FLOAT_SCHEMES, FloatScheme
+from pipeline.formats.schemes import FLOAT_SCHEMES, FloatScheme
 
 
 @dataclass(frozen=True)

@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from pipeline.errors import UserError
+from pipeline.formats.schemes import FLOAT_SCHEMES
 from pipeline.models import tasks
 from pipeline.models.checkpoint import Checkpoint
 from pipeline.models.layers import find_layers
 from pipeline.models.products import Precision, fast_products
 from pipeline.models.subject import Inputs, Subject, Tensors, Weights, quantizing
-from pipeline.quant.schemes import FLOAT_SCHEMES
 
 Runner = Callable[[Any], tasks.Predictions]  # from a batch
 

@@ -16,11 +16,11 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from pipeline import memory
+from pipeline.algorithms import devices
 from pipeline.console import log, progress
 from pipeline.errors import UserError
 from pipeline.models.products import Precision, fast_products
 from pipeline.models.subject import Inputs, quantizing
-from pipeline.quant import devices
 from pipeline.resume import forget_progress, resumable
 
 # Block index, or None for what lies outside the blocks -> float32 parameters by full name.

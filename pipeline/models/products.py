@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from pipeline.quant import devices
-from pipeline.quant.linalg import matmul, prefers_numpy
+from pipeline.algorithms import devices
+from pipeline.algorithms.linalg import matmul, prefers_numpy
 
 Precision = Literal["fp32", "bf16"]
 

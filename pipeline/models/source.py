@@ -12,16 +12,16 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
+from pipeline.algorithms import devices
 from pipeline.errors import UserError, gist
 from pipeline.files import read_json
+from pipeline.formats.schemes import FLOAT_SCHEMES, FloatScheme
 from pipeline.models.checkpoint import Checkpoint
 from pipeline.models.layers import Layer
 from pipeline.models.network import Network, find_blocks
 from pipeline.models.pretrained import load_tokenizer
 from pipeline.models.products import Precision
 from pipeline.models.subject import Inputs, Subject, Tensors, Weights
-from pipeline.quant import devices
-from pipeline.quant.schemes import FLOAT_SCHEMES, FloatScheme
 from pipeline.tensorfiles import load_tensor
 
 _STORED_AS = {scheme.name: scheme for scheme in FLOAT_SCHEMES.values()}

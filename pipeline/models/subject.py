@@ -8,11 +8,11 @@ from typing import Any
 from torch import Tensor
 
 from pipeline import memory
+from pipeline.formats.inputs import InputQuantizer
+from pipeline.formats.schemes import FloatScheme
 from pipeline.models.checkpoint import Checkpoint
 from pipeline.models.layers import Layer
 from pipeline.models.products import Precision
-from pipeline.quant.inputs import InputQuantizer
-from pipeline.quant.schemes import FloatScheme
 
 Weights = Callable[[Layer], Tensor]  # a layer's float32 [rows, cols]
 Tensors = Callable[[str], Tensor]  # any other tensor, by name

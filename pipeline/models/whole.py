@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pipeline.algorithms.linalg import gram
+from pipeline.algorithms.rounding import typical
 from pipeline.console import progress
 from pipeline.errors import UserError
 from pipeline.models import tasks
@@ -18,8 +20,6 @@ from pipeline.models.module import ModuleSource, Runner
 from pipeline.models.products import fast_products
 from pipeline.models.subject import Weights
 from pipeline.models.taps import Product, Tap
-from pipeline.quant.linalg import gram
-from pipeline.quant.rounding import typical
 
 _NOISE = 1e-12  # of the largest squared gradient: what rounding leaves of an exact 0
 

@@ -10,8 +10,8 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from pipeline.errors import UserError, gist
-from pipeline.quant.lowbit import BinaryScheme, TernaryScheme
-from pipeline.quant.schemes import Encoded
+from pipeline.formats.lowbit import BinaryScheme, TernaryScheme
+from pipeline.formats.schemes import Encoded
 
 aten = torch.ops.aten
 PRODUCTS = (aten.linear, aten.addmm, aten.mm, aten.matmul, aten.conv2d)

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from pipeline.console import log
 from pipeline.errors import UserError, parsing
+from pipeline.formats.schemes import Encoded, FloatScheme
 from pipeline.models.layers import Layer, find_layers, is_conv1d
-from pipeline.quant.schemes import Encoded, FloatScheme
 from pipeline.runtime.matrix import PackedMatrix, stays_packed
 from pipeline.runtime.modules import PackedConv2d, PackedEmbedding, PackedLinear
 from pipeline.targets.readers import find_export, format_of, reader

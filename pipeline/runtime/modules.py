@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from pipeline.quant.schemes import Encoded
+from pipeline.formats.schemes import Encoded
 from pipeline.runtime.matrix import PackedMatrix
 
 

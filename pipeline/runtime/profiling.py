@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from transformers import LlamaConfig
 
+from pipeline.algorithms.rounding import encode, plain_feedback
 from pipeline.allocate.hardware import Hardware
 from pipeline.console import progress
+from pipeline.formats.registry import parse_scheme
+from pipeline.formats.schemes import Scheme
 from pipeline.models.layers import find_layers
 from pipeline.models.pretrained import empty_model
-from pipeline.quant.registry import parse_scheme
-from pipeline.quant.rounding import encode, plain_feedback
-from pipeline.quant.schemes import Scheme
 from pipeline.runtime.fused import FusedForward
 from pipeline.runtime.loading import assemble
 from pipeline.runtime.speed import time_tokens

@@ -7,6 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from pipeline.algorithms import devices
 from pipeline.console import log, progress
 from pipeline.data.examples import example_rows
 from pipeline.data.places import locate
@@ -20,7 +21,6 @@ from pipeline.models.divergence import Reference
 from pipeline.models.module import ModuleSource
 from pipeline.models.network import spans
 from pipeline.models.source import Source
-from pipeline.quant import devices
 from pipeline.resume import block_file, forget_progress, resumable
 from pipeline.stages.run import Run
 from pipeline.tensorfiles import load_tensor, load_tensors, save_tensors

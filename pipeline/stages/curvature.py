@@ -5,6 +5,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from pipeline.algorithms.linalg import gram
 from pipeline.console import log
 from pipeline.errors import UserError
 from pipeline.files import digest
@@ -12,7 +13,6 @@ from pipeline.models.curvature import Curvature
 from pipeline.models.fisher import block_factors, head_factors, table_gradient
 from pipeline.models.layers import Layer
 from pipeline.models.source import Source
-from pipeline.quant.linalg import gram
 from pipeline.resume import block_file, forget_progress, resumable
 from pipeline.stages import calibrate
 from pipeline.stages.run import Run

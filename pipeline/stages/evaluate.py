@@ -6,6 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from pipeline import memory
+from pipeline.algorithms.linalg import row_squares
+from pipeline.algorithms.rounding import row_losses
 from pipeline.allocate.plan import Plan
 from pipeline.console import log, progress
 from pipeline.errors import UserError
@@ -15,8 +17,6 @@ from pipeline.models.generation import continue_rows
 from pipeline.models.network import Network
 from pipeline.models.source import Source
 from pipeline.models.subject import Weights
-from pipeline.quant.linalg import row_squares
-from pipeline.quant.rounding import row_losses
 from pipeline.runtime import speed
 from pipeline.stages import calibrate, quantize, rounder, search, tasks
 from pipeline.stages.run import Run

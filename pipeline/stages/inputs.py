@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
+from pipeline.algorithms.observers import Observer
 from pipeline.console import progress
 from pipeline.files import digest, read_json, write_json
+from pipeline.formats.schemes import bracket
 from pipeline.models import whole
 from pipeline.models.curvature import Curvature
 from pipeline.models.generation import cache_argument
@@ -20,8 +22,6 @@ from pipeline.models.layers import Layer
 from pipeline.models.module import ModuleSource
 from pipeline.models.source import Source
 from pipeline.models.subject import Subject
-from pipeline.quant.observers import Observer
-from pipeline.quant.schemes import bracket
 from pipeline.stages import calibrate, smoothing
 from pipeline.stages.run import Run
 from pipeline.tensorfiles import load_tensor

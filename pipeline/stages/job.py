@@ -29,8 +29,8 @@ def open_run(config: Config, checkpoint: Checkpoint | None = None, sharers: int 
     """Also sets the process's threads, device and spilling. `sharers` jobs share the memory."""
     checkpoint = checkpoint or _find_model(config)
     from pipeline import memory
-    from pipeline.quant import devices
-    from pipeline.quant.linalg import use_threads
+    from pipeline.algorithms import devices
+    from pipeline.algorithms.linalg import use_threads
     from pipeline.stages import estimates
     from pipeline.stages.run import Run
 

@@ -10,12 +10,12 @@ import pandas as pd
 from filelock import FileLock
 
 from pipeline import __version__, files
+from pipeline.algorithms import devices
 from pipeline.config import Stage
 from pipeline.console import log
 from pipeline.errors import UserError
+from pipeline.formats.lowbit import lowbit_warning
 from pipeline.overrides import command_for
-from pipeline.quant import devices
-from pipeline.quant.lowbit import lowbit_warning
 from pipeline.report import card, page, summary
 from pipeline.report.findings import Findings
 from pipeline.report.tracking import Tracker

@@ -5,13 +5,13 @@ from typing import Any
 
 from torch import Tensor
 
+from pipeline.algorithms.biases import rounded_bias
 from pipeline.allocate.plan import Plan
 from pipeline.console import log
 from pipeline.errors import UserError
 from pipeline.files import digest, read_json, remove, write_json
+from pipeline.formats.schemes import Encoded, GridScheme
 from pipeline.models.layers import Layer
-from pipeline.quant.biases import rounded_bias
-from pipeline.quant.schemes import Encoded, GridScheme
 from pipeline.stages import inputs, refinement, search
 from pipeline.stages.run import Run
 

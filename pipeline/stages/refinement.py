@@ -6,17 +6,17 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from pipeline.algorithms import devices
+from pipeline.algorithms.correction import regress
+from pipeline.algorithms.linalg import matmul
 from pipeline.allocate.plan import Assignment, assignment_digest
 from pipeline.console import log
 from pipeline.files import digest, read_json, write_json
+from pipeline.formats.schemes import Encoded, FloatScheme
 from pipeline.models.layers import Layer
 from pipeline.models.module import ModuleSource
 from pipeline.models.pretrained import load_whole
 from pipeline.models.source import Source
-from pipeline.quant import devices
-from pipeline.quant.correction import regress
-from pipeline.quant.linalg import matmul
-from pipeline.quant.schemes import Encoded, FloatScheme
 from pipeline.resume import block_file, forget_progress, resumable
 from pipeline.stages import calibrate, rounder
 from pipeline.stages.run import Run

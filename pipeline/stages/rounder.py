@@ -10,15 +10,15 @@ from torch import Tensor
 
 from bitkernels.packing import unpack_words
 from pipeline import memory
+from pipeline.algorithms.solver import Options
 from pipeline.allocate.plan import Assignment
 from pipeline.files import digest
+from pipeline.formats.blobs import packed_words
+from pipeline.formats.schemes import Encoded, FloatScheme, Scheme
 from pipeline.models.curvature import Curvature
 from pipeline.models.input_errors import Found, quantizer
 from pipeline.models.layers import Layer
 from pipeline.models.subject import Subject, Weights
-from pipeline.quant.blobs import packed_words
-from pipeline.quant.schemes import Encoded, FloatScheme, Scheme
-from pipeline.quant.solver import Options
 from pipeline.stages import cluster, inputs, smoothing
 from pipeline.stages.run import Run
 from pipeline.tensorfiles import load_tensor, load_tensors, save_tensors

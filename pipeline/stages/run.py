@@ -5,6 +5,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from pipeline.algorithms import devices
 from pipeline.allocate.choices import Choices, Wishes, check_assignment, find_choices
 from pipeline.allocate.limits import Limits
 from pipeline.allocate.plan import Assignment, Plan
@@ -14,6 +15,8 @@ from pipeline.console import megabytes
 from pipeline.data.places import data_files, locate
 from pipeline.errors import UserError
 from pipeline.files import digest
+from pipeline.formats.inputs import InputFormat
+from pipeline.formats.registry import parse_scheme
 from pipeline.models.checkpoint import Checkpoint
 from pipeline.models.input_errors import formats_of
 from pipeline.models.pretrained import (
@@ -25,9 +28,6 @@ from pipeline.models.pretrained import (
 from pipeline.models.products import Precision, native_precision
 from pipeline.models.source import NotBlockwise, Source
 from pipeline.models.subject import Subject
-from pipeline.quant import devices
-from pipeline.quant.inputs import InputFormat
-from pipeline.quant.registry import parse_scheme
 from pipeline.sizes import DEFAULT_BITS
 from pipeline.stages.store import Store
 from pipeline.targets.base import Target

@@ -13,8 +13,8 @@ from pipeline.allocate.search import Search, plan_of
 from pipeline.console import log
 from pipeline.errors import UserError
 from pipeline.files import digest, read_json, write_json
+from pipeline.formats.schemes import Scheme
 from pipeline.models.layers import Layer
-from pipeline.quant.schemes import Scheme
 from pipeline.stages import cluster, judge, rounder, sensitivity
 from pipeline.stages.run import Run
 

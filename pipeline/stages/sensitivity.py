@@ -8,8 +8,8 @@ from pipeline import memory
 from pipeline.allocate.table import Table, frame_of, layer_rows
 from pipeline.console import log, progress
 from pipeline.files import digest, read_json, write_json
+from pipeline.formats.schemes import Scheme
 from pipeline.models.layers import Layer
-from pipeline.quant.schemes import Scheme
 from pipeline.resume import block_file
 from pipeline.stages import calibrate, cluster, rounder
 from pipeline.stages.run import Run

@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
+from pipeline.formats.schemes import Encoded, Scheme
 from pipeline.models.layers import Layer
 from pipeline.models.subject import Subject, Tensors, Weights
-from pipeline.quant.schemes import Encoded, Scheme
 
 Encoder = Callable[[Layer], Encoded]
 

@@ -14,16 +14,16 @@ from transformers import AutoModelForCausalLM
 from pipeline.console import progress, silenced
 from pipeline.errors import UserError
 from pipeline.files import read_json, write_json
+from pipeline.formats.blobs import packed_words
+from pipeline.formats.fp8 import Fp8Scheme, code_values
+from pipeline.formats.inputs import InputFormat
+from pipeline.formats.integer import GroupedScheme, IntScheme
+from pipeline.formats.registry import parse_scheme
+from pipeline.formats.schemes import Encoded, FloatScheme, Scheme
 from pipeline.models.layers import Layer
 from pipeline.models.network import Network
 from pipeline.models.source import Source
 from pipeline.models.subject import Tensors, Weights
-from pipeline.quant.blobs import packed_words
-from pipeline.quant.fp8 import Fp8Scheme, code_values
-from pipeline.quant.inputs import InputFormat
-from pipeline.quant.integer import GroupedScheme, IntScheme
-from pipeline.quant.registry import parse_scheme
-from pipeline.quant.schemes import Encoded, FloatScheme, Scheme
 from pipeline.targets.base import Encoder, Target
 from pipeline.targets.readers import compressed as reader
 from pipeline.tensorfiles import Slot, entry_bytes, file_size, slot_bytes, stream_tensors

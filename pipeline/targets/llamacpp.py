@@ -17,14 +17,14 @@ from pipeline import memory
 from pipeline.console import progress
 from pipeline.errors import UserError
 from pipeline.files import read_json
+from pipeline.formats.ggml import GGML_SCHEMES, BlockScheme
+from pipeline.formats.ggml_blocks import pack_blocks
+from pipeline.formats.registry import parse_scheme
+from pipeline.formats.schemes import FLOAT_SCHEMES, Encoded, FloatScheme, Scheme
 from pipeline.models.layers import Layer
 from pipeline.models.network import Network
 from pipeline.models.source import Source
 from pipeline.models.subject import Tensors, Weights
-from pipeline.quant.ggml import GGML_SCHEMES, BlockScheme
-from pipeline.quant.ggml_blocks import pack_blocks
-from pipeline.quant.registry import parse_scheme
-from pipeline.quant.schemes import FLOAT_SCHEMES, Encoded, FloatScheme, Scheme
 from pipeline.targets.base import Encoder, Target
 from pipeline.targets.gguf_architecture import Architecture
 from pipeline.targets.gguf_file import CONFIG_KEY, open_gguf

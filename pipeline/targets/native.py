@@ -10,15 +10,15 @@ from typing import Any
 
 from torch import Tensor
 
+from pipeline.algorithms.biases import BIAS_SCHEME, encode_bias, is_bias
 from pipeline.console import progress
 from pipeline.errors import UserError
 from pipeline.files import read_json, write_json
+from pipeline.formats.blobs import from_blob, to_blob
+from pipeline.formats.registry import parse_scheme
+from pipeline.formats.schemes import Encoded, Scheme
 from pipeline.models.layers import Layer
 from pipeline.models.subject import Subject, Tensors, Weights
-from pipeline.quant.biases import BIAS_SCHEME, encode_bias, is_bias
-from pipeline.quant.blobs import from_blob, to_blob
-from pipeline.quant.registry import parse_scheme
-from pipeline.quant.schemes import Encoded, Scheme
 from pipeline.targets.base import Encoder, Target
 from pipeline.tensorfiles import (
     TYPES,

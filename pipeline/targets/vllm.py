@@ -3,11 +3,11 @@
 from typing import Literal
 
 from pipeline.errors import UserError
+from pipeline.formats.integer import IntScheme
+from pipeline.formats.registry import parse_scheme
+from pipeline.formats.schemes import FloatScheme, Scheme
 from pipeline.models.layers import Layer
 from pipeline.models.source import Source
-from pipeline.quant.integer import IntScheme
-from pipeline.quant.registry import parse_scheme
-from pipeline.quant.schemes import FloatScheme, Scheme
 from pipeline.targets.compressed import Transformers
 
 _DEFAULTS = (

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from pipeline.algorithms.fake import Simulated
 from pipeline.errors import UserError
+from pipeline.formats.schemes import Encoded
 from pipeline.models.layers import Layer
 from pipeline.models.module import ModuleSource
-from pipeline.quant.fake import Simulated
-from pipeline.quant.schemes import Encoded
 
 _ORIGIN = "_bitbudget_origin"
 

@@ -7,11 +7,11 @@ from torch import nn
 
 from pipeline.errors import UserError
 from pipeline.files import read_json
+from pipeline.formats.inputs import InputFormat, InputQuantizer
+from pipeline.formats.lowbit import TernaryScheme
+from pipeline.formats.schemes import Encoded
 from pipeline.models.checkpoint import find_checkpoint
 from pipeline.models.layers import Layer
-from pipeline.quant.inputs import InputFormat, InputQuantizer
-from pipeline.quant.lowbit import TernaryScheme
-from pipeline.quant.schemes import Encoded
 from pipeline.targets.readers.compressed import plain, tensor_reader
 from pipeline.targets.readers.stored import Stored, stock_model
 

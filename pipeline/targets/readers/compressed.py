@@ -10,13 +10,13 @@ from torch import Tensor, nn
 from bitkernels.packing import unpack_words
 from pipeline.errors import UserError
 from pipeline.files import read_json
+from pipeline.formats.fp8 import Fp8Scheme, value_codes
+from pipeline.formats.inputs import InputQuantizer
+from pipeline.formats.integer import GroupedScheme, IntScheme
+from pipeline.formats.registry import parse_scheme
+from pipeline.formats.schemes import FLOAT_SCHEMES, Encoded, Scheme
 from pipeline.models.checkpoint import Checkpoint, find_checkpoint
 from pipeline.models.layers import Layer
-from pipeline.quant.fp8 import Fp8Scheme, value_codes
-from pipeline.quant.inputs import InputQuantizer
-from pipeline.quant.integer import GroupedScheme, IntScheme
-from pipeline.quant.registry import parse_scheme
-from pipeline.quant.schemes import FLOAT_SCHEMES, Encoded, Scheme
 from pipeline.targets.readers.stored import Stored, stock_model
 from pipeline.tensorfiles import load_tensor
 

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from pipeline.errors import UserError, gist
+from pipeline.formats.ggml import BlockScheme
+from pipeline.formats.ggml_blocks import unpack_blocks
+from pipeline.formats.registry import NAMED_SCHEMES
+from pipeline.formats.schemes import Encoded, FloatScheme
 from pipeline.models.layers import Layer
-from pipeline.quant.ggml import BlockScheme
-from pipeline.quant.ggml_blocks import unpack_blocks
-from pipeline.quant.registry import NAMED_SCHEMES
-from pipeline.quant.schemes import Encoded, FloatScheme
 from pipeline.targets.gguf_file import CONFIG_KEY, open_gguf, row_order
 from pipeline.targets.readers.stored import Stored
 

@@ -8,9 +8,9 @@ from typing import Any
 from torch import nn
 
 from pipeline.errors import UserError, gist
+from pipeline.formats.schemes import Encoded
 from pipeline.models.layers import Layer
 from pipeline.models.subject import Tensors
-from pipeline.quant.schemes import Encoded
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pipeline.quant.inputs import FP8_MAX
-from pipeline.quant.integer import SMALLEST_SCALE, Extent, GroupedScheme
-from pipeline.quant.schemes import Fields, bracket
+from pipeline.formats.inputs import FP8_MAX
+from pipeline.formats.integer import SMALLEST_SCALE, Extent, GroupedScheme
+from pipeline.formats.schemes import Fields, bracket
 
 _ZERO_CODE = 126  # codes count the 253 finite values in rising order
 

@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 
 from pipeline import memory
-from pipeline.quant.linalg import factorize, matmul
-from pipeline.quant.rounding import (
+from pipeline.algorithms.linalg import factorize, matmul
+from pipeline.algorithms.rounding import (
     Feedback,
     encode,
     encode_by_groups,
     gptq_feedback,
     plain_feedback,
 )
-from pipeline.quant.schemes import Encoded, FloatScheme, GridScheme, Scheme
+from pipeline.formats.schemes import Encoded, FloatScheme, GridScheme, Scheme
 
 _ROW_STEPS = 8  # each step's rows make up for the errors of the steps before
 _ROW_DAMPING = 0.3

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from bitkernels.rounding import POSITIVE, ZERO_POINT, search_ranges
-from pipeline.quant.schemes import Fields, GridScheme, bracket, full_range
+from pipeline.formats.schemes import Fields, GridScheme, bracket, full_range
 
 SMALLEST_SCALE = 1e-30  # readers divide by the scale, so a group of zeros cannot have 0
 

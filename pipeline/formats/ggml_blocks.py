@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 from bitkernels.packing import pack_plane, pack_trits, unpack_plane, unpack_trits
-from pipeline.quant.ggml import BlockScheme
-from pipeline.quant.schemes import Encoded
+from pipeline.formats.ggml import BlockScheme
+from pipeline.formats.schemes import Encoded
 
 Parts = dict[str, np.ndarray]  # the codes "q" and each field, as uint8 [blocks, bytes]
 

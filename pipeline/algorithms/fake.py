@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from pipeline.errors import UserError
-from pipeline.quant.registry import parse_scheme
-from pipeline.quant.schemes import Encoded, Fields, FloatScheme, GridScheme, Scheme
+from pipeline.formats.registry import parse_scheme
+from pipeline.formats.schemes import Encoded, Fields, FloatScheme, GridScheme, Scheme
 
 
 def fake_quantize(tensor: Tensor, scheme: Scheme | str) -> Tensor:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 if TYPE_CHECKING:
-    from pipeline.quant.observers import Observer
+    from pipeline.algorithms.observers import Observer
 
 _CANDIDATES = 128
 

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from bitkernels.histograms import count_magnitudes, extremes
+from pipeline.algorithms import thresholds
 from pipeline.errors import UserError, suggestion
 from pipeline.files import check_format, read_json, write_json
-from pipeline.quant import thresholds
-from pipeline.quant.inputs import FP8_MAX, to_fp8
+from pipeline.formats.inputs import FP8_MAX, to_fp8
 
 FORMAT, VERSION = "bitbudget-observer", 1
 METHODS = ("maxabs", "minmax", "ema", "percentile", "entropy", "mse")

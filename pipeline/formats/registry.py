@@ -5,12 +5,12 @@ import re
 from typing import Any
 
 from pipeline.errors import UserError
-from pipeline.quant.fp8 import Fp8Scheme
-from pipeline.quant.ggml import GGML_SCHEMES
-from pipeline.quant.inputs import InputFormat
-from pipeline.quant.integer import IntScheme
-from pipeline.quant.lowbit import BinaryScheme, TernaryScheme
-from pipeline.quant.schemes import FLOAT_SCHEMES, Activated, GridScheme, Scheme
+from pipeline.formats.fp8 import Fp8Scheme
+from pipeline.formats.ggml import GGML_SCHEMES
+from pipeline.formats.inputs import InputFormat
+from pipeline.formats.integer import IntScheme
+from pipeline.formats.lowbit import BinaryScheme, TernaryScheme
+from pipeline.formats.schemes import FLOAT_SCHEMES, Activated, GridScheme, Scheme
 
 NAMED_SCHEMES: dict[str, Scheme] = {
     **GGML_SCHEMES,

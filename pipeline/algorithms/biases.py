@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from pipeline.quant.integer import IntScheme
-from pipeline.quant.rounding import encode, plain_feedback
-from pipeline.quant.schemes import Encoded
+from pipeline.algorithms.rounding import encode, plain_feedback
+from pipeline.formats.integer import IntScheme
+from pipeline.formats.schemes import Encoded
 
 BIAS_SCHEME = IntScheme(8, "channel", symmetric=True)
 

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from pipeline.quant.linalg import matmul
-from pipeline.quant.rounding import typical
+from pipeline.algorithms.linalg import matmul
+from pipeline.algorithms.rounding import typical
 
 _BANDS = 16
 

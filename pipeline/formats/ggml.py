@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from bitkernels.rounding import NEGATIVE_OFFSET, OFFSET, POSITIVE, SIGNED, search_ranges
-from pipeline.quant.schemes import Fields, GridScheme, bracket, full_range, least_error
+from pipeline.formats.schemes import Fields, GridScheme, bracket, full_range, least_error
 
 SUPER_BLOCK = 256
 _IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)

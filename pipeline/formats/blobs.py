@@ -8,12 +8,12 @@ from torch import Tensor
 
 from bitkernels.packing import pack_trits, pack_words, unpack_trits, unpack_words
 from pipeline.errors import UserError
-from pipeline.quant.ggml import BlockScheme
-from pipeline.quant.ggml_blocks import pack_blocks, unpack_blocks
-from pipeline.quant.inputs import InputQuantizer
-from pipeline.quant.integer import GroupedScheme, IntScheme
-from pipeline.quant.lowbit import BinaryScheme, TernaryScheme
-from pipeline.quant.schemes import Encoded, FloatScheme, Scheme
+from pipeline.formats.ggml import BlockScheme
+from pipeline.formats.ggml_blocks import pack_blocks, unpack_blocks
+from pipeline.formats.inputs import InputQuantizer
+from pipeline.formats.integer import GroupedScheme, IntScheme
+from pipeline.formats.lowbit import BinaryScheme, TernaryScheme
+from pipeline.formats.schemes import Encoded, FloatScheme, Scheme
 
 
 def to_blob(encoded: Encoded) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from bitkernels.rounding import grid_errors
 from pipeline import memory
-from pipeline.quant.inputs import InputFormat, InputQuantizer
+from pipeline.formats.inputs import InputFormat, InputQuantizer
 
 Fields = dict[str, Tensor]  # what a format stores beside its codes, each with one row a row
 

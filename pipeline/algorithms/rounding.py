@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from pipeline import memory
-from pipeline.quant import devices
-from pipeline.quant.linalg import factorize, matmul
-from pipeline.quant.schemes import Encoded, Fields, FloatScheme, GridScheme, Scheme
+from pipeline.algorithms import devices
+from pipeline.algorithms.linalg import factorize, matmul
+from pipeline.formats.schemes import Encoded, Fields, FloatScheme, GridScheme, Scheme
 
 _BLOCK = 96  # columns that the kernel rounds between two matrix products
 _DAMPING_TRIES = 4

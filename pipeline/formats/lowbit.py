@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pipeline.quant.integer import Extent, GroupedScheme
-from pipeline.quant.schemes import Fields, Scheme
+from pipeline.formats.integer import Extent, GroupedScheme
+from pipeline.formats.schemes import Fields, Scheme
 
 _ROUNDS = 8  # of Lloyd's algorithm: assign the weights to levels, then refit the levels
 

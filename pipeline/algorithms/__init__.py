@@ -1,0 +1,1 @@
+"""Rounding, refining and observing, as plain functions on tensors."""

@@ -1,0 +1,1 @@
+"""Storage formats. Each is a Scheme, which owns its bytes, its fitting and its decoding."""

@@ -1,1 +1,0 @@
-"""Storage formats, and the rounding of one weight matrix into them."""
