@@ -30,13 +30,6 @@ def size_bytes(folder: Path) -> int:
     return total
 
 
-def sweep_up(folder: Path) -> None:
-    """Remove what `atomic` left there when its process was killed. No other may be writing."""
-    for ending in ("tmp", "old"):
-        for path in folder.glob(f".*.{'[0-9a-f]' * 12}.{ending}"):
-            remove(path)
-
-
 @contextlib.contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a scratch path for a file or folder, which becomes `path` only if the body succeeds."""
@@ -68,8 +61,12 @@ def write_text(path: Path, text: str) -> None:
         scratch.write_text(text, "utf-8")
 
 
+def json_text(value: Any) -> str:
+    return json.dumps(value, indent=2, ensure_ascii=False) + "\n"
+
+
 def write_json(path: Path, value: Any) -> None:
-    write_text(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
+    write_text(path, json_text(value))
 
 
 def read_json(path: Path) -> Any:

@@ -8,9 +8,8 @@ from pathlib import Path
 
 from omegaconf import OmegaConf
 
-from pipeline import console
+from pipeline import console, manifest
 from pipeline.errors import UserError, exit_code_of
-from pipeline.files import write_text
 
 # A scheme, and a glob over the names of those that run at its speed. The first match counts.
 _SCHEMES = {
@@ -26,6 +25,8 @@ _SCHEMES = {
 def measure(folder: Path, name: str, wanted: list[str] | None) -> None:
     if not re.fullmatch(r"[A-Za-z][\w-]*", name, re.ASCII):
         raise UserError(f"--name {name!r} must be a word of letters, digits, - and _.")
+    path = folder / "hardware" / f"{name}.yaml"
+    manifest.check(path.parent, path.name, [path.name])
     from pipeline.formats.registry import parse_scheme
     from pipeline.runtime.profiling import measure_machine
 
@@ -36,8 +37,7 @@ def measure(folder: Path, name: str, wanted: list[str] | None) -> None:
     rates = {_SCHEMES.get(scheme, scheme): ns for scheme, ns in profile["ns_per_weight"].items()}
     if not wanted:
         rates["*"] = rates["F32"]  # what has no kernel is expanded
-    path = folder / "hardware" / f"{name}.yaml"
-    write_text(path, OmegaConf.to_yaml(profile | {"ns_per_weight": rates}))
+    manifest.write_text(path, OmegaConf.to_yaml(profile | {"ns_per_weight": rates}))
     use = ["python", "-m", "pipeline", "--config-dir", str(folder), f"+hardware={name}"]
     print(f"Wrote {path}. To use it:\n  {shlex.join(use)} +model=llama objective.cost_weight=0.2")
 

@@ -60,7 +60,7 @@ def test_a_sweep_shares_stages_and_nests_its_runs(project, tmp_path, parallel):
     launcher = ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2"] * parallel
     done = project.command("objective.bits=5,1,6", *launcher, flags=["-m"])
     assert done.returncode == 2, done.stderr
-    assert "failed jobs: 1" in done.stderr
+    assert "1 of 3 jobs failed: job 1." in done.stderr
     assert "Traceback" not in done.stderr
     assert len([path for path in (project.store / "calibrate").iterdir() if path.is_dir()]) == 1
     assert project.read("0/metrics.json")["bytes"] < project.read("2/metrics.json")["bytes"]

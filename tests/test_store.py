@@ -88,7 +88,7 @@ def test_a_failed_write_leaves_the_earlier_output_whole(project, monkeypatch, ca
     assert "No space left" in capsys.readouterr().err
     assert project.read("metrics.json") == first
     assert files.file_digest(project.output / "model/model.safetensors") in first["sha256"].values()
-    assert not list(project.output.glob(".*"))
+    assert not list(project.output.glob(".*.tmp"))
 
 
 def test_neither_the_source_nor_a_users_folder_is_overwritten(project, tmp_path):

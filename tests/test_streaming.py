@@ -14,6 +14,7 @@ from safetensors.torch import save_file
 import pipeline
 from pipeline import memory
 from pipeline.errors import UserError, exit_code_of
+from pipeline.files import digest
 from pipeline.models.network import Network
 from pipeline.stages import calibrate, estimates
 from pipeline.stages.store import Store
@@ -115,7 +116,9 @@ def test_pruning_spares_what_a_live_run_uses(project, tmp_path):
         return subprocess.run(argv, capture_output=True, text=True, check=True).stdout
 
     def add(store, key, days):
-        folder = store.build("scores", key, lambda path: (path / "x").write_bytes(bytes(1000)))
+        folder = store.build(
+            "scores", digest(key), lambda path: (path / "x").write_bytes(bytes(1000))
+        )
         os.utime(folder, (0, folder.stat().st_mtime - days * 86_400))
         return folder
 

@@ -1,6 +1,5 @@
 """A compressed model in memory."""
 
-import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -12,11 +11,11 @@ from torch import Tensor, nn
 from pipeline.algorithms.biases import rounded_bias
 from pipeline.allocate.plan import Plan
 from pipeline.console import reporting_to
-from pipeline.errors import UserError
 from pipeline.formats.schemes import Encoded
 from pipeline.models.layers import Layer
 from pipeline.models.module import ModuleSource
-from pipeline.targets.native import WEIGHTS, Native
+from pipeline.outputs import save_model
+from pipeline.targets.native import Native
 
 if TYPE_CHECKING:
     from pipeline.api.session import Session
@@ -55,23 +54,15 @@ class Result:
 
     def save(self, path: str | Path) -> Path:
         """Write a folder, or one file if the name ends in .safetensors. Other files are kept."""
+
+        def write(scratch: Path) -> None:
+            self._target.write(scratch, self.plan.layers, lambda layer: self.encoded[layer.name])
+            if scratch.is_dir():
+                self.plan.save(scratch / "bitbudget_plan.json")
+
         place = Path(path).expanduser().absolute()
-        single = place.suffix == ".safetensors"
-        if place.is_dir() if single else place.is_file():
-            raise UserError(
-                f"{place} is {'a folder' if single else 'a file'}. Choose another path."
-            )
-        if not single and (place / "config.json").exists() and not (place / WEIGHTS).exists():
-            raise UserError(f"{place} holds another model. Choose another folder.")
-        parent = place.parent if single else place
-        parent.mkdir(parents=True, exist_ok=True)
-        with reporting_to(None), tempfile.TemporaryDirectory(prefix=".", dir=parent) as folder:
-            written = Path(folder) / (place.name if single else "")
-            self._target.write(written, self.plan.layers, lambda layer: self.encoded[layer.name])
-            if not single:
-                self.plan.save(written / "bitbudget_plan.json")
-            for file in sorted(Path(folder).iterdir(), key=lambda file: file.name != WEIGHTS):
-                file.replace(parent / file.name)
+        with reporting_to(None):
+            save_model(place, write)
         return place
 
     @cached_property

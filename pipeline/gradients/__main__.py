@@ -20,6 +20,8 @@ from pipeline.gradients.training import on_ranks
 def _start(composed: DictConfig) -> None:
     from torch.multiprocessing import ProcessExitedException
 
+    from pipeline.report.tracking import Tracker
+
     try:
         config = Experiment.model_validate(resolved(composed))
     except ValidationError as error:
@@ -32,6 +34,7 @@ def _start(composed: DictConfig) -> None:
     options = config.options or ({"ratio": 50} if config.compressor == "adaptive" else {})
     check_compressor(config.compressor, options)
     changes = {"text": text, "store": launch / config.store, "options": options}
+    Tracker(launch / config.store, config.experiment).check()
     try:
         on_ranks(config.ranks, run_rank, config.model_copy(update=changes))
     except ProcessExitedException as error:

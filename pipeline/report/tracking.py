@@ -7,6 +7,7 @@ import os
 import re
 import shlex
 import shutil
+import sqlite3
 import sys
 import tempfile
 import time
@@ -18,13 +19,18 @@ from urllib.parse import quote, urlsplit
 import pandas as pd
 from filelock import FileLock
 
+from pipeline.console import log
 from pipeline.errors import UserError
-from pipeline.files import digest, write_json
+from pipeline.files import atomic, digest, write_json
 from pipeline.report.findings import Findings, flatten
 
 _LONGEST_VALUE, _LONGEST_NAME = 500, 200  # within what any MLflow server takes
 _EXPERIMENT_TAGS = {"mlflow.experimentKind": "custom_model_development"}  # the UI shows runs first
 _LAYER_METRICS = ("bits", "sensitivity", "weight_error", "output_error", "scale_mean")
+# MLflow's own settings retry a dead server for four minutes. The user's settings win over these.
+_BRIEF = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1", "MLFLOW_HTTP_REQUEST_TIMEOUT": "5"}
+_PATIENT = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "3", "MLFLOW_HTTP_REQUEST_TIMEOUT": "30"}
+_NOT_LOGGED = "The results are whole, but not logged. The same command logs them once MLflow works."
 
 
 def metric_name(name: str) -> str:
@@ -38,8 +44,34 @@ class Tracker:
     def __init__(self, store: Path, experiment: str) -> None:
         self._store, self._experiment = store, experiment
         self._own_uri = os.environ.get("MLFLOW_TRACKING_URI")
-        # SQLAlchemy reads the path as part of a URL.
-        self.uri = self._own_uri or "sqlite:///" + quote((store / "mlflow.db").as_posix(), "/: =")
+        self._database = store / "mlflow.db"
+        self.uri = self._own_uri or _sqlite_uri(self._database)
+
+    def check(self) -> None:
+        """Refuse, before the work, what would keep a run from being logged. It makes no run."""
+        if not self._own_uri and not self._database.exists():
+            return
+        from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+
+        with self._client("No work was done.", _BRIEF) as (client, experiment):
+            place = client.get_experiment(experiment).artifact_location
+            if urlsplit(place).scheme == "dbfs":  # Databricks grants access to a run's files only
+                return
+            with tempfile.TemporaryDirectory() as scratch:
+                probe = Path(scratch) / "bitbudget-check.txt"
+                probe.write_text("bitbudget checks that it can write here.\n")
+                try:
+                    artifacts = get_artifact_repository(place, tracking_uri=self.uri)
+                    artifacts.log_artifact(str(probe))
+                except Exception as error:  # each kind of storage has its own errors
+                    raise UserError(
+                        f"MLflow cannot write to {place}, where experiment {self._experiment} "
+                        f"keeps its files ({self._reason(error)}). Get access to it (S3 needs `pip "
+                        "install boto3` and credentials), or log to the store: unset "
+                        "MLFLOW_TRACKING_URI and set a new experiment's name."
+                    ) from None
+            with contextlib.suppress(Exception):  # logging needs no right to delete
+                artifacts.delete_artifacts(probe.name)
 
     def how_to_open(self) -> str:
         parts = urlsplit(self.uri)
@@ -47,12 +79,7 @@ class Tracker:
             return "It is in the store that MLFLOW_TRACKING_URI names."
         if parts.scheme in ("http", "https"):
             return f"Open {self.uri}"
-        # The environment may not be active, so name its own program.
-        beside = Path(sys.executable).with_name("mlflow")
-        program = (
-            "mlflow" if shutil.which("mlflow") == str(beside) or not beside.exists() else beside
-        )
-        return f"To open it:\n  {shlex.join([str(program), 'ui', '--backend-store-uri', self.uri])}"
+        return f"To open it:\n  {shlex.join([_program(), 'ui', '--backend-store-uri', self.uri])}"
 
     def log_run(self, findings: Findings, files: Sequence[Path], started: float) -> str:
         from mlflow.entities import Metric, Param
@@ -67,9 +94,12 @@ class Tracker:
             Metric(metric_name(k), v, now, step) for k, v, step in series if math.isfinite(v)
         ]
         params = [Param(metric_name(k), _short(v)) for k, v in flatten(config).items()]
-        with self._client() as (client, experiment), tempfile.TemporaryDirectory() as scratch:
-            name += f" {findings.metrics['bits']:.2f} bits"
-            run_id = client.create_run(experiment, int(started * 1000), tags, name).info.run_id
+        name += f" {findings.metrics['bits']:.2f} bits"
+        with (
+            self._client(_NOT_LOGGED) as (client, experiment),
+            _new_run(client, experiment, name, int(started * 1000), tags) as run_id,
+            tempfile.TemporaryDirectory() as scratch,
+        ):
             client.log_batch(run_id, metrics, params)
             record = {
                 "config": config,
@@ -88,15 +118,15 @@ class Tracker:
         return run_id
 
     def log_sweep(self, children: Sequence[str], table: pd.DataFrame, page: Path) -> str:
-        with self._client() as (client, experiment):
+        with self._client(_NOT_LOGGED) as (client, experiment):
             started = min(client.get_run(child).info.start_time for child in children)
-            name = f"sweep of {len(table)} jobs"
-            run_id = client.create_run(experiment, started, run_name=name).info.run_id
-            for child in children:
-                client.set_tag(child, "mlflow.parentRunId", run_id)
-            client.log_table(run_id, table, "comparison.json")
-            client.log_artifact(run_id, str(page))
-            client.set_terminated(run_id, "FINISHED" if (table.status == "ok").all() else "FAILED")
+            with _new_run(client, experiment, f"sweep of {len(table)} jobs", started) as run_id:
+                client.log_table(run_id, table, "comparison.json")
+                client.log_artifact(run_id, str(page))
+                for child in children:
+                    client.set_tag(child, "mlflow.parentRunId", run_id)
+                passed = (table.status == "ok").all()
+                client.set_terminated(run_id, "FINISHED" if passed else "FAILED")
         return run_id
 
     def log_curve(
@@ -113,8 +143,10 @@ class Tracker:
             if key != "step"
         ]
         params = [Param(metric_name(k), _short(v)) for k, v in flatten(config).items()]
-        with self._client() as (client, experiment):
-            run_id = client.create_run(experiment, run_name=name).info.run_id
+        with (
+            self._client("The figures above are not logged.") as (client, experiment),
+            _new_run(client, experiment, name) as run_id,
+        ):
             client.log_batch(run_id, metrics, params)
             client.set_terminated(run_id)
         return run_id
@@ -122,31 +154,119 @@ class Tracker:
     def download(self, run_id: str, names: Sequence[str], folder: Path) -> None:
         remedy = "Check the id, and that `store` or MLFLOW_TRACKING_URI is the one that it used."
         folder.mkdir(parents=True, exist_ok=True)
-        with self._client(remedy) as (client, _):
+        with self._client(remedy, _BRIEF) as (client, _):
             for name in names:
                 client.download_artifacts(run_id, name, str(folder))
 
     @contextlib.contextmanager
-    def _client(self, remedy: str | None = None) -> Iterator[tuple[Any, str]]:
-        """A client and the experiment's id. First runs race to set both up, so all take turns."""
-        from mlflow import MlflowClient
-        from mlflow.exceptions import MlflowException
-        from sqlalchemy.exc import SQLAlchemyError
+    def _client(
+        self, outcome: str, patience: dict[str, str] = _PATIENT
+    ) -> Iterator[tuple[Any, str]]:
+        """A client and the experiment's id. First runs race to set both up, so all take turns.
 
+        `outcome` tells the user what a failure means for them.
+        """
+        from mlflow import MlflowClient
+        from mlflow.store.db import utils
+
+        utils.MAX_RETRY_COUNT = 3  # of connecting to a database; its own 10 take 100 seconds
         self._store.mkdir(parents=True, exist_ok=True)
-        try:
-            with FileLock(self._store / "mlflow.lock"):
+        with FileLock(self._store / "mlflow.lock"), _default_environment(patience):
+            try:
+                if not self._own_uri:
+                    _create_database(self._database)
                 client = MlflowClient(self.uri)
-                if found := client.get_experiment_by_name(self._experiment):
-                    experiment = found.experiment_id
-                else:
-                    served = urlsplit(self.uri).scheme in ("http", "https", "databricks", "")
-                    place = None if served else (self._store / "mlflow-artifacts").as_uri()
-                    experiment = client.create_experiment(self._experiment, place, _EXPERIMENT_TAGS)
-                yield client, experiment
-        except (MlflowException, SQLAlchemyError) as error:
-            usual = "The output is written. Mend MLFLOW_TRACKING_URI or unset it, and run again."
-            raise UserError(f"MLflow failed: {str(error)[:300]}\n{remedy or usual}") from None
+                yield client, self._experiment_id(client)
+            except UserError as error:
+                raise UserError(f"{error} {outcome}") from None
+            except Exception as error:  # of MLflow, or of a database's or storage's own library
+                remedy = "Check the server that MLFLOW_TRACKING_URI names, or unset the variable."
+                if not self._own_uri:
+                    remedy = f"If {self._database} is damaged, rename it to start a new history."
+                raise UserError(
+                    f"MLflow failed: {self._reason(error)}\n{outcome} {remedy}"
+                ) from None
+
+    def _experiment_id(self, client: Any) -> str:
+        experiment = client.get_experiment_by_name(self._experiment)
+        if experiment is None:
+            served = urlsplit(self.uri).scheme in ("http", "https", "databricks", "")
+            place = None if served else (self._store / "mlflow-artifacts").as_uri()
+            return client.create_experiment(self._experiment, place, _EXPERIMENT_TAGS)
+        if experiment.lifecycle_stage == "deleted":
+            restore = [_program(), "experiments", "restore", "-x", experiment.experiment_id]
+            if not self._own_uri:
+                restore = ["env", f"MLFLOW_TRACKING_URI={self.uri}", *restore]
+            raise UserError(
+                f"The MLflow experiment {self._experiment} was deleted. Set another experiment's "
+                f"name, or restore it with `{shlex.join(restore)}`."
+            )
+        return experiment.experiment_id
+
+    def _reason(self, error: Exception) -> str:
+        reason = str(error)
+        if password := urlsplit(self.uri).password:
+            reason = reason.replace(f":{password}@", ":***@")
+        return reason[:400] or type(error).__name__
+
+
+def _program() -> str:
+    """The environment may not be active, so name its own `mlflow`."""
+    beside = Path(sys.executable).with_name("mlflow")
+    return "mlflow" if shutil.which("mlflow") == str(beside) or not beside.exists() else str(beside)
+
+
+def _sqlite_uri(path: Path) -> str:
+    return "sqlite:///" + quote(path.as_posix(), "/: =")  # SQLAlchemy reads it as part of a URL
+
+
+def _create_database(path: Path) -> None:
+    """MLflow cannot finish a database whose making was cut short, so it is made aside."""
+    from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
+
+    if path.exists():
+        if not _is_unfinished(path):
+            return
+        log.warning(f"{path} was never finished and holds no history, so it is made again.")
+    with atomic(path) as scratch:
+        artifacts = path.with_name("mlflow-artifacts").as_uri()
+        SqlAlchemyStore(_sqlite_uri(scratch), artifacts).engine.dispose()
+
+
+def _is_unfinished(path: Path) -> bool:
+    """MLflow's last step in making a database is to add the default experiment."""
+    with contextlib.closing(sqlite3.connect(path)) as database:
+        tables = [row[0] for row in database.execute("SELECT tbl_name FROM sqlite_master")]
+        # A migration moves a table's rows through a copy.
+        own = {"experiments", "_alembic_tmp_experiments"}.intersection(tables)
+        if tables and not own:  # it is not MLflow's
+            return False
+        return not any(database.execute(f"SELECT 1 FROM {table}").fetchone() for table in own)
+
+
+@contextlib.contextmanager
+def _default_environment(defaults: dict[str, str]) -> Iterator[None]:
+    unset = {name: value for name, value in defaults.items() if name not in os.environ}
+    os.environ.update(unset)
+    try:
+        yield
+    finally:
+        for name in unset:
+            del os.environ[name]
+
+
+@contextlib.contextmanager
+def _new_run(
+    client: Any, experiment: str, name: str, started_ms: int | None = None, tags: Any = None
+) -> Iterator[str]:
+    """A run that cannot be logged whole is deleted, if MLflow still answers."""
+    run_id = client.create_run(experiment, started_ms, tags, name).info.run_id
+    try:
+        yield run_id
+    except BaseException:
+        with contextlib.suppress(Exception):
+            client.delete_run(run_id)
+        raise
 
 
 def _series(findings: Findings) -> Iterator[tuple[str, float, int]]:

@@ -11,11 +11,11 @@ from typing import Any, get_args
 
 from omegaconf import OmegaConf
 
-from pipeline import console
+from pipeline import console, manifest
 from pipeline.config import Stage, parse_config, resolved
 from pipeline.errors import UserError, exit_code_of
-from pipeline.files import write_json
-from pipeline.stages.job import enforce_gate, open_run, prepare
+from pipeline.files import json_text
+from pipeline.stages.job import check_tracking, enforce_gate, open_run, prepare
 
 MANIFESTS = Path("manifests")
 
@@ -25,6 +25,10 @@ def run_stage(name: Any) -> None:
     config = parse_config(resolved(OmegaConf.load("params.yaml")), Path.cwd())
     if config.repeat or config.dry_run or config.stop_after != "evaluate":
         raise UserError("repeat, dry_run and stop_after work with `python -m pipeline` only.")
+    for file in {"inputs": ["inputs", "saved"], "evaluate": ["metrics"]}.get(name, [name]):
+        manifest.check(MANIFESTS, f"{file}.json", [f"{file}.json"])
+    if name == "inputs":
+        check_tracking(config)
     run = open_run(config)
     from pipeline.stages import chain, output
 
@@ -32,19 +36,21 @@ def run_stage(name: Any) -> None:
     if name == "inputs":
         saved = [path for path in (config.sensitivity.table, config.search.plan) if path]
         contents = [run.store.content_digest(Path(path)) for path in saved]
-        write_json(
-            MANIFESTS / "inputs.json",
-            {"model": run.model_id, "text": [run.text_id, *run.report_id]},
-        )
-        write_json(MANIFESTS / "saved.json", contents)
+        _write("inputs", {"model": run.model_id, "text": [run.text_id, *run.report_id]})
+        _write("saved", contents)
         return
     seconds = chain.advance(run, name)
     if name == "evaluate":
-        findings, *_ = output.conclude(run, started, seconds)
-        write_json(MANIFESTS / "metrics.json", findings.scalars())
+        findings, _ = output.conclude(run, seconds)
+        _write("metrics", findings.scalars())
+        output.track(run, findings, started)
         enforce_gate(findings.metrics, config.output)
     else:
-        write_json(MANIFESTS / f"{name}.json", {"key": chain.STAGES[name].key(run)})
+        _write(name, {"key": chain.STAGES[name].key(run)})
+
+
+def _write(name: str, value: Any) -> None:
+    manifest.write_text(MANIFESTS / f"{name}.json", json_text(value))
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import os
 import time
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pipeline.config import Config
@@ -42,6 +43,12 @@ def open_run(config: Config, checkpoint: Checkpoint | None = None, sharers: int 
     return run
 
 
+def check_tracking(config: Config) -> None:
+    from pipeline.report.tracking import Tracker
+
+    Tracker(Path(config.store), config.tracking.experiment).check()
+
+
 def prepare(run: "Run", sharers: int = 1) -> None:
     """Refuse what cannot work, and say what will not be as asked, before the heavy work."""
     from pipeline.stages import cluster, estimates, output, tasks
@@ -78,6 +85,8 @@ def run_job(config: Config, sharers: int = 1, receipt: Receipt | None = None) ->
         print(saved["printed"], flush=True)
         enforce_gate(saved["metrics"], config.output)
         return
+    if config.stop_after == "evaluate" and not config.dry_run:
+        check_tracking(config)
     run = open_run(config, checkpoint, sharers)
     from pipeline.stages import chain, dry_run, output
 
@@ -92,10 +101,11 @@ def run_job(config: Config, sharers: int = 1, receipt: Receipt | None = None) ->
     if config.stop_after != "evaluate":
         output.write_partial(run, config.stop_after)
         return
-    findings, run_id, printed = output.conclude(run, started, seconds)
-    memo.keep(printed, findings.metrics)
-    if receipt is not None:
-        receipt.update(run_id=run_id, metrics=findings.metrics)
+    findings, table = output.conclude(run, seconds)
+    receipt = {} if receipt is None else receipt
+    receipt["metrics"] = findings.metrics
+    receipt["run_id"], pointer = output.track(run, findings, started)
+    memo.keep(f"{table}\n{pointer}", findings.metrics)  # only now, so that a rerun can log it
     enforce_gate(findings.metrics, config.output)
     if repeated:
         repeated.check_result(findings.metrics)

@@ -1,19 +1,17 @@
 """Fill the output folder from the store, and hand the findings to the report."""
 
-import contextlib
 import importlib.metadata
 import platform
-from collections.abc import Iterator
 from pathlib import Path
 
 import pandas as pd
-from filelock import FileLock
 
-from pipeline import __version__, files
+from pipeline import __version__, manifest, outputs
 from pipeline.algorithms import devices
 from pipeline.config import Stage
 from pipeline.console import log
 from pipeline.errors import UserError
+from pipeline.files import json_text
 from pipeline.formats.lowbit import lowbit_warning
 from pipeline.overrides import command_for
 from pipeline.report import card, page, summary
@@ -33,72 +31,61 @@ def check(run: Run) -> None:
     model = output / run.target.file
     if source == output or source.is_relative_to(model) or run.store.root.is_relative_to(model):
         raise UserError(f"output={output} would overwrite the model or the store. Choose another.")
-    for key, folder in (("output", output), ("store", run.store.root)):
-        existing = next(path for path in (folder, *folder.parents) if path.exists())
-        if not existing.is_dir():
-            raise UserError(f"{existing} is a file, so {key}={folder} cannot be a folder.")
-    if model.is_dir():
-        foreign = any(model.iterdir()) and not (model / quantize.RECORDED_PLAN).exists()
-    else:
-        foreign = model.exists() and not (output / sensitivity.FILE).exists()  # written first
-    if foreign:
-        raise UserError(f"{model} was not written by bitbudget. Move it, or choose another output.")
+    manifest.check_folder(run.store.root)
+    config = run.config
+    outputs.check(
+        output, config.stop_after, run.target.file, bool(config.search.frontier), _kept(run)
+    )
 
 
 def write_partial(run: Run, last: Stage) -> None:
     """What the stages up to `last` have made."""
-    output = Path(run.config.output)
-    if last == "calibrate":
-        files.copy(calibrate.execute(run) / calibrate.STATISTICS, output / calibrate.STATISTICS)
-    else:
-        with _alone_in_output(run):
-            _copy_results(run, last)
-    log.info(f"Stopped after {last}. Results are in {output}")
+    outputs.publish(Path(run.config.output), last, _results(run, last), _kept(run))
+    log.info(f"Stopped after {last}. Results are in {run.config.output}")
 
 
-def conclude(run: Run, started: float, seconds: dict[str, float]) -> tuple[Findings, str, str]:
-    """Write the output folder and log to MLflow. Also returns the run's id and what it printed."""
+def conclude(run: Run, seconds: dict[str, float]) -> tuple[Findings, str]:
+    """Write the output folder. Also returns what it printed."""
     output, findings = Path(run.config.output), _findings(run, seconds)
-    with _alone_in_output(run):
-        _copy_results(run, "evaluate", card.render(findings))
-        files.write_text(output / REPORT, page.render(findings))
-        files.write_json(output / METRICS, findings.metrics)
+    card_name = "model/README.md" if run.target.file == "model" else "model-card.md"
+    texts = {
+        card_name: card.render(findings),
+        REPORT: page.render(findings),
+        METRICS: json_text(findings.metrics),
+    }
+    outputs.publish(output, "evaluate", {**_results(run, "evaluate"), **texts}, _kept(run))
     print(table := summary.render(findings, output / run.target.file, output / REPORT), flush=True)
+    return findings, table
+
+
+def track(run: Run, findings: Findings, started: float) -> tuple[str, str]:
+    """Log the written output to MLflow. Returns the run's id and what it printed."""
+    output = Path(run.config.output)
     tracker = Tracker(run.store.root, run.config.tracking.experiment)
     artifacts = [output / name for name in (search.PLAN, sensitivity.FILE, METRICS, REPORT)]
     run_id = tracker.log_run(findings, artifacts, started)
     print(pointer := f"MLflow run {run_id}. {tracker.how_to_open()}", flush=True)
-    return findings, run_id, f"{table}\n{pointer}"
+    return run_id, pointer
 
 
-@contextlib.contextmanager
-def _alone_in_output(run: Run) -> Iterator[None]:
-    """Runs that name one output take turns, so that its files all describe one model."""
-    with FileLock(run.store.path("outputs", files.digest(run.config.output))):
-        files.sweep_up(Path(run.config.output))
-        yield
+def _kept(run: Run) -> list[Path]:
+    config = run.config
+    inputs = (run.checkpoint.folder, config.sensitivity.table, config.search.plan)
+    return outputs.inputs_to_keep(Path(config.output), inputs, bool(config.search.frontier))
 
 
-def _copy_results(run: Run, last: Stage, model_card: str | None = None) -> None:
-    output = Path(run.config.output)
-    files.copy(sensitivity.execute(run) / sensitivity.FILE, output / sensitivity.FILE)
-    if last == "sensitivity":
-        return
-    found = search.execute(run)
-    if last != "search":
-        model = quantize.written(run)
-        with files.atomic(output / run.target.file) as scratch:
-            files.copy(model, scratch)
-            if model_card and model.is_dir():
-                files.write_text(scratch / "README.md", model_card)
-            for stale in (METRICS, REPORT):  # they describe the model that is being replaced
-                (output / stale).unlink(missing_ok=True)
-        if model_card and model.is_file():
-            files.write_text(output / "model-card.md", model_card)
-    # An edited plan may be this very file, and then has just these contents.
-    files.copy(found / search.PLAN, output / search.PLAN)
-    if (found / search.FRONTIER).is_dir():
-        files.copy(found / search.FRONTIER, output / search.FRONTIER)
+def _results(run: Run, last: Stage) -> dict[str, Path]:
+    if last == "calibrate":
+        return {calibrate.STATISTICS: calibrate.execute(run) / calibrate.STATISTICS}
+    results = {sensitivity.FILE: sensitivity.execute(run) / sensitivity.FILE}
+    if last != "sensitivity":
+        searched = search.execute(run)
+        results[search.PLAN] = searched / search.PLAN
+        if (searched / search.FRONTIER).is_dir():
+            results[search.FRONTIER] = searched / search.FRONTIER
+    if last in ("quantize", "evaluate"):
+        results[run.target.file] = quantize.written(run)
+    return results
 
 
 def _findings(run: Run, seconds: dict[str, float]) -> Findings:

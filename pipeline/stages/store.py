@@ -5,9 +5,10 @@ live lease lists, and both take turns under one guard, so nothing vanishes under
 """
 
 import os
+import re
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,6 +22,10 @@ CACHES = (
     *("calibrate", "curvature", "reference", "smoothing", "inputs", "sensitivity", "rounded"),
     *("trials", "search", "corrected", "trained", "quantize", "scores", "evaluate"),
 )
+# The store may be a folder that the user also works in, so only what has our names is ours.
+_RESULT = re.compile(r"[0-9a-f]{20}(\.partial)?")  # a key is a `digest`
+_LEASE_LOCKS = "[0-9a-f]" * 32 + ".lock"
+_TRASH = ".bitbudget-trash"
 
 
 @dataclass(frozen=True)
@@ -90,23 +95,27 @@ class Store:
             write_text(memo, file_digest(file))
         return memo.read_text()
 
-    def entries(self) -> list[Entry]:
+    def entries(self, kinds: Collection[str] = CACHES) -> list[Entry]:
         """The longest unused first."""
         with self._guard():
             used = set(self._in_use())
-        found = []
-        for place in (place for kind in CACHES for place in self.root.glob(f"{kind}/*/")):
+        entries = []
+        for place in (place for kind in kinds for place in self.root.glob(f"{kind}/*/")):
+            if not _RESULT.fullmatch(place.name) or place.is_symlink():
+                continue
             try:
                 idle = time.time() - place.stat().st_mtime
             except FileNotFoundError:  # a run has just finished it
                 continue
-            found.append(Entry(place, size_bytes(place), idle, _name(place) in used))
-        return sorted(found, key=lambda entry: -entry.idle_seconds)
+            entries.append(Entry(place, size_bytes(place), idle, _name(place) in used))
+        return sorted(entries, key=lambda entry: -entry.idle_seconds)
 
-    def prune(self, idle_seconds: float = 0, keep_bytes: int = 0) -> list[Entry]:
-        """Delete what has been unused for that long, until the rest is within `keep_bytes`."""
-        entries, removed = self.entries(), []
-        total, trash = sum(entry.size_bytes for entry in entries), self.root / "trash"
+    def prune(
+        self, idle_seconds: float = 0, keep_bytes: int = 0, kinds: Collection[str] = CACHES
+    ) -> list[Entry]:
+        """Delete what was unused for that long, until `kinds` are within `keep_bytes`."""
+        entries, removed = self.entries(kinds), []
+        total, trash = sum(entry.size_bytes for entry in entries), self.root / _TRASH
         with FileLock(self.root / "prune.lock"):
             remove(trash)  # what a killed prune left
             for entry in entries:
@@ -128,7 +137,7 @@ class Store:
 
     def _in_use(self) -> Iterator[str]:
         """Call it under the guard. It clears away the leases of runs that have ended."""
-        for lock in sorted(self._lease.parent.glob("*.lock")):
+        for lock in sorted(self._lease.parent.glob(_LEASE_LOCKS)):
             lease = lock.with_suffix("")
             try:
                 FileLock(lock, timeout=0).acquire().lock.release()

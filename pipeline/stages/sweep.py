@@ -11,14 +11,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from pipeline import manifest
 from pipeline.config import Config
 from pipeline.console import log
 from pipeline.errors import exit_code_of
-from pipeline.files import read_json, write_json, write_text
+from pipeline.files import read_json, write_json
 from pipeline.stages import cluster
 from pipeline.stages.job import Receipt, cores
 
 FOLDER_VARIABLE = "BITBUDGET_SWEEP_FOLDER"
+_COMPARISON = "comparison.html"
 _on_cluster: dict[int, Any] = {}  # the tasks of the jobs that Ray runs
 
 
@@ -38,8 +40,10 @@ def run_one(
     receipt: Receipt = {"overrides": overrides, "output": own["output"], "store": config.store}
     receipt["experiment"] = config.tracking.experiment
     log.info(f"job {number}: {' '.join(overrides)}")
-    config = config.model_copy(update=own)
+    folder, config = Path(config.output), config.model_copy(update=own)
     try:
+        if config.stop_after == "evaluate" and not config.dry_run:
+            manifest.check(folder, _COMPARISON, [_COMPARISON])
         if config.cluster.address:
             cluster.check(config)
             assert config.threads
@@ -72,10 +76,11 @@ def conclude(folder: Path) -> None:
         write_json(_receipt(number), receipt)
         record_exit(number, code)
     receipts = sorted(map(read_json, folder.glob("*.json")), key=lambda receipt: receipt["job"])
-    if logged := [receipt for receipt in receipts if "run_id" in receipt]:
-        _compare(receipts, logged)
+    if finished := [receipt for receipt in receipts if "metrics" in receipt]:
+        _compare(receipts, finished[0])
     if failed := [receipt for receipt in receipts if receipt["exit_code"]]:
-        log.error(f"failed jobs: {', '.join(str(receipt['job']) for receipt in failed)}")
+        jobs = ", ".join(f"job {receipt['job']}" for receipt in failed)
+        log.error(f"{len(failed)} of {len(receipts)} jobs failed: {jobs}. The reasons are above.")
         sys.exit(failed[0]["exit_code"])
 
 
@@ -83,15 +88,15 @@ def _receipt(number: int) -> Path:
     return Path(os.environ[FOLDER_VARIABLE]) / f"{number}.json"
 
 
-def _compare(receipts: list[Receipt], logged: list[Receipt]) -> None:
+def _compare(receipts: list[Receipt], first: Receipt) -> None:
     from pipeline.report import comparison
     from pipeline.report.tracking import Tracker
 
-    first: dict[str, Any] = logged[0]
     table = comparison.table(receipts)
-    path = Path(first["output"]).parent / "comparison.html"
-    write_text(path, comparison.render(table))
+    path = Path(first["output"]).parent / _COMPARISON
+    manifest.write_text(path, comparison.render(table))
     print(f"\n{table.to_string(index=False, na_rep='')}\n\nComparison: {path}", flush=True)
     tracker = Tracker(Path(first["store"]), first["experiment"])
-    children = [receipt["run_id"] for receipt in logged if receipt["store"] == first["store"]]
-    print(f"MLflow run {tracker.log_sweep(children, table, path)}. {tracker.how_to_open()}")
+    logged = [receipt for receipt in receipts if "run_id" in receipt]
+    if children := [receipt["run_id"] for receipt in logged if receipt["store"] == first["store"]]:
+        print(f"MLflow run {tracker.log_sweep(children, table, path)}. {tracker.how_to_open()}")

@@ -1,0 +1,105 @@
+"""MLflow is tried before the work, and its failures lose nothing."""
+
+import contextlib
+import re
+import shlex
+import socket
+import sqlite3
+import subprocess
+import sys
+import time
+
+import pytest
+from mlflow import MlflowClient
+from mlflow.store.db import utils
+
+from pipeline.errors import UserError
+from pipeline.report.tracking import Tracker
+
+CURVE = [{"step": 1, "loss": 0.5}]
+
+
+def runs(tracker, name):
+    client = MlflowClient(tracker.uri)
+    return client.search_runs([client.get_experiment_by_name(name).experiment_id])
+
+
+@pytest.fixture
+def tracker(project):
+    """Of the shared store, whose database exists."""
+    tracker = Tracker(project.store, "curves")
+    tracker.log_curve("first", {}, CURVE)
+    return tracker
+
+
+def test_a_server_that_is_down_is_refused_in_seconds(project, tmp_path, monkeypatch):
+    project.store = tmp_path / "store"
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        uri = f"http://me:secret@127.0.0.1:{closed.getsockname()[1]}"
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
+        started = time.monotonic()
+        with pytest.raises(UserError, match=r"No work was done.*MLFLOW_TRACKING_URI") as refusal:
+            project.compress()
+    assert time.monotonic() - started < 20
+    assert "secret" not in str(refusal.value)
+    assert not (project.store / "calibrate").exists()
+
+
+def test_a_deleted_experiment_is_refused_with_a_command_that_restores_it(project, tracker):
+    client = MlflowClient(tracker.uri)
+    client.delete_experiment(client.create_experiment("gone", (project.store / "gone").as_uri()))
+    with pytest.raises(UserError, match="gone was deleted") as refusal:
+        project.compress("tracking.experiment=gone")
+    assert not project.output.exists()
+    subprocess.run(shlex.split(re.findall("`(.*)`", str(refusal.value))[0]), check=True)
+    Tracker(project.store, "gone").check()
+    assert runs(tracker, "gone") == []
+    assert list((project.store / "gone").iterdir()) == []
+
+
+def test_an_artifact_store_that_cannot_be_written_is_refused(project, tracker, monkeypatch):
+    monkeypatch.setitem(sys.modules, "boto3", None)  # so that nothing is ever sent
+    MlflowClient(tracker.uri).create_experiment("in s3", "s3://bucket/files")
+    with pytest.raises(UserError, match=r"s3://bucket/files.*pip install boto3"):
+        project.compress("tracking.experiment=in s3")
+    assert runs(tracker, "in s3") == []
+    assert not project.output.exists()
+
+
+def test_a_result_that_was_not_logged_is_whole_and_is_logged_later(project, tracker, monkeypatch):
+    def fail(*arguments):
+        raise ConnectionError("the server went away")
+
+    with monkeypatch.context() as patched:
+        patched.setattr(MlflowClient, "log_artifact", fail)
+        with pytest.raises(UserError, match="results are whole, but not logged"):
+            project.compress("tracking.experiment=late")
+    sha256 = project.read("metrics.json")["sha256"]
+    assert project.compress("tracking.experiment=late")["sha256"] == sha256
+    assert [run.info.status for run in runs(tracker, "late")] == ["FINISHED"]
+
+
+def test_a_database_whose_making_was_cut_short_is_made_again(tmp_path, monkeypatch):
+    def interrupt(engine):
+        raise KeyboardInterrupt
+
+    tracker = Tracker(tmp_path, "curves")
+    with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
+        patched.setattr(utils, "_upgrade_db", interrupt)
+        tracker.log_curve("first", {}, CURVE)
+    assert not (tmp_path / "mlflow.db").exists()
+
+    with contextlib.closing(sqlite3.connect(tmp_path / "mlflow.db")) as half_made:
+        half_made.execute("CREATE TABLE experiments (experiment_id INTEGER)")
+    tracker.check()
+    tracker.log_curve("first", {}, CURVE)
+    tracker.check()
+    assert len(runs(tracker, "curves")) == 1
+
+
+def test_a_damaged_database_is_kept(tmp_path):
+    (tmp_path / "mlflow.db").write_text("not a database" * 100)
+    with pytest.raises(UserError, match="rename it"):
+        Tracker(tmp_path, "curves").check()
+    assert (tmp_path / "mlflow.db").read_text() == "not a database" * 100
