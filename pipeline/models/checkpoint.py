@@ -2,10 +2,12 @@
 
 import shutil
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
+from pipeline.console import log
 from pipeline.errors import UserError, gist
 from pipeline.files import read_json
 
@@ -72,6 +74,7 @@ def find_checkpoint(name: str, revision: str | None = None) -> Checkpoint:
 
 def _download(name: str, revision: str | None) -> Path:
     from huggingface_hub import snapshot_download, try_to_load_from_cache
+    from huggingface_hub.errors import IncompleteSnapshotError
     from huggingface_hub.utils import disable_progress_bars, enable_progress_bars
 
     wanted = ["config.json", "model*.safetensors", _INDEX, *_COMPANIONS]
@@ -80,7 +83,13 @@ def _download(name: str, revision: str | None) -> Path:
             disable_progress_bars()
         else:
             enable_progress_bars()
-        return Path(snapshot_download(name, revision=revision, allow_patterns=wanted))
+        download = partial(snapshot_download, name, revision=revision)
+        try:
+            return Path(download(allow_patterns=[*wanted, "README.md"]))
+        except IncompleteSnapshotError:  # offline, and the cache may lack only the model card
+            folder = Path(download(allow_patterns=wanted, local_files_only=True))
+            log.warning(f"{name}'s README.md is not cached, so a GGUF will name no licence.")
+            return folder
     except Exception as error:  # the hub client and its HTTP library raise many unrelated types
         raise UserError(
             f"model.path={name} is neither a folder nor a model that the Hugging Face hub serves "

@@ -9,6 +9,7 @@ import numpy as np
 from pipeline.errors import UserError
 from pipeline.models.source import Source
 from pipeline.targets.gguf_file import row_order
+from pipeline.targets.gguf_metadata import read_metadata
 
 _ARCHITECTURES = {
     "llama": gguf.MODEL_ARCH.LLAMA,
@@ -50,13 +51,18 @@ class Architecture:
         self._refuse_what_would_be_lost()
         self.context = self.config.max_position_embeddings
         window = getattr(self.config, "sliding_window", None)
-        if window and window < self.context:
+        # Mistral applies the window in every layer, Qwen in those that hold it, others never.
+        layers_slide = any(getattr(part, "sliding_window", None) for part in source.model.modules())
+        if window and window < self.context and (kind == "mistral" or layers_slide):
             self.context = window
             self.notes.append(
                 f"llama.cpp has no sliding window for {kind}, so the file's context length is the "
                 f"window's {window} tokens, within which the two agree."
             )
         self.extra_tensors = self._extra_tensors()
+        parameters = sum(parameter.numel() for parameter in source.model.parameters())
+        self.metadata, notes = read_metadata(source.checkpoint, parameters, self.context)
+        self.notes += notes
 
     def tensor_name(self, parameter: str) -> str:
         name = self._names.get_name(parameter, try_suffixes=(".weight", ".bias"))
@@ -71,6 +77,9 @@ class Architecture:
     def describe(self, writer: gguf.GGUFWriter) -> None:
         config = self.config
         heads, shared, width = self.source.heads
+        self.metadata.set_gguf_meta_model(writer)
+        if not getattr(config, "is_causal", True):
+            writer.add_causal_attention(False)
         writer.add_block_count(self.source.depth)
         writer.add_context_length(self.context)
         writer.add_embedding_length(config.hidden_size)
@@ -108,21 +117,21 @@ class Architecture:
 
     def _refuse_what_would_be_lost(self) -> None:
         settings = self.config.to_dict()
-        found = [(key, settings.get(key, valid[0]), valid) for key, valid in _FIXED.items()]
+        checks = [(key, settings.get(key, valid[0]), valid) for key, valid in _FIXED.items()]
         scalings = ("default", "linear", "yarn", *(["llama3"] if self.name == "llama" else []))
-        found.append(("rope_type", self._scaling, scalings))
-        found.append(("partial_rotary_factor", self.rope.get("partial_rotary_factor", 1), (1,)))
+        checks.append(("rope_type", self._scaling, scalings))
+        checks.append(("partial_rotary_factor", self.rope.get("partial_rotary_factor", 1), (1,)))
         heads, _, width = self.source.heads
         if self.name == "qwen2":
-            found.append(("head_dim", width, (self.config.hidden_size // heads,)))
+            checks.append(("head_dim", width, (self.config.hidden_size // heads,)))
         if self.name == "qwen3":
-            found.append(("attention_bias", self.config.attention_bias, (False,)))
+            checks.append(("attention_bias", self.config.attention_bias, (False,)))
         if self._scaling == "yarn":
-            found += [(key, self.rope.get(key), valid) for key, valid in _FIXED_IN_YARN.items()]
+            checks += [(key, self.rope.get(key), valid) for key, valid in _FIXED_IN_YARN.items()]
             usual = 1 + 0.1 * math.log(self.rope["factor"])
             given = self.rope.get("attention_factor") or usual
-            found.append(("attention_factor", round(given, 4), (round(usual, 4),)))
-        for key, value, valid in found:
+            checks.append(("attention_factor", round(given, 4), (round(usual, 4),)))
+        for key, value, valid in checks:
             if value not in valid:
                 raise UserError(
                     f"The model has {key}={value}, and target=llamacpp writes only "

@@ -2,17 +2,19 @@
 
 llama.cpp does not read a pre-tokenizer from the file: it has them built in, by name. The name is
 found here from the tokenizer's own splitting rules, so a fine-tune or a new vocabulary with known
-rules works, and unknown rules are refused.
+rules works, and unknown rules are refused. The rules are tokenizer.json's, because a class in
+transformers may put its own in their place.
 """
 
 import json
 import re
+from collections.abc import Collection
 from typing import Any
 
 import gguf
 from gguf import TokenType
+from tokenizers import Tokenizer
 
-from pipeline.data.text import adds_bos
 from pipeline.errors import UserError
 from pipeline.models.source import Source
 
@@ -33,18 +35,34 @@ PRE_TOKENIZERS = {
     ((_WORDS + r"\p{N}" + _REST,), False): "qwen2",
     ((_TEKKEN,), True): "tekken",
 }
+_NO_SPACE = {
+    "first": "puts none after a special token, or where there is one already",
+    "always": "puts none where there is one already",
+}
 _BYTE = re.compile(r"<0x[0-9A-F]{2}>")
+# llama.cpp ends a generation at the ids in these keys, and at any token with one of these texts.
+_STOP_KEYS = ("eos", "eot", "eom", "fim_pad")
+_STOP_TEXTS = re.compile(
+    r"<\|(eot_id|eom_id|im_end|end|endoftext|end_of_text|return|calls?|flush)\|>|</s>|_?<EOT>|"
+    r"\[EO[ST]\]|<(eos|end_of_turn|end_of_utterance|turn\||\|tool_response)>|"
+    r"<\uff5cend▁of▁sentence\uff5c>|"
+    r"<\|(fim_repo|repo_name|file_sep)\|>|<(fim-repo|REPO|reponame)>"
+)
+_FIM_PAD_TEXTS = re.compile(r"<\|fim_pad\|>|<fim[-_]pad>|<PAD>|\[PAD\]")  # if that key is empty
 
 
 class Vocabulary:
     def __init__(self, source: Source) -> None:
         self.source, self.tokenizer = source, source.tokenizer
         self.notes: list[str] = []
-        backend = getattr(self.tokenizer, "backend_tokenizer", None)
-        self.spec = json.loads(backend.to_str()) if backend else {"model": {"type": "Python"}}
+        self.backend = self._backend()
+        self.spec = json.loads(self.backend.to_str())
         model = self.spec["model"]
         if model["type"] != "BPE":
             raise _refusal(f"is of type {model['type']}")
+        for option in ("dropout", "continuing_subword_prefix", "end_of_word_suffix"):
+            if model[option]:
+                raise _refusal(f"has {option}={model[option]}")
         self.merges = [m.split(" ") if isinstance(m, str) else m for m in model["merges"]]
         self.splitters = _steps(self.spec["pre_tokenizer"], "pretokenizers")
         self.normalizers = _steps(self.spec["normalizer"], "normalizers")
@@ -52,9 +70,11 @@ class Vocabulary:
         self.pre_tokenizer = self._pre_tokenizer() if self.byte_level else "default"
         self.space_prefix = not self.byte_level and self._space_prefix()
         self.tokens, self.types = self._token_list()
+        self.before, self.after = self._added_around_text()
+        self.special_tokens = self._special_tokens()
+        self._note_matching_of_added_tokens()
 
     def describe(self, writer: gguf.GGUFWriter) -> None:
-        tokenizer = self.tokenizer
         writer.add_tokenizer_model("gpt2" if self.byte_level else "llama")
         writer.add_tokenizer_pre(self.pre_tokenizer)
         writer.add_token_list(self.tokens)
@@ -64,35 +84,96 @@ class Vocabulary:
         else:
             writer.add_token_scores(self._scores())
         writer.add_add_space_prefix(self.space_prefix)
-        writer.add_add_bos_token(adds_bos(tokenizer))
-        writer.add_add_eos_token(tokenizer("a").input_ids[-1:] == [tokenizer.eos_token_id])
-        for kind, token in self._special_tokens().items():
-            getattr(writer, f"add_{kind}_token_id")(token)
-        template = tokenizer.chat_template
+        writer.add_add_bos_token(bool(self.before))
+        writer.add_add_eos_token(bool(self.after))
+        for kind, token in self.special_tokens.items():
+            writer.add_uint32(getattr(gguf.Keys.Tokenizer, f"{kind.upper()}_ID"), token)
+        template = self.tokenizer.chat_template
         if isinstance(template, dict):
-            template = [{"name": name, "template": text} for name, text in template.items()]
+            # The writer would list these in a set's order, which differs from run to run.
+            names = sorted(template.keys() - {"default"})
+            for name in names:
+                key = gguf.Keys.Tokenizer.CHAT_TEMPLATE_N.format(name=name)
+                writer.add_string(key, template[name])
+            writer.add_array(gguf.Keys.Tokenizer.CHAT_TEMPLATES, names)
+            template = template.get("default")
         if template:
             writer.add_chat_template(template)
 
+    def _backend(self) -> Tokenizer:
+        path = self.source.checkpoint.folder / "tokenizer.json"
+        if path.is_file():
+            backend = Tokenizer.from_file(str(path))
+        elif hasattr(self.tokenizer, "backend_tokenizer"):
+            backend = Tokenizer.from_str(self.tokenizer.backend_tokenizer.to_str())
+        else:
+            raise _refusal("is written in Python")
+        backend.no_padding()
+        backend.no_truncation()
+        # tokenizer_config.json may add tokens that tokenizer.json lacks.
+        known = backend.get_added_tokens_decoder()
+        for i, token in sorted(self.tokenizer.added_tokens_decoder.items()):
+            if i not in known and i < self.source.embedding.rows:
+                backend.add_tokens([token])
+        return backend
+
+    def _added_around_text(self) -> tuple[list[int], list[int]]:
+        """The ids that the post-processor puts before a text, and after it."""
+        encoding = self.backend.encode("a")
+        places = [i for i, sequence in enumerate(encoding.sequence_ids) if sequence is not None]
+        before, after = encoding.ids[: places[0]], encoding.ids[places[-1] + 1 :]
+        if lost := before[1:] + after[:-1]:
+            self._note("llama.cpp adds only one token at each end of a text, and leaves out", lost)
+        return before[:1], after[-1:]
+
     def _special_tokens(self) -> dict[str, int]:
         ids = {k: getattr(self.tokenizer, f"{k}_token_id") for k in ("bos", "eos", "unk", "pad")}
+        for kind, added in (("bos", self.before), ("eos", self.after)):
+            if added and ids[kind] not in (None, *added):
+                self._note(f"The file's {kind}_token, in chat templates too, is the added", added)
+            ids[kind] = added[0] if added else ids[kind]
         if ids["bos"] is None:
             ids["bos"] = self.source.config.bos_token_id
-        # llama.cpp stops at three ids: end of text, of turn and of message.
-        stops = [token for token in self.source.stop_tokens if token != ids["eos"]]
-        ids.update(zip(("eot", "eom"), stops, strict=False))
-        return {k: t for k, t in ids.items() if t is not None and 0 <= t < len(self.tokens)}
+        valid = range(len(self.tokens))
+        ids = {kind: token for kind, token in ids.items() if token in valid}
+        stops = [token for token in dict.fromkeys(self.source.stop_tokens) if token in valid]
+        by_text = {i for i, text in enumerate(self.tokens) if _STOP_TEXTS.fullmatch(text)}
+        # The keys go first to the tokens that llama.cpp would not know by their text.
+        waiting = sorted((i for i in stops if i != ids.get("eos")), key=lambda i: i in by_text)
+        ids.update(zip([key for key in _STOP_KEYS if key not in ids], waiting, strict=False))
+        stopping = by_text | {ids[key] for key in _STOP_KEYS if key in ids}
+        if "fim_pad" not in ids:
+            stopping |= {i for i, text in enumerate(self.tokens) if _FIM_PAD_TEXTS.fullmatch(text)}
+        if lost := set(stops) - stopping:
+            self._note("GGUF has no room for more stop tokens, so llama.cpp runs on past", lost)
+        if extra := stopping - set(stops):
+            self._note("Unlike the source, llama.cpp ends a generation at", extra)
+        return ids
+
+    def _note_matching_of_added_tokens(self) -> None:
+        added, normalizer = self.backend.get_added_tokens_decoder(), self.backend.normalizer
+        for option in ("lstrip", "rstrip", "single_word", "normalized"):
+            ids = [i for i, token in added.items() if getattr(token, option)]
+            if option == "normalized":  # matters only if the normalizer changes the token
+                normalize = normalizer.normalize_str if normalizer else str
+                ids = [i for i in ids if normalize(self.tokens[i]) != self.tokens[i]]
+            if ids:
+                self._note(f"llama.cpp ignores {option}=true, so ids may differ around", ids)
+
+    def _note(self, words: str, ids: Collection[int]) -> None:
+        texts = ", ".join(repr(self.tokens[i]) for i in sorted(ids)[:8])
+        self.notes.append(f"{words} {texts}{f' and {len(ids) - 8} more' if len(ids) > 8 else ''}.")
 
     def _token_list(self) -> tuple[list[str], list[TokenType]]:
         """One token for each row of the embedding."""
-        rows, vocab = self.source.embedding.rows, self.tokenizer.get_vocab()
+        rows, vocab = self.source.embedding.rows, self.backend.get_vocab()
         if (count := max(vocab.values()) + 1) > rows:
             raise UserError(
                 f"The tokenizer has {count} tokens, but the embedding has only {rows} rows. Resize "
                 "the embedding with `resize_token_embeddings` and save the model again."
             )
         tokens, types = [f"[PAD{i}]" for i in range(rows)], [TokenType.UNUSED] * rows
-        added = self.tokenizer.added_tokens_decoder
+        added = self.backend.get_added_tokens_decoder()
         for text, i in vocab.items():
             tokens[i] = text
             if not self.byte_level and _BYTE.fullmatch(text):
@@ -130,20 +211,40 @@ class Vocabulary:
         key = (tuple(patterns), bool(self.spec["model"].get("ignore_merges")))
         if key not in PRE_TOKENIZERS:
             raise _refusal(f"has a pre-tokenizer that llama.cpp lacks ({' then '.join(patterns)})")
+        if PRE_TOKENIZERS[key] == "tekken":
+            self.notes.append(
+                "llama.cpp splits words at combining marks (as in Hindi and Thai) and sees case "
+                "only in ASCII, so such text may get other ids than this tokenizer gives it."
+            )
         return PRE_TOKENIZERS[key]
 
     def _space_prefix(self) -> bool:
         """Check that the rules are SentencePiece's, and say whether they put a space first."""
         if not self.spec["model"].get("byte_fallback"):
             raise _refusal("is neither byte-level nor falls back on bytes")
-        prefix = False
+        prefix, vocab = False, self.spec["model"]["vocab"]
         for step in self.normalizers + self.splitters:
             if step["type"] == "Prepend" and step["prepend"] == "▁":
                 prefix = True
-            elif step["type"] == "Metaspace":
-                prefix |= step["prepend_scheme"] != "never"
+            elif step["type"] == "Metaspace" and step["replacement"] == "▁":
+                if (scheme := step["prepend_scheme"]) != "never":
+                    prefix = True
+                    self.notes.append(
+                        "llama.cpp puts a space before a text and after every special token. This "
+                        f"tokenizer (prepend_scheme={scheme}) {_NO_SPACE[scheme]}."
+                    )
+                if step["split"] and any("▁" in token[1:] for token in vocab):
+                    self.notes.append("llama.cpp merges across spaces, unlike this tokenizer.")
             elif step != {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}:
                 raise _refusal(f"has a step that llama.cpp lacks ({step['type']})")
+        merges = set(map(tuple, self.merges))
+        pairs = ((token[:i], token[i:]) for token in vocab for i in range(1, len(token)))
+        unlisted = any(a in vocab and b in vocab and (a, b) not in merges for a, b in pairs)
+        if unlisted or self.spec["model"]["ignore_merges"]:
+            self.notes.append(
+                "llama.cpp joins any two pieces that make a token, where this tokenizer follows "
+                "its own list of merges, so some words may get other ids."
+            )
         return prefix
 
 
