@@ -28,7 +28,7 @@ _LONGEST_VALUE, _LONGEST_NAME = 500, 200  # within what any MLflow server takes
 _EXPERIMENT_TAGS = {"mlflow.experimentKind": "custom_model_development"}  # the UI shows runs first
 _LAYER_METRICS = ("bits", "sensitivity", "weight_error", "output_error", "scale_mean")
 # MLflow's own settings retry a dead server for four minutes. The user's settings win over these.
-_BRIEF = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1", "MLFLOW_HTTP_REQUEST_TIMEOUT": "5"}
+_BRIEF = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1", "MLFLOW_HTTP_REQUEST_TIMEOUT": "10"}
 _PATIENT = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "3", "MLFLOW_HTTP_REQUEST_TIMEOUT": "30"}
 _NOT_LOGGED = "The results are whole, but not logged. The same command logs them once MLflow works."
 
