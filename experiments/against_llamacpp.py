@@ -19,7 +19,7 @@ def convert(model: str, path: Path) -> Record:
     LlamaCpp(source).write(
         path,
         {layer.name: layer.original for layer in source.layers},
-        lambda layer: Encoded(layer.original, layer.original.cast(source.weight(layer)), {}),
+        lambda layer: Encoded(layer.original, layer.original.nearest(source.weight(layer), {}), {}),
     )
     return {"bytes": path.stat().st_size}
 

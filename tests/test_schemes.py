@@ -1,13 +1,16 @@
 """One contract for every scheme, and the mathematics of the rounding."""
 
+from dataclasses import replace
+
 import gguf
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from bitkernels import reference
+from pipeline.algorithms import solver as solving
 from pipeline.algorithms.correction import regress
 from pipeline.algorithms.rounding import (
     encode,
@@ -19,12 +22,12 @@ from pipeline.algorithms.rounding import (
 )
 from pipeline.algorithms.solver import Options, Solver
 from pipeline.errors import UserError
-from pipeline.formats.blobs import from_blob, to_blob
 from pipeline.formats.fp8 import code_values, value_codes
 from pipeline.formats.ggml import GGML_SCHEMES
-from pipeline.formats.ggml_blocks import pack_blocks, unpack_blocks
+from pipeline.formats.inputs import InputQuantizer
 from pipeline.formats.integer import IntScheme
-from pipeline.formats.registry import parse_scheme
+from pipeline.formats.registry import FAMILIES, NAMED_SCHEMES, parse_scheme
+from pipeline.formats.schemes import Encoded
 
 INTEGERS = [
     IntScheme(bits, group, symmetric)
@@ -44,6 +47,19 @@ OTHERS = [
     )
 ]
 every_scheme = pytest.mark.parametrize("scheme", INTEGERS + GGML + OTHERS, ids=lambda s: s.name)
+REGISTERED = {
+    *NAMED_SCHEMES.values(),
+    *map(parse_scheme, ("W8A8", "W4A8-static", "FP8-static")),
+    *(
+        make(extent, symmetric)
+        for make in FAMILIES.values()
+        for extent in (7, "channel", "tensor")
+        for symmetric in (True, False)
+    ),
+}
+every_registered = pytest.mark.parametrize(
+    "scheme", sorted(REGISTERED, key=lambda s: s.name), ids=lambda s: s.name
+)
 
 
 def normal(seed, *shape):
@@ -97,7 +113,7 @@ def test_degenerate_groups_stay_finite_and_zeros_stay_zero(scheme, search):
 def test_a_tiny_row_keeps_a_scale_and_its_codes_come_from_it(name):
     scheme, weight = parse_scheme(name), normal(3, 2, 256) * 1e-7
     encoded = encode(weight, scheme, plain(256))
-    stored = encoded.fields.get("d", encoded.fields.get("scale"))
+    stored = encoded.qparams.get("d", encoded.qparams.get("scale"))
     assert (stored.float().abs() > 0).all()
     assert (encoded.decode() - weight).norm() < 0.5 * weight.norm()
 
@@ -108,7 +124,7 @@ def test_a_tiny_row_keeps_a_scale_and_its_codes_come_from_it(name):
 def test_unclipped_rounding_errs_by_at_most_half_a_step(seed, bits, group, symmetric):
     weight = normal(seed, 3, 21) + normal(seed + 1, 1)
     encoded = encode(weight, IntScheme(bits, group, symmetric), plain(21), search=False)
-    step = encoded.fields["scale"].float()
+    step = encoded.qparams["scale"].float()
     error = (encoded.decode() - weight).abs().view(*step.shape, -1).amax(-1)
     assert (error <= 0.5001 * step).all()
 
@@ -119,7 +135,7 @@ def test_gptq_matches_the_published_update_rule(name):
     feedback = gptq_feedback(hessian, 0.01)
     encoded = encode(weight, scheme, feedback)
     ridge = 0.01 * (typical(hessian.diagonal()) + 1e-3 * hessian.diagonal())
-    arrays = (weight, hessian + ridge.diag(), feedback.order, *scheme.grid(encoded.fields))
+    arrays = (weight, hessian + ridge.diag(), feedback.order, *scheme.grid(encoded.qparams))
     expected = reference.gptq(*(tensor.numpy() for tensor in arrays), scheme.levels)
     assert hessian.diagonal()[feedback.order].diff().le(0).all()
     # One float32 tie sends the rest of its row another way.
@@ -147,43 +163,61 @@ def test_a_hopeless_hessian_ends_in_plain_rounding_and_says_so(hessian):
 def test_the_gguf_package_decodes_our_blocks_exactly(scheme):
     weight = normal(9, 9, 512) * normal(10, 9, 32).exp().repeat_interleave(16, 1)
     encoded = encode(weight, scheme, plain(512))
-    packed = pack_blocks(encoded)
+    packed = scheme.pack(encoded).view(9, -1).numpy()
     decoded = gguf.dequantize(packed, gguf.GGMLQuantizationType[scheme.name])
     assert packed.nbytes == scheme.size_bytes(9, 512)
     assert len(encoded.codes.unique()) > 0.9 * len(scheme.levels)
-    np.testing.assert_array_equal(decoded, unpack_blocks(packed, scheme).decode().numpy())
     np.testing.assert_array_equal(decoded, encoded.decode().numpy())
 
 
-@every_scheme
+@every_registered
 def test_names_parse_in_any_case(scheme):
     assert parse_scheme(scheme.name.swapcase()) == scheme
 
 
-@pytest.mark.parametrize("name", ["int17-g32-sym", "int4-g0-sym", "Q4_K_M", ""])
+@pytest.mark.parametrize("name", ["int17-g32-sym", "int4-g0-sym", "Q4_K_M", "", "int4-g32", "fp8-g32-asym", "f16+int8-static"])
 def test_an_unknown_name_lists_the_valid_ones(name):
     with pytest.raises(UserError, match=r"int4-g64-asym.*Q4_K"):
         parse_scheme(name)
 
 
-@given(
-    st.sampled_from([*(f"int{bits}" for bits in range(1, 17)), "ternary", "ternary2", "fp8"]),
-    st.sampled_from(["g7", "channel", "tensor"]),
-    st.sampled_from(["-sym", "-asym"]),
-)
-@settings(max_examples=120)
-def test_a_blob_has_exactly_the_schemes_bytes_and_reads_back(family, extent, symmetry):
-    scheme = parse_scheme(f"{family}-{extent}{symmetry * family.startswith('int')}")
-    encoded = encode(normal(11, 5, 21), scheme, plain(21))
-    blob = to_blob(encoded)
-    assert len(blob) == scheme.size_bytes(5, 21)
-    assert torch.equal(from_blob(blob, scheme, 5, 21).decode(), encoded.decode())
+def nearest_rounding(scheme):
+    """Five rows, of a width that leaves the last word or byte part full where it may."""
+    cols = next(cols for cols in (21, 64, 512) if scheme.fits(cols))
+    weight = normal(11, 5, cols)
+    qparams = scheme.fit(weight, torch.ones(cols))
+    return weight, Encoded(scheme.weights, scheme.nearest(weight, qparams), qparams)
+
+
+@every_registered
+def test_packing_has_exactly_the_schemes_bytes_and_reads_back(scheme):
+    weight, encoded = nearest_rounding(scheme)
+    if inputs := scheme.activations:
+        encoded = replace(encoded, inputs=InputQuantizer(inputs, 0.375 if inputs.static else None))
+    blob = scheme.pack(encoded)
+    assert (blob.dtype, blob.shape) == (torch.uint8, (scheme.size_bytes(*weight.shape),))
+    read = scheme.unpack(blob, *weight.shape)
+    assert (read.whole_scheme, read.inputs, read.shape) == (scheme, encoded.inputs, weight.shape)
+    torch.testing.assert_close(read.codes, encoded.codes, rtol=0, atol=0)
+    torch.testing.assert_close(read.qparams, encoded.qparams, rtol=0, atol=0)
+    with pytest.raises(UserError, match="stored bytes"):
+        scheme.unpack(blob[1:], *weight.shape)
+
+
+@every_registered
+def test_nearest_is_as_close_as_the_kernel_and_keeps_decoded_values(scheme):
+    weight, encoded = nearest_rounding(scheme)
+    decoded = encoded.decode()
+    by_kernel = encode(weight, scheme.weights, plain(weight.shape[1])).decode()
+    torch.testing.assert_close((decoded - weight).abs(), (by_kernel - weight).abs())
+    again = scheme.decode(scheme.nearest(decoded, encoded.qparams), encoded.qparams)
+    assert torch.equal(again, decoded)
 
 
 def test_fp8_weights_are_real_casts():
     weight = normal(12, 4, 300) * normal(13, 4, 300).mul(3).exp()
     encoded = encode(weight, parse_scheme("fp8-channel"), plain(300))
-    cast = (weight / encoded.fields["scale"].float()).to(torch.float8_e4m3fn)
+    cast = (weight / encoded.qparams["scale"].float()).to(torch.float8_e4m3fn)
     assert torch.equal(code_values(encoded.codes).float(), cast.float())
     assert torch.equal(value_codes(cast), encoded.codes)
 
@@ -214,6 +248,30 @@ def test_feedback_between_rows_gains_what_it_predicts(scheme):
         two_sided_loss(s, weight, scheme, outputs) for s in (both, Solver(hessian, Options()))
     ]
     assert losses[0] / losses[1] < 1.1 * both.gain(weight) < 0.8
+
+
+@pytest.mark.parametrize("side", ["outputs", "clusters"])
+def test_schemes_solved_together_share_factorizations(side, monkeypatch):
+    def solver():
+        if side == "outputs":
+            return Solver(hessian, Options(), correlated_hessian(19, 32))
+        halves = torch.arange(32).view(16, 2).T
+        return Solver(hessian, Options(), clusters=lambda: ((x, hessian + x[0]) for x in halves))
+
+    def counted(matrix, factorize=solving.factorize):
+        sizes.append(len(matrix))
+        return factorize(matrix)
+
+    weight, hessian, sizes = normal(14, 32, 64), correlated_hessian(15, 64), []
+    schemes = list(map(parse_scheme, ("Q4_0", "BF16", "W8A8", "int4-tensor-sym", "Q4_0")))
+    alone = [solver().solve(weight, scheme) for scheme in schemes]
+    monkeypatch.setattr("pipeline.algorithms.solver.factorize", counted)
+    monkeypatch.setattr("pipeline.algorithms.rounding.factorize", counted)
+    shared = solver()
+    shared.gain(weight)
+    for one, other in zip(alone, shared.solve_all(weight, schemes), strict=True):
+        assert torch.equal(one.decode(), other.decode())
+    assert sorted(sizes) == ([32, 64] if side == "outputs" else [64, 64, 64])
 
 
 def test_in_the_same_order_dynamic_groups_beat_static_ones():

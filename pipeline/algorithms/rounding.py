@@ -15,7 +15,7 @@ from torch import Tensor
 from pipeline import memory
 from pipeline.algorithms import devices
 from pipeline.algorithms.linalg import factorize, matmul
-from pipeline.formats.schemes import Encoded, Fields, FloatScheme, GridScheme, Scheme
+from pipeline.formats.schemes import Encoded, GridScheme, QParams, Scheme
 
 _BLOCK = 96  # columns that the kernel rounds between two matrix products
 _DAMPING_TRIES = 4
@@ -29,9 +29,13 @@ class Feedback:
     """What rounding needs from a Hessian. It serves every scheme."""
 
     order: Tensor  # [cols]: the columns, in the order they are rounded
-    coupling: Tensor | None  # [cols, cols]: U in that order; None rounds plainly
+    coupling: Tensor | None  # [cols, cols]: U in that order, on the device that rounds; or none
     importance: Tensor  # [cols]: the cost of a squared error in each column, with mean 1
     fallback: str | None = None  # set where the Hessian could not be used as asked
+
+    @property
+    def device(self) -> torch.device:
+        return devices.CPU if self.coupling is None else self.coupling.device
 
 
 def plain_feedback(hessian: Tensor, fallback: str | None = None) -> Feedback:
@@ -40,7 +44,7 @@ def plain_feedback(hessian: Tensor, fallback: str | None = None) -> Feedback:
     return Feedback(torch.arange(len(hessian)), None, _unit_mean(importance), fallback)
 
 
-def gptq_feedback(hessian: Tensor, damping: float, span: int | None = None) -> Feedback:
+def gptq_feedback(hessian: Tensor, damping: float, span: int | None = None, device: torch.device = devices.CPU) -> Feedback:
     """Factorize, with the most active columns first. Groups of `span` columns stay together.
 
     Damping is relative to the median of the diagonal. The mean, which a few massive activations
@@ -54,25 +58,20 @@ def gptq_feedback(hessian: Tensor, damping: float, span: int | None = None) -> F
         places = diagonal.view(-1, span).mean(1).argsort(descending=True, stable=True).argsort()
         order = order[places[order // span].argsort(stable=True)]
     backwards = order.flip(0)  # a lower factor of the reversed matrix is an upper one of this
-    matrix = torch.empty(hessian.shape, dtype=torch.float64, device=devices.current.rounding)
+    matrix = torch.empty(hessian.shape, dtype=torch.float64, device=device)
     for attempt in range(_DAMPING_TRIES):
         used = max(damping * 10**attempt, 1e-4 * attempt)
         # The second term covers the float32 rounding of the sums in the largest columns.
         ridge = used * (typical(diagonal) + 1e-3 * diagonal[backwards])
         for rows in memory.chunks(hessian.shape, _CACHED_VALUES):
-            matrix[rows].copy_(
-                torch.from_numpy(
-                    hessian.numpy()[backwards[rows].numpy()].take(backwards.numpy(), 1)
-                )
-            )
+            reordered = hessian.numpy()[backwards[rows].numpy()].take(backwards.numpy(), 1)
+            matrix[rows].copy_(torch.from_numpy(reordered))
         matrix.diagonal().copy_(diagonal[backwards] + ridge)
         lower = factorize(matrix)
         if lower is not None and (pivots := lower.diagonal().cpu()).isfinite().all():
             importance = torch.empty_like(diagonal).index_copy_(0, backwards, pivots.square())
-            coupling, divisors = (
-                torch.empty_like(lower, dtype=torch.float32),
-                lower.diagonal().float(),
-            )
+            coupling = torch.empty_like(lower, dtype=torch.float32)
+            divisors = lower.diagonal().float()
             for rows in memory.chunks(hessian.shape, _CACHED_VALUES):
                 part = lower[rows].float().div_(divisors).flip(0, 1)
                 coupling[len(lower) - rows.start - len(part) : len(lower) - rows.start] = part
@@ -83,20 +82,14 @@ def gptq_feedback(hessian: Tensor, damping: float, span: int | None = None) -> F
 
 def encode(weight: Tensor, scheme: Scheme, feedback: Feedback, search: bool = True) -> Encoded:
     """Round float32 `weight` [rows, cols]. Groups are static: fixed before any column moves."""
-    if isinstance(scheme, FloatScheme):
-        return Encoded(scheme, scheme.cast(weight), {})
-    assert isinstance(scheme, GridScheme)
     weight = weight.contiguous()
-    fields = scheme.fit(weight, feedback.importance if search else None)
-    return Encoded(scheme, round_codes(weight, scheme, fields, feedback), fields)
-
-
-def round_codes(weight: Tensor, scheme: GridScheme, fields: Fields, feedback: Feedback) -> Tensor:
-    grid = [side.to(devices.current.rounding) for side in _transposed(scheme, fields)]
-    group_of = feedback.order // (weight.shape[1] // len(grid[0]))
-    return _sweep(
-        weight, scheme, feedback, _BLOCK, lambda block, _: (group_of[block], grid[0], grid[1])
-    )
+    qparams = scheme.fit(weight, feedback.importance if search else None)
+    if not isinstance(scheme, GridScheme):  # the kernels feed errors forward on grids only
+        return Encoded(scheme, scheme.nearest(weight, qparams), qparams)
+    scale, offset = (side.T.contiguous().to(feedback.device) for side in scheme.grid(qparams))
+    group_of = feedback.order // (weight.shape[1] // len(scale))
+    codes = _sweep(weight, scheme, feedback, _BLOCK, lambda at, _: (group_of[at], scale, offset))
+    return Encoded(scheme, codes, qparams)
 
 
 def encode_by_groups(
@@ -108,24 +101,19 @@ def encode_by_groups(
     when they move. `feedback` must keep the scheme's groups together.
     """
     span = scheme.span(weight.shape[1])
-    found: dict[int, Fields] = {}
+    fitted: dict[int, QParams] = {}
 
     def fit(block: slice, values: Tensor) -> Grid:
         columns = feedback.order[block]
         importance = _unit_mean(feedback.importance[columns]) if search else None
-        fields = found[int(columns[0]) // span] = scheme.fit(
-            values.T.contiguous().cpu(), importance
-        )
-        return torch.zeros(span, dtype=torch.long), *_transposed(scheme, fields)
+        qparams = scheme.fit(values.T.contiguous().cpu(), importance)
+        fitted[int(columns[0])] = qparams
+        scale, offset = (side.T.contiguous() for side in scheme.grid(qparams))
+        return torch.zeros(span, dtype=torch.long), scale, offset
 
     codes = _sweep(weight, scheme, feedback, span, fit)
-    groups = [found[group] for group in sorted(found)]
+    groups = [fitted[column] for column in sorted(fitted)]
     return Encoded(scheme, codes, {k: torch.cat([g[k] for g in groups], 1) for k in groups[0]})
-
-
-def _transposed(scheme: GridScheme, fields: Fields) -> tuple[Tensor, Tensor]:
-    scale, offset = scheme.grid(fields)
-    return scale.T.contiguous(), offset.T.contiguous()
 
 
 def _sweep(
@@ -137,7 +125,7 @@ def _sweep(
 ) -> Tensor:
     """`grid_for` gets each block of columns, and their values [block, rows] after feedback."""
     rows, cols = weight.shape
-    columns = weight.T.contiguous().index_select(0, feedback.order).to(devices.current.rounding)
+    columns = weight.T.contiguous().index_select(0, feedback.order).to(feedback.device)
     codes, errors = torch.empty_like(columns, dtype=scheme.code_type), torch.empty_like(columns)
     levels = torch.from_numpy(scheme.levels)
     for start in range(0, cols, step):

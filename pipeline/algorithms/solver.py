@@ -1,14 +1,14 @@
 """Round one layer against what its errors cost, with every refinement that is switched on."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from pipeline import memory
+from pipeline.algorithms.devices import CPU
 from pipeline.algorithms.linalg import factorize, matmul
 from pipeline.algorithms.rounding import (
     Feedback,
@@ -17,7 +17,7 @@ from pipeline.algorithms.rounding import (
     gptq_feedback,
     plain_feedback,
 )
-from pipeline.formats.schemes import Encoded, FloatScheme, GridScheme, Scheme
+from pipeline.formats.schemes import Encoded, Scheme
 
 _ROW_STEPS = 8  # each step's rows make up for the errors of the steps before
 _ROW_DAMPING = 0.3
@@ -35,7 +35,7 @@ class Options:
     groups: str = "static"  # or dynamic
 
 
-@dataclass(frozen=True)
+@dataclass
 class Solver:
     """Minimizes the trace of `outputs` Δ `hessian` Δᵀ. It serves every scheme of one layer."""
 
@@ -43,51 +43,38 @@ class Solver:
     options: Options
     outputs: Tensor | None = None  # [rows, rows]; None treats the rows as independent
     clusters: Clusters | None = None  # rows with Hessians of their own
-
-    @cached_property
-    def _feedbacks(self) -> dict[int | None, Feedback]:
-        return {}
-
-    @property
-    def fallback(self) -> str:
-        """What has gone otherwise than asked so far; empty if nothing has."""
-        return next((f.fallback for f in self._feedbacks.values() if f.fallback), "")
+    device: torch.device = CPU  # that factorizes and rounds; all other tensors are on the CPU
+    fallback: str = field(default="", init=False)  # what has gone otherwise than asked so far
+    _feedbacks: dict[int | None, Feedback] = field(default_factory=dict, init=False)  # by span
+    _row_side: tuple[Tensor, Tensor | None] | None = field(default=None, init=False)
 
     def solve(self, weight: Tensor, scheme: Scheme) -> Encoded:
-        scheme = scheme.weights
-        apart = isinstance(scheme, GridScheme) and not scheme.shares_range
-        if not apart or self.options.rounding == "nearest":
-            return self.independent(weight, scheme)
-        if self.clusters:
-            parts = []
-            for rows, hessian in self.clusters():
-                own = replace(self, hessian=hessian)
-                parts.append((rows, own.independent(weight[rows], scheme)))
-                if own.fallback:
-                    self._feedbacks[0] = next(iter(own._feedbacks.values()))
-            return _joined(parts)
-        if steps := self._row_steps(weight):
-            return self._with_row_feedback(weight, scheme, *steps)
-        return self.independent(weight, scheme)
+        return self.solve_all(weight, [scheme])[0]
+
+    def solve_all(self, weight: Tensor, schemes: Sequence[Scheme]) -> list[Encoded]:
+        """One result for each scheme. Each cluster's Hessian is made and factorized once."""
+        stored = dict.fromkeys(scheme.weights for scheme in schemes)
+        apart = [scheme for scheme in stored if not (scheme.is_float or scheme.shares_range)]
+        solved: dict[Scheme, Encoded] = {}
+        if apart and self.options.rounding != "nearest":
+            if self.clusters:
+                solved = self._by_clusters(weight, apart, self.clusters)
+            elif steps := self._row_steps(weight):
+                solved = {s: self._with_row_feedback(weight, s, *steps) for s in apart}
+        solved |= {s: self.independent(weight, s) for s in stored if s not in solved}
+        return [solved[scheme.weights] for scheme in schemes]
 
     def independent(self, weight: Tensor, scheme: Scheme) -> Encoded:
         """Each row alone, so any subset of the rows may be given."""
-        scheme, options, span = scheme.weights, self.options, None
-        if isinstance(scheme, FloatScheme):
-            return Encoded(scheme, scheme.cast(weight), {})
-        if options.groups == "dynamic" and isinstance(scheme, GridScheme):
-            width = scheme.span(weight.shape[1])
-            span = width if width <= min(_WIDEST_DYNAMIC_GROUP, weight.shape[1] // 2) else None
-        if span not in self._feedbacks:
-            self._feedbacks[span] = (
-                plain_feedback(self.hessian)
-                if options.rounding == "nearest"
-                else gptq_feedback(self.hessian, options.damping, span)
-            )
-        feedback, search = self._feedbacks[span], options.range == "search"
+        scheme, cols = scheme.weights, weight.shape[1]
+        if scheme.is_float:
+            return Encoded(scheme, scheme.nearest(weight, {}), {})
+        narrow = scheme.span(cols) <= min(_WIDEST_DYNAMIC_GROUP, cols // 2)
+        span = scheme.span(cols) if narrow and self.options.groups == "dynamic" else None
+        feedback, search = self._feedback(span), self.options.range == "search"
         method: Any = encode_by_groups if span and feedback.coupling is not None else encode
         chunks = memory.chunks(weight.shape, _MOST_VALUES)
-        if len(chunks) == 1 or (isinstance(scheme, GridScheme) and scheme.shares_range):
+        if len(chunks) == 1 or scheme.shares_range:
             return method(weight, scheme, feedback, search)
         numbers = torch.arange(len(weight))
         return _joined([(numbers[c], method(weight[c], scheme, feedback, search)) for c in chunks])
@@ -101,20 +88,43 @@ class Solver:
         left = sum(float(factor[c, c].square().sum(1) @ noise[c]) for c in chunks)
         return left / float(factor.square().sum(1) @ noise or 1)
 
+    def _feedback(self, span: int | None) -> Feedback:
+        if span not in self._feedbacks:
+            self._feedbacks[span] = (
+                plain_feedback(self.hessian)
+                if self.options.rounding == "nearest"
+                else gptq_feedback(self.hessian, self.options.damping, span, self.device)
+            )
+            self.fallback = self.fallback or self._feedbacks[span].fallback or ""
+        return self._feedbacks[span]
+
+    def _by_clusters(
+        self, weight: Tensor, schemes: list[Scheme], clusters: Clusters
+    ) -> dict[Scheme, Encoded]:
+        parts: dict[Scheme, list[tuple[Tensor, Encoded]]] = {scheme: [] for scheme in schemes}
+        for rows, hessian in clusters():
+            own = Solver(hessian, self.options, device=self.device)
+            for scheme in schemes:
+                parts[scheme].append((rows, own.independent(weight[rows], scheme)))
+            self.fallback = self.fallback or own.fallback
+        return {scheme: _joined(parts.pop(scheme)) for scheme in schemes}
+
     def _row_steps(self, weight: Tensor) -> tuple[Tensor, Tensor, list[slice]] | None:
         """The rows' order, U with U Uᵀ = `outputs` in that order, and the rows of each step."""
         if self.outputs is None or len(weight) < 2 * _ROW_STEPS:
             return None
         diagonal = self.outputs.diagonal().double()
         order = (diagonal * weight.square().mean(1)).argsort(descending=True, stable=True)
-        ridge = _ROW_DAMPING * diagonal + 1e-3 * diagonal.mean()
-        backwards = order.flip(0)
-        damped = self.outputs.index_select(0, backwards).index_select(1, backwards).double()
-        damped.diagonal().add_(ridge[backwards])
-        lower = factorize(damped)
+        if self._row_side is None or not torch.equal(order, self._row_side[0]):
+            ridge, backwards = _ROW_DAMPING * diagonal + 1e-3 * diagonal.mean(), order.flip(0)
+            damped = self.outputs.index_select(0, backwards).index_select(1, backwards).double()
+            damped.diagonal().add_(ridge[backwards])
+            lower = factorize(damped)  # None: no gradient reaches the layer
+            self._row_side = (order, None if lower is None else lower.flip(0, 1))
+        factor = self._row_side[1]
         size = -(-len(weight) // _ROW_STEPS)
         chunks = [slice(start, start + size) for start in range(0, len(weight), size)]
-        return None if lower is None else (order, lower.flip(0, 1), chunks)  # None: no gradient
+        return None if factor is None else (order, factor, chunks)
 
     def _with_row_feedback(
         self, weight: Tensor, scheme: Scheme, order: Tensor, factor: Tensor, chunks: list[slice]
@@ -135,5 +145,5 @@ class Solver:
 def _joined(parts: list[tuple[Tensor, Encoded]]) -> Encoded:
     """One matrix from parts that each hold some of its rows."""
     places, first = torch.cat([rows for rows, _ in parts]).argsort(), parts[0][1]
-    fields = {name: torch.cat([p.fields[name] for _, p in parts])[places] for name in first.fields}
-    return Encoded(first.scheme, torch.cat([part.codes for _, part in parts])[places], fields)
+    qparams = {name: torch.cat([p.qparams[name] for _, p in parts])[places] for name in first.qparams}
+    return Encoded(first.scheme, torch.cat([part.codes for _, part in parts])[places], qparams)

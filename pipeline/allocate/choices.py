@@ -11,7 +11,7 @@ from pipeline.allocate.plan import Assignment
 from pipeline.errors import UserError, suggestion
 from pipeline.formats.fp8 import Fp8Scheme
 from pipeline.formats.inputs import InputFormat
-from pipeline.formats.schemes import Activated, GridScheme, Scheme
+from pipeline.formats.schemes import Activated, Scheme
 from pipeline.models.layers import Layer
 from pipeline.targets.base import Target
 
@@ -26,7 +26,7 @@ class Unit:
 
 
 @dataclass(frozen=True)
-class Wishes:
+class Constraints:
     schemes: Sequence[Scheme] | None = None
     bits: Sequence[int] | None = None
     skip: Sequence[str] = ()
@@ -73,9 +73,9 @@ def next_larger(scheme: Scheme, options: Sequence[Scheme]) -> Scheme:
     return min(larger, key=density) if larger else max(options, key=density)
 
 
-def find_choices(target: Target, wishes: Wishes) -> Choices:
+def find_choices(target: Target, constraints: Constraints) -> Choices:
     layers = target.source.layers
-    for pattern in [*wishes.skip, *wishes.pins]:
+    for pattern in [*constraints.skip, *constraints.pins]:
         if not any(layer.matches(pattern) for layer in layers):
             modules = [module for layer in layers for module in layer.modules]
             kinds = list(dict.fromkeys(layer.kind for layer in layers))
@@ -84,27 +84,27 @@ def find_choices(target: Target, wishes: Wishes) -> Choices:
                 f"Patterns match whole dotted parts of names such as {layers[:2][-1].name}; the "
                 f"kinds of layer are {', '.join(kinds)}."
             )
-    listed = _listed(target, wishes)
+    listed = _listed(target, constraints)
     units: list[Unit] = []
     notes: list[str] = []
     replaced: dict[tuple[str, str], int] = {}  # (kind, stand-in scheme) -> layers
     for group in target.units():
-        if fixed := _fixed(target, group, wishes, notes):
+        if fixed := _fixed(target, group, constraints, notes):
             units.append(Unit(group, (fixed,), fixed=True))
             continue
         kept = [group[0].original]
-        keeps = wishes.schemes is None and (wishes.bits is None or kept[0].bits in wishes.bits)
-        offered = _with_activations(target, group, listed, wishes)
-        legal = _legal(target, group, [*offered, *kept] if keeps else offered, wishes.hardware)
+        keeps = constraints.schemes is None and (constraints.bits is None or kept[0].bits in constraints.bits)
+        offered = _with_activations(target, group, listed, constraints)
+        legal = _legal(target, group, [*offered, *kept] if keeps else offered, constraints.hardware)
         if not legal:
-            others = _legal(target, group, [*target.defaults(), *kept], wishes.hardware) or kept
+            others = _legal(target, group, [*target.defaults(), *kept], constraints.hardware) or kept
             legal = [next_larger(min(listed or kept, key=density), others)]
         if not set(legal) & set(offered):
             for layer in group:
                 key = (layer.kind, legal[0].name)
                 replaced[key] = replaced.get(key, 0) + 1
         units.append(Unit(group, tuple(legal)))
-    if wishes.activations != "none" and not any(s.activations for u in units for s in u.schemes):
+    if constraints.activations != "none" and not any(s.activations for u in units for s in u.schemes):
         raise UserError(
             f"target={target.name} can quantize the activations of no layer with these schemes. "
             "Use W8A8 or FP8 with target=transformers, vllm or native, or activations=none."
@@ -115,19 +115,18 @@ def find_choices(target: Target, wishes: Wishes) -> Choices:
 
 
 def _with_activations(
-    target: Target, group: Sequence[Layer], listed: list[Scheme], wishes: Wishes
+    target: Target, group: Sequence[Layer], listed: list[Scheme], constraints: Constraints
 ) -> list[Scheme]:
     """Tables and heads keep weight-only schemes."""
-    if wishes.activations == "none" or not all(x.owns_input and not x.head for x in group):
+    if constraints.activations == "none" or not all(x.owns_input and not x.head for x in group):
         return listed
-    static = wishes.activations == "static"
+    static = constraints.activations == "static"
+    extra = [] if constraints.schemes or constraints.bits else [Fp8Scheme("channel")]
     joined = [
-        Activated(s, InputFormat("fp8" if isinstance(s, Fp8Scheme) else "int8", static))
-        if isinstance(s, GridScheme)
-        else s
-        for s in [*listed, *([] if wishes.schemes or wishes.bits else [Fp8Scheme("channel")])]
+        s if s.is_float or s.activations else Activated(s, InputFormat(s.input_type, static))
+        for s in [*listed, *extra]
     ]
-    legal = _legal(target, group, joined, wishes.hardware)
+    legal = _legal(target, group, joined, constraints.hardware)
     return legal if any(scheme.activations for scheme in legal) else listed
 
 
@@ -142,9 +141,9 @@ def _legal(
     ]
 
 
-def _listed(target: Target, wishes: Wishes) -> list[Scheme]:
+def _listed(target: Target, constraints: Constraints) -> list[Scheme]:
     """The candidates. One that the user named must suit at least one layer."""
-    layers, hardware = target.source.layers, wishes.hardware
+    layers, hardware = target.source.layers, constraints.hardware
     where = f"target={target.name}" + (f" on {hardware.name}" if hardware else "")
 
     def usable(schemes: Sequence[Scheme]) -> list[Scheme]:
@@ -152,20 +151,21 @@ def _listed(target: Target, wishes: Wishes) -> list[Scheme]:
 
     known = usable([*target.defaults(), target.source.stored_as, *target.on_request()])
     offer = ", ".join(scheme.name for scheme in known) or "none"
-    listed = usable(wishes.schemes or target.defaults())
-    for scheme in wishes.schemes or ():
+    listed = usable(constraints.schemes or target.defaults())
+    for scheme in constraints.schemes or ():
         if scheme not in listed:
             raise UserError(
                 f"{where} can store no layer of this model as {scheme.name}. Try {offer}."
             )
-    if wishes.bits:
-        listed = [scheme for scheme in listed if scheme.bits in wishes.bits]
-        for bits in wishes.bits:
-            of_width = [s for s in wishes.schemes or known if s.bits == bits]
+    if constraints.bits:
+        listed = [scheme for scheme in listed if scheme.bits in constraints.bits]
+        for bits in constraints.bits:
+            of_width = [s for s in constraints.schemes or known if s.bits == bits]
             if not of_width:
-                widths = ", ".join(map(str, sorted({s.bits for s in wishes.schemes or known})))
+                widths = ", ".join(map(str, sorted({s.bits for s in constraints.schemes or known})))
                 raise UserError(f"{where} has no {bits}-bit candidate. Its widths are {widths}.")
-            listed += [] if set(of_width) & set(listed) else of_width
+            if not set(of_width) & set(listed):
+                listed += of_width
     if not listed:
         raise UserError(
             f"{where} can quantize no layer of this model. Choose another target or hardware "
@@ -175,13 +175,13 @@ def _listed(target: Target, wishes: Wishes) -> list[Scheme]:
 
 
 def _fixed(
-    target: Target, group: tuple[Layer, ...], wishes: Wishes, notes: list[str]
+    target: Target, group: tuple[Layer, ...], constraints: Constraints, notes: list[str]
 ) -> Scheme | None:
     """The scheme that a skip or a pin gives the group. Of a layer's pins, the last counts."""
     asked: dict[str, Scheme] = {}
     for layer in group:
-        pins = [scheme for pattern, scheme in wishes.pins.items() if layer.matches(pattern)]
-        if any(map(layer.matches, wishes.skip)):
+        pins = [scheme for pattern, scheme in constraints.pins.items() if layer.matches(pattern)]
+        if any(map(layer.matches, constraints.skip)):
             asked[layer.name] = layer.original
         elif pins:
             asked[layer.name] = pins[-1]
@@ -190,7 +190,7 @@ def _fixed(
     scheme, together = next(iter(asked.values())), ", ".join(layer.name for layer in group)
     if len(set(asked.values())) > 1:
         raise UserError(f"{target.name} fuses {together}. Pin or skip them all alike.")
-    hardware = None if scheme == group[0].original else wishes.hardware
+    hardware = None if scheme == group[0].original else constraints.hardware
     if not _legal(target, group, [scheme], hardware):
         legal = _legal(target, group, [*target.defaults(), group[0].original], hardware)
         raise UserError(
@@ -213,6 +213,6 @@ def check_assignment(target: Target, schemes: Assignment, origin: str) -> None:
     for group in target.units():
         pins = {layer.name: schemes[layer.name] for layer in group}
         try:
-            _fixed(target, group, Wishes(pins=pins), [])
+            _fixed(target, group, Constraints(pins=pins), [])
         except UserError as error:
             raise UserError(f"In {origin}: {error}") from None

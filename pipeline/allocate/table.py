@@ -19,7 +19,7 @@ from pipeline.algorithms.solver import Options, Solver
 from pipeline.errors import UserError
 from pipeline.files import atomic, check_format
 from pipeline.formats.integer import IntScheme
-from pipeline.formats.schemes import GridScheme, Scheme
+from pipeline.formats.schemes import Scheme
 from pipeline.models.curvature import Curvature
 from pipeline.models.input_errors import Found
 from pipeline.models.layers import Layer
@@ -147,10 +147,10 @@ def predict_kl(
     sample, gain = sample_rows(row_weights * row_squares(weight), count), solver.gain(weight)
     predictions = []
     for scheme in schemes:
-        whole = isinstance(scheme, GridScheme) and scheme.shares_range
+        whole = scheme.shares_range
         rows, factors = sample_rows(row_weights, len(weight)) if whole else sample
         part = weight[rows]
         losses = row_losses(solver.independent(part, scheme).decode() - part, inputs)
         loss = 0.5 * float((losses * row_weights[rows] * factors).sum())
-        predictions.append(loss * gain if isinstance(scheme, GridScheme) and not whole else loss)
+        predictions.append(loss if scheme.is_float or whole else loss * gain)
     return predictions

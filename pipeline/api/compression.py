@@ -9,7 +9,7 @@ from torch import nn
 from pipeline.algorithms.observers import Observer
 from pipeline.algorithms.rounding import row_losses
 from pipeline.algorithms.solver import Options
-from pipeline.allocate.choices import Wishes, find_choices
+from pipeline.allocate.choices import Constraints, find_choices
 from pipeline.allocate.problem import Problem
 from pipeline.api.result import Result
 from pipeline.api.session import Session, Settings, open_source, prepared, take_batches
@@ -59,13 +59,13 @@ def compress(
     batches = take_batches(data, max_batches)
     source = open_source(model, task, batches[0])
     target = Native(source, bias == "int8")
-    wishes = Wishes(
+    constraints = Constraints(
         schemes=None if schemes is None else [parse_scheme(name) for name in _listed(schemes)],
         skip=_listed(skip),
         pins={pattern: parse_scheme(name) for pattern, name in (pins or {}).items()},
         activations=activations,
     )
-    choices = find_choices(target, wishes)
+    choices = find_choices(target, constraints)
     if bits is None and max_bytes is None and ratio is None and schemes is None:
         bits = DEFAULT_BITS
     limits = {"bits": bits, "max_bytes": parse_size(max_bytes), "ratio": ratio}

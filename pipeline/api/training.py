@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from pipeline.algorithms.fake import fitted
-from pipeline.allocate.choices import Wishes, find_choices
+from pipeline.allocate.choices import Constraints, find_choices
 from pipeline.allocate.plan import Plan
 from pipeline.api.result import Result
 from pipeline.api.session import prepared, take_batches
@@ -51,7 +51,7 @@ def simulate(
         pins = {
             k: parse_scheme(v) for k, v in ({"*": plan} if isinstance(plan, str) else plan).items()
         }
-        units = find_choices(Native(source), Wishes(pins=pins)).units
+        units = find_choices(Native(source), Constraints(pins=pins)).units
         schemes = {unit.layers[0].name: unit.schemes[0] for unit in units if unit.fixed}
     starts = {}
     for layer in source.layers:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pipeline.formats.inputs import FP8_MAX
 from pipeline.formats.integer import SMALLEST_SCALE, Extent, GroupedScheme
-from pipeline.formats.schemes import Fields, bracket
+from pipeline.formats.schemes import QParams, bracket
 
 _ZERO_CODE = 126  # codes count the 253 finite values in rising order
 
@@ -33,10 +33,11 @@ def value_codes(values: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Fp8Scheme(GroupedScheme):
-    """Field: `scale` (bf16). Steps grow with the value, so clipping gains nothing."""
+    """Steps grow with the value, so clipping gains nothing."""
 
     group: Extent
     bits = 8
+    input_type = "fp8"
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "name", f"fp8-{self.extent}")
@@ -45,7 +46,7 @@ class Fp8Scheme(GroupedScheme):
     def levels(self) -> np.ndarray:
         return _levels()
 
-    def fit(self, weight: Tensor, importance: Tensor | None) -> Fields:
+    def fit(self, weight: Tensor, importance: Tensor | None) -> QParams:
         peak = weight.view(len(weight), -1, self.span(weight.shape[1])).abs().amax(-1)
         peak = peak.max().expand_as(peak) if self.shares_range else peak
         return {"scale": bracket((peak / FP8_MAX).clamp(min=SMALLEST_SCALE), torch.bfloat16)[1]}

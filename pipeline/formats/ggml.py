@@ -7,25 +7,22 @@ import torch
 from torch import Tensor
 
 from bitkernels.rounding import NEGATIVE_OFFSET, OFFSET, POSITIVE, SIGNED, search_ranges
-from pipeline.formats.schemes import Fields, GridScheme, bracket, full_range, least_error
+from pipeline.formats.ggml_blocks import MEMBERS, Parts
+from pipeline.formats.schemes import Arrays, Encoded, GridScheme, Layout, QParams, bracket, full_range
 
 SUPER_BLOCK = 256
+_PART_TYPES = {"codes": torch.uint8, "scales": torch.int8, "mins": torch.int8}  # others are fp16
 _IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
 
 @dataclass(frozen=True)
 class BlockScheme(GridScheme):
-    """Blocks of one group. Fields, fp16 [rows, blocks]: scale `d`, and offset `m` if any."""
+    """Blocks of one group. It stores, as fp16 [rows, blocks]: scale `d`, and offset `m` if any."""
 
     name: str
     bits: int
-    block_bytes: int
     has_offset: bool = False
     group: int = 32
-
-    @property
-    def block(self) -> int:
-        return self.group
 
     @property
     def levels(self) -> np.ndarray:
@@ -37,19 +34,38 @@ class BlockScheme(GridScheme):
         return levels if self.has_offset else levels - 2 ** (self.bits - 1)
 
     def span(self, cols: int) -> int:
-        return self.block
+        return self.group
 
-    def fits(self, cols: int) -> bool:
-        return cols % self.block == 0
+    def layout(self, rows: int, cols: int) -> Layout:
+        block_bytes = sum(member.size_bytes for member in MEMBERS[self.name])
+        return {"blocks": (torch.uint8, (rows * cols // self.span(cols), block_bytes))}
 
-    def size_bytes(self, rows: int, cols: int) -> int:
-        return rows * cols // self.block * self.block_bytes
+    def to_arrays(self, encoded: Encoded) -> Arrays:
+        blocks = encoded.codes.numel() // self.span(encoded.codes.shape[1])
+        parts = {
+            name: tensor.contiguous().view(torch.uint8).view(blocks, -1).numpy()
+            for name, tensor in {"codes": encoded.codes, **encoded.qparams}.items()
+        }
+        return {"blocks": torch.from_numpy(np.hstack([m.pack(parts) for m in MEMBERS[self.name]]))}
 
-    def grid(self, fields: Fields) -> tuple[Tensor, Tensor]:
-        scale = fields["d"].float()
-        return scale, fields["m"].float() if self.has_offset else torch.zeros_like(scale)
+    def from_arrays(self, arrays: Arrays, rows: int, cols: int) -> Encoded:
+        members = MEMBERS[self.name]
+        columns = arrays["blocks"].split([member.size_bytes for member in members], dim=1)
+        parts: Parts = {}
+        for member, raw in zip(members, columns, strict=True):
+            for name, plane in member.unpack(raw.numpy()).items():
+                parts[name] = parts[name] + plane if name in parts else plane
+        qparams = {
+            name: torch.from_numpy(part).reshape(rows, -1).view(_PART_TYPES.get(name, torch.float16))
+            for name, part in parts.items()
+        }
+        return Encoded(self, qparams.pop("codes"), qparams)
 
-    def fit(self, weight: Tensor, importance: Tensor | None) -> Fields:
+    def grid(self, qparams: QParams) -> tuple[Tensor, Tensor]:
+        scale = qparams["d"].float()
+        return scale, qparams["m"].float() if self.has_offset else torch.zeros_like(scale)
+
+    def fit(self, weight: Tensor, importance: Tensor | None) -> QParams:
         scale, offset = self._ranges(weight, importance, OFFSET)
         shared = {"m": offset.clamp(-65504, 65504).half()} if self.has_offset else {}
         candidates = [{"d": stored, **shared} for stored in bracket(scale, torch.float16)]
@@ -78,35 +94,33 @@ class SuperBlockScheme(BlockScheme):
 
     scale_bits: int = 6
 
-    @property
-    def block(self) -> int:
+    def span(self, cols: int) -> int:
         return SUPER_BLOCK
 
-    def grid(self, fields: Fields) -> tuple[Tensor, Tensor]:
-        scale = self._spread(fields["d"]) * fields["scales"]
+    def grid(self, qparams: QParams) -> tuple[Tensor, Tensor]:
+        scale = self._spread(qparams["d"]) * qparams["scales"]
         if not self.has_offset:
             return scale, torch.zeros_like(scale)
-        return scale, -self._spread(fields["dmin"]) * fields["mins"]
+        return scale, -self._spread(qparams["dmin"]) * qparams["mins"]
 
-    def fit(self, weight: Tensor, importance: Tensor | None) -> Fields:
+    def fit(self, weight: Tensor, importance: Tensor | None) -> QParams:
         scale, offset = self._ranges(weight, importance, NEGATIVE_OFFSET)
         units = {"d": self._unit(scale)}
         if self.has_offset:
             units["dmin"] = self._unit(-offset)
 
-        def stored(scale_step: float, offset_step: float) -> Fields:
-            fields = {"scales": self._multiples(scale, units["d"], scale_step)}
+        def stored(scale_step: float, offset_step: float) -> QParams:
+            qparams = {"scales": self._multiples(scale, units["d"], scale_step)}
             if self.has_offset:
-                fields["mins"] = self._multiples(-offset, units["dmin"], offset_step)
-            return fields
+                qparams["mins"] = self._multiples(-offset, units["dmin"], offset_step)
+            return qparams
 
         if importance is None:
             return units | stored(0.5, 0.5)
         # Rounding a scale undoes the search's fit, so search again among its stored neighbours.
         offset_steps = (0, -1, 1) if self.has_offset else (0,)
         near = [stored(s, o) for s in (0, -1, 1, -2, 2) for o in offset_steps]
-        errors = self.errors(weight, importance, [units | fields for fields in near])
-        return units | least_error(near, errors)
+        return self.best_of(weight, importance, near, **units)
 
     def _spread(self, unit: Tensor) -> Tensor:
         return unit.float().repeat_interleave(SUPER_BLOCK // self.group, dim=1)
@@ -130,19 +144,19 @@ class SuperBlockScheme(BlockScheme):
 GGML_SCHEMES = {
     scheme.name: scheme
     for scheme in (
-        BlockScheme("Q4_0", 4, 18),
-        BlockScheme("Q4_1", 4, 20, has_offset=True),
-        BlockScheme("Q5_0", 5, 22),
-        BlockScheme("Q5_1", 5, 24, has_offset=True),
-        BlockScheme("Q8_0", 8, 34),
-        BlockScheme("IQ4_NL", 4, 18),
-        BlockScheme("TQ1_0", 2, 54, group=256),
-        BlockScheme("TQ2_0", 2, 66, group=256),
-        SuperBlockScheme("Q2_K", 2, 84, has_offset=True, group=16, scale_bits=4),
-        SuperBlockScheme("Q3_K", 3, 110, group=16),
-        SuperBlockScheme("Q4_K", 4, 144, has_offset=True),
-        SuperBlockScheme("Q5_K", 5, 176, has_offset=True),
-        SuperBlockScheme("Q6_K", 6, 210, group=16, scale_bits=8),
-        SuperBlockScheme("IQ4_XS", 4, 136),
+        BlockScheme("Q4_0", 4),
+        BlockScheme("Q4_1", 4, has_offset=True),
+        BlockScheme("Q5_0", 5),
+        BlockScheme("Q5_1", 5, has_offset=True),
+        BlockScheme("Q8_0", 8),
+        BlockScheme("IQ4_NL", 4),
+        BlockScheme("TQ1_0", 2, group=256),
+        BlockScheme("TQ2_0", 2, group=256),
+        SuperBlockScheme("Q2_K", 2, has_offset=True, group=16, scale_bits=4),
+        SuperBlockScheme("Q3_K", 3, group=16),
+        SuperBlockScheme("Q4_K", 4, has_offset=True),
+        SuperBlockScheme("Q5_K", 5, has_offset=True),
+        SuperBlockScheme("Q6_K", 6, group=16, scale_bits=8),
+        SuperBlockScheme("IQ4_XS", 4),
     )
 }

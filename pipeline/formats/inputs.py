@@ -8,6 +8,8 @@ from torch import Tensor
 
 FP8_MAX = 448.0
 
+InputType = Literal["int8", "fp8"]
+
 
 def to_fp8(values: Tensor) -> Tensor:
     """E4M3, saturating: torch's own cast turns what is too large into NaN."""
@@ -16,7 +18,7 @@ def to_fp8(values: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class InputFormat:
-    dtype: Literal["int8", "fp8"]
+    dtype: InputType
     static: bool  # one calibrated scale for the layer; otherwise each token finds its own
 
     @property

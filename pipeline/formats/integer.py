@@ -8,22 +8,32 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bitkernels.packing import pack_words, unpack_words
 from bitkernels.rounding import POSITIVE, ZERO_POINT, search_ranges
-from pipeline.formats.schemes import Fields, GridScheme, bracket, full_range
+from pipeline.formats.schemes import Arrays, Encoded, GridScheme, Layout, QParams, bracket, full_range
 
 SMALLEST_SCALE = 1e-30  # readers divide by the scale, so a group of zeros cannot have 0
 
 Extent = int | Literal["channel", "tensor"]
 
 
-class GroupedScheme(GridScheme):
-    """A scale for each group of a row, each row or the whole tensor.
+def to_words(codes: Tensor, bits: int) -> Tensor:
+    """Codes fill int32 words along a row."""
+    return torch.from_numpy(pack_words(codes.contiguous().numpy(), bits))
 
-    A tensor's one scale is repeated for each row in memory, so that fields have the usual shape.
-    A scheme that stores more than its bf16 `scale` overrides `size_bytes` and `grid`.
+
+def from_words(words: Tensor, bits: int, cols: int) -> Tensor:
+    return torch.from_numpy(unpack_words(words.numpy(), bits, cols))
+
+
+class GroupedScheme(GridScheme):
+    """A bf16 `scale` for each group of a row, each row or the whole tensor.
+
+    A tensor's one scale is repeated for each row in memory, so that qparams have the usual shape.
     """
 
     group: Extent
+    symmetric = True
 
     @property
     def extent(self) -> str:
@@ -36,32 +46,38 @@ class GroupedScheme(GridScheme):
     def span(self, cols: int) -> int:
         return self.group if isinstance(self.group, int) else cols
 
-    def fits(self, cols: int) -> bool:
-        return cols % self.span(cols) == 0
-
-    def size_bytes(self, rows: int, cols: int) -> int:
-        return self.code_bytes(rows, cols) + 2 * self.scales(rows, cols)
-
-    def grid(self, fields: Fields) -> tuple[Tensor, Tensor]:
-        scale = fields["scale"].float()
+    def grid(self, qparams: QParams) -> tuple[Tensor, Tensor]:
+        scale = qparams["scale"].float()
         return scale, torch.zeros_like(scale)
 
-    def scales(self, rows: int, cols: int) -> int:
-        """How many are stored."""
-        return 1 if self.shares_range else rows * cols // self.span(cols)
+    def layout(self, rows: int, cols: int) -> Layout:
+        scales = (1,) if self.shares_range else (rows, cols // self.span(cols))
+        words = (rows, math.ceil(cols * self.bits / 32))
+        return {"codes": (torch.int32, words), "scale": (torch.bfloat16, scales)}
 
-    def code_bytes(self, rows: int, cols: int) -> int:
-        """Codes fill int32 words along a row."""
-        return rows * 4 * math.ceil(cols * self.bits / 32)
+    def to_arrays(self, encoded: Encoded) -> Arrays:
+        stored = {k: v[0] if self.shares_range else v for k, v in encoded.qparams.items()}
+        return {"codes": self.pack_codes(encoded.codes), **stored}
+
+    def from_arrays(self, arrays: Arrays, rows: int, cols: int) -> Encoded:
+        names = self.layout(rows, cols).keys() - {"codes"}
+        qparams = {name: arrays[name].expand(rows, -1).contiguous() for name in sorted(names)}
+        return Encoded(self, self.unpack_codes(arrays["codes"], rows, cols), qparams)
+
+    def pack_codes(self, codes: Tensor) -> Tensor:
+        return to_words(codes, self.bits)
+
+    def unpack_codes(self, packed: Tensor, rows: int, cols: int) -> Tensor:
+        return from_words(packed, self.bits, cols).clamp_(max=len(self.levels) - 1)
 
 
 @dataclass(frozen=True)
 class IntScheme(GroupedScheme):
-    """Fields: `scale` (bf16) and, if asymmetric, `zero` (the code that decodes to 0)."""
+    """It stores `scale` (bf16) and, if asymmetric, `zero` (the code that decodes to 0)."""
 
     bits: int
     group: Extent
-    symmetric: bool
+    symmetric: bool = True
 
     def __post_init__(self) -> None:
         symmetry = "sym" if self.symmetric else "asym"
@@ -72,29 +88,43 @@ class IntScheme(GroupedScheme):
         levels = np.arange(2**self.bits, dtype=np.float32)
         return levels - 2 ** (self.bits - 1) if self.symmetric else levels
 
-    def size_bytes(self, rows: int, cols: int) -> int:
-        codes = self.code_bytes(rows, cols)
-        if self.group == "tensor":
-            return codes + 2 + (not self.symmetric) * math.ceil(self.bits / 8)
-        # Zero points fill words down a column.
-        zeros = 0 if self.symmetric else 4 * math.ceil(rows * self.bits / 32)
-        return codes + (2 * rows + zeros) * (cols // self.span(cols))
+    def layout(self, rows: int, cols: int) -> Layout:
+        layout = super().layout(rows, cols)
+        if self.symmetric:
+            return layout
+        if self.shares_range:
+            return layout | {"zero": (torch.uint8 if self.bits <= 8 else torch.uint16, (1,))}
+        words = math.ceil(rows * self.bits / 32)  # zero points fill them down a column
+        return layout | {"zero": (torch.int32, (cols // self.span(cols), words))}
 
-    def grid(self, fields: Fields) -> tuple[Tensor, Tensor]:
-        scale = fields["scale"].float()
-        return scale, torch.zeros_like(scale) if self.symmetric else -scale * fields["zero"]
+    def to_arrays(self, encoded: Encoded) -> Arrays:
+        arrays = super().to_arrays(encoded)
+        if (zero := arrays.get("zero")) is not None:
+            dtype = self.layout(*encoded.shape)["zero"][0]
+            arrays["zero"] = zero.to(dtype) if self.shares_range else to_words(zero.T, self.bits)
+        return arrays
 
-    def fit(self, weight: Tensor, importance: Tensor | None) -> Fields:
+    def from_arrays(self, arrays: Arrays, rows: int, cols: int) -> Encoded:
+        if (zero := arrays.get("zero")) is not None:
+            zero = zero if self.shares_range else from_words(zero, self.bits, rows).T
+            arrays = arrays | {"zero": zero.to(self.code_type)}
+        return super().from_arrays(arrays, rows, cols)
+
+    def grid(self, qparams: QParams) -> tuple[Tensor, Tensor]:
+        scale = qparams["scale"].float()
+        return scale, torch.zeros_like(scale) if self.symmetric else -scale * qparams["zero"]
+
+    def fit(self, weight: Tensor, importance: Tensor | None) -> QParams:
         if self.group == "tensor":
             return self._fit_tensor(weight, importance)
         width = self.span(weight.shape[1])
         if importance is None:
             return self._storable(*full_range(weight, width, self.levels))[1]
         mode = POSITIVE if self.symmetric else ZERO_POINT
-        found = search_ranges(weight.numpy(), importance.numpy(), width, self.levels, mode)
-        return self.best_of(weight, importance, self._storable(*map(torch.from_numpy, found)))
+        ranges = search_ranges(weight.numpy(), importance.numpy(), width, self.levels, mode)
+        return self.best_of(weight, importance, self._storable(*map(torch.from_numpy, ranges)))
 
-    def _fit_tensor(self, weight: Tensor, importance: Tensor | None) -> Fields:
+    def _fit_tensor(self, weight: Tensor, importance: Tensor | None) -> QParams:
         scale, offset = full_range(weight.view(1, -1), weight.numel(), self.levels)
         scale, offset = scale.repeat(len(weight), 1), offset.repeat(len(weight), 1)
         candidates = [self._storable(scale * 0.9**k, offset * 0.9**k)[1] for k in range(24)]
@@ -102,7 +132,7 @@ class IntScheme(GroupedScheme):
             return candidates[0]
         return candidates[int(self.errors(weight, importance, candidates).sum((1, 2)).argmin())]
 
-    def _storable(self, scale: Tensor, offset: Tensor) -> list[Fields]:
+    def _storable(self, scale: Tensor, offset: Tensor) -> list[QParams]:
         """The two stored grids around a real one: the smaller scale, then the larger."""
         scale = scale.clamp(min=SMALLEST_SCALE)
         zero = (-offset / scale).round().clamp(0, 2**self.bits - 1).to(self.code_type)

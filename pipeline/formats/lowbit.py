@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bitkernels.packing import pack_trits, unpack_trits
 from pipeline.formats.integer import Extent, GroupedScheme
-from pipeline.formats.schemes import Fields, Scheme
+from pipeline.formats.schemes import Layout, QParams, Scheme
 
 _ROUNDS = 8  # of Lloyd's algorithm: assign the weights to levels, then refit the levels
 
@@ -27,25 +28,25 @@ def lowbit_warning(schemes: Iterable[Scheme], kl: float, remedy: str) -> list[st
 class _FewLevels(GroupedScheme):
     def _groups(self, weight: Tensor, importance: Tensor | None) -> tuple[Tensor, Tensor]:
         """Values and their importances, both [rows, groups, span], or [1, 1, all] for a tensor."""
-        stakes = (torch.ones(1) if importance is None else importance).expand_as(weight)
+        importance = (torch.ones(1) if importance is None else importance).expand_as(weight)
         span = weight.numel() if self.shares_range else self.span(weight.shape[1])
         rows = 1 if self.shares_range else len(weight)
-        return weight.reshape(rows, -1, span), stakes.reshape(rows, -1, span)
+        return weight.reshape(rows, -1, span), importance.reshape(rows, -1, span)
 
-    def _stored(self, weight: Tensor, **fields: Tensor) -> Fields:
-        return {k: v[..., 0].expand(len(weight), -1).bfloat16().clone() for k, v in fields.items()}
+    def _stored(self, weight: Tensor, **qparams: Tensor) -> QParams:
+        return {k: v[..., 0].expand(len(weight), -1).bfloat16().clone() for k, v in qparams.items()}
 
 
-def _mean(values: Tensor, stakes: Tensor) -> Tensor:
-    return (values * stakes).sum(-1, keepdim=True) / stakes.sum(-1, keepdim=True).clamp(min=1e-30)
+def _mean(values: Tensor, importance: Tensor) -> Tensor:
+    return (values * importance).sum(-1, keepdim=True) / importance.sum(-1, keepdim=True).clamp(min=1e-30)
 
 
 @dataclass(frozen=True)
 class BinaryScheme(_FewLevels):
-    """Two levels. Fields (bf16): `scale`, for ±scale; if asymmetric, `centre` is added to both."""
+    """Two levels, ±scale. If asymmetric, a bf16 `centre` is added to both."""
 
     group: Extent
-    symmetric: bool
+    symmetric: bool = True
     bits = 1
 
     def __post_init__(self) -> None:
@@ -56,22 +57,23 @@ class BinaryScheme(_FewLevels):
     def levels(self) -> np.ndarray:
         return np.array([0, 1], np.float32)
 
-    def size_bytes(self, rows: int, cols: int) -> int:
-        return self.code_bytes(rows, cols) + (2 if self.symmetric else 4) * self.scales(rows, cols)
+    def layout(self, rows: int, cols: int) -> Layout:
+        layout = super().layout(rows, cols)
+        return layout if self.symmetric else layout | {"centre": layout["scale"]}
 
-    def grid(self, fields: Fields) -> tuple[Tensor, Tensor]:
-        half = fields["scale"].float()
-        return 2 * half, -half if self.symmetric else fields["centre"].float() - half
+    def grid(self, qparams: QParams) -> tuple[Tensor, Tensor]:
+        half = qparams["scale"].float()
+        return 2 * half, -half if self.symmetric else qparams["centre"].float() - half
 
-    def fit(self, weight: Tensor, importance: Tensor | None) -> Fields:
-        values, stakes = self._groups(weight, importance)
+    def fit(self, weight: Tensor, importance: Tensor | None) -> QParams:
+        values, importance = self._groups(weight, importance)
         if self.symmetric:
-            return self._stored(weight, scale=_mean(values.abs(), stakes))
-        centre = _mean(values, stakes)
+            return self._stored(weight, scale=_mean(values.abs(), importance))
+        centre = _mean(values, importance)
         for _ in range(_ROUNDS):
             above = values > centre
-            low = _mean(values, stakes * ~above)
-            high = _mean(values, stakes * above).where(above.any(-1, keepdim=True), low)
+            low = _mean(values, importance * ~above)
+            high = _mean(values, importance * above).where(above.any(-1, keepdim=True), low)
             low = low.where((~above).any(-1, keepdim=True), high)
             centre = (low + high) / 2
         return self._stored(weight, scale=(high - low) / 2, centre=centre)
@@ -92,13 +94,28 @@ class TernaryScheme(_FewLevels):
     def levels(self) -> np.ndarray:
         return np.array([-1, 0, 1], np.float32)
 
-    def code_bytes(self, rows: int, cols: int) -> int:
-        return math.ceil(rows * cols / 5) if self.dense else super().code_bytes(rows, cols)
+    def layout(self, rows: int, cols: int) -> Layout:
+        layout = super().layout(rows, cols)
+        if self.dense:
+            layout["codes"] = (torch.uint8, (1, math.ceil(rows * cols / 5)))
+        return layout
 
-    def fit(self, weight: Tensor, importance: Tensor | None) -> Fields:
-        values, stakes = self._groups(weight, importance)
+    def pack_codes(self, codes: Tensor) -> Tensor:
+        if not self.dense:
+            return super().pack_codes(codes)
+        flat = np.pad(codes.flatten().numpy(), (0, -codes.numel() % 5))
+        return torch.from_numpy(pack_trits(flat[None], 5, 1))
+
+    def unpack_codes(self, packed: Tensor, rows: int, cols: int) -> Tensor:
+        if not self.dense:
+            return super().unpack_codes(packed, rows, cols)
+        trits = unpack_trits(packed.numpy(), 5, 1)[0, : rows * cols]
+        return torch.from_numpy(trits).view(rows, cols)
+
+    def fit(self, weight: Tensor, importance: Tensor | None) -> QParams:
+        values, importance = self._groups(weight, importance)
         sizes = values.abs()
-        scale = _mean(sizes, stakes)
+        scale = _mean(sizes, importance)
         for _ in range(_ROUNDS):
-            scale = _mean(sizes, stakes * (sizes > scale / 2))
+            scale = _mean(sizes, importance * (sizes > scale / 2))
         return self._stored(weight, scale=scale)

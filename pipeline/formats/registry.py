@@ -2,19 +2,29 @@
 
 import functools
 import re
+from collections.abc import Callable
 from typing import Any
 
 from pipeline.errors import UserError
 from pipeline.formats.fp8 import Fp8Scheme
 from pipeline.formats.ggml import GGML_SCHEMES
 from pipeline.formats.inputs import InputFormat
-from pipeline.formats.integer import IntScheme
+from pipeline.formats.integer import Extent, IntScheme
 from pipeline.formats.lowbit import BinaryScheme, TernaryScheme
-from pipeline.formats.schemes import FLOAT_SCHEMES, Activated, GridScheme, Scheme
+from pipeline.formats.schemes import FLOAT_SCHEMES, Activated, Scheme
 
 NAMED_SCHEMES: dict[str, Scheme] = {
     **GGML_SCHEMES,
     **{scheme.name: scheme for scheme in FLOAT_SCHEMES.values()},
+}
+# Schemes named `<family>-<extent>[-sym or -asym]`, made from an extent and whether symmetric.
+FAMILIES: dict[str, Callable[[Extent, bool], Scheme]] = {
+    **{f"int{bits}": functools.partial(IntScheme, bits) for bits in range(2, 17)},
+    "int1": BinaryScheme,
+    "binary": BinaryScheme,
+    "ternary": lambda extent, _: TernaryScheme(extent, dense=True),
+    "ternary2": lambda extent, _: TernaryScheme(extent, dense=False),
+    "fp8": lambda extent, _: Fp8Scheme(extent),
 }
 _SHORT_NAMES = {
     "binary": "binary-channel-sym",
@@ -29,9 +39,7 @@ _SHORT_NAMES = {
         for suffix, mode in (("", "dynamic"), ("-dynamic", "dynamic"), ("-static", "static"))
     },
 }
-_GROUPED = re.compile(
-    r"(?:int([1-9]|1[0-6])|(binary|ternary2?|fp8))-(?:g([1-9]\d{0,5})|(channel|tensor))(-a?sym)?"
-)
+_GROUPED = re.compile(r"(\w+)-(?:g([1-9]\d{0,5})|(channel|tensor))(-a?sym)?")
 _INPUTS = re.compile(r"(.+)\+(int8|fp8)-(dynamic|static)")
 
 
@@ -43,7 +51,7 @@ def parse_scheme(name: str) -> Scheme:
     if scheme := NAMED_SCHEMES.get(text.upper()) or _grouped(text):
         return scheme
     match: Any = _INPUTS.fullmatch(text)
-    if match and isinstance(stored := parse_scheme(match[1]), GridScheme):
+    if match and not (stored := parse_scheme(match[1])).is_float and not stored.activations:
         return Activated(stored, InputFormat(match[2], match[3] == "static"))
     raise UserError(
         f"Unknown scheme {name!r}. Write int<1 to 16>-<g64, channel or tensor>-<sym or asym>, as "
@@ -52,15 +60,9 @@ def parse_scheme(name: str) -> Scheme:
 
 
 def _grouped(text: str) -> Scheme | None:
-    if not (match := _GROUPED.fullmatch(text)):
+    match: Any = _GROUPED.fullmatch(text)
+    if not match or match[1] not in FAMILIES:
         return None
-    bits, family, symmetry = match[1], match[2], match[5]
-    group: Any = match[4] or int(match[3])
-    if family in ("ternary", "ternary2", "fp8"):
-        plain = Fp8Scheme(group) if family == "fp8" else TernaryScheme(group, family == "ternary")
-        return None if symmetry == "-asym" else plain
-    if not symmetry:
-        return None
-    if family == "binary" or bits == "1":
-        return BinaryScheme(group, symmetry == "-sym")
-    return IntScheme(int(bits), group, symmetry == "-sym")
+    scheme = FAMILIES[match[1]](match[3] or int(match[2]), match[4] != "-asym")
+    # A family with both forms must name one. The others are symmetric, and may say so.
+    return scheme if scheme.name.endswith("sym") == bool(match[4]) or match[4] == "-sym" else None

@@ -1,7 +1,8 @@
-"""Scheme: a storage format that knows its exact bytes, and encodes and decodes a matrix."""
+"""Scheme: a storage format. It fits, rounds, decodes and packs a matrix, and knows its bytes."""
 
+import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -9,14 +10,44 @@ from torch import Tensor
 
 from bitkernels.rounding import grid_errors
 from pipeline import memory
-from pipeline.formats.inputs import InputFormat, InputQuantizer
+from pipeline.errors import UserError
+from pipeline.formats.inputs import InputFormat, InputQuantizer, InputType
 
-Fields = dict[str, Tensor]  # what a format stores beside its codes, each with one row a row
+QParams = dict[str, Tensor]  # scales, zero points and the like, each with one row a row
+Layout = dict[str, tuple[torch.dtype, tuple[int, ...]]]  # each stored array's type and shape
+Arrays = dict[str, Tensor]  # as a Layout describes them
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """A matrix in a scheme. `codes` is [rows, cols / vector length]: indices, or floats."""
+
+    scheme: "Scheme"  # of the weights alone
+    codes: Tensor
+    qparams: QParams
+    inputs: InputQuantizer | None = None
+
+    @property
+    def whole_scheme(self) -> "Scheme":
+        return Activated(self.scheme, self.inputs.format) if self.inputs else self.scheme
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.codes), self.codes.shape[1] * self.scheme.vector_length
+
+    def decode(self) -> Tensor:
+        return self.scheme.decode(self.codes, self.qparams)
+
+    def take(self, rows: slice) -> "Encoded":
+        return Encoded(self.scheme, self.codes[rows], {k: v[rows] for k, v in self.qparams.items()})
 
 
 class Scheme(ABC):
     name: str
-    bits: int  # of one code, scales aside
+    bits: int  # of one weight's code, scales aside
+    vector_length = 1  # how many neighbouring weights one code stands for
+    is_float = False  # whether the codes are the values themselves, with no scales
+    input_type: InputType = "int8"  # of the quantized inputs that suit these weights
 
     @property
     def weights(self) -> "Scheme":
@@ -28,13 +59,67 @@ class Scheme(ABC):
         """How the layer's input is quantized."""
         return None
 
+    @property
+    def shares_range(self) -> bool:
+        """Whether all rows have one scale, so that they cannot be rounded apart."""
+        return False
+
+    def span(self, cols: int) -> int:
+        """The fewest neighbouring columns that can be fitted alone."""
+        return cols
+
     def fits(self, cols: int) -> bool:
         """Whether rows of this width can be stored."""
-        return True
+        return cols % self.span(cols) == 0
 
     @abstractmethod
+    def fit(self, weight: Tensor, importance: Tensor | None) -> QParams:
+        """Choose the scales for float32 `weight` [rows, cols].
+
+        With `importance` [cols], search for the least weighted squared error. Without it, span
+        each group's whole range.
+        """
+
+    @abstractmethod
+    def nearest(self, weight: Tensor, qparams: QParams) -> Tensor:
+        """The code that decodes closest to each weight, or to each vector of weights."""
+
+    @abstractmethod
+    def decode(self, codes: Tensor, qparams: QParams) -> Tensor:
+        """Float32 [rows, cols]."""
+
+    @abstractmethod
+    def layout(self, rows: int, cols: int) -> Layout:
+        """The arrays that store a matrix, in their order."""
+
+    @abstractmethod
+    def to_arrays(self, encoded: Encoded) -> Arrays: ...
+
+    @abstractmethod
+    def from_arrays(self, arrays: Arrays, rows: int, cols: int) -> Encoded: ...
+
     def size_bytes(self, rows: int, cols: int) -> int:
         """Codes, scales, zero points and padding."""
+        return sum(_sizes(self.layout(rows, cols)))
+
+    def pack(self, encoded: Encoded) -> Tensor:
+        """The arrays end to end: flat uint8, of exactly `size_bytes`."""
+        arrays, layout = self.to_arrays(encoded), self.layout(*encoded.shape)
+        return torch.cat([arrays[name].contiguous().view(-1).view(torch.uint8) for name in layout])
+
+    def unpack(self, blob: Tensor, rows: int, cols: int) -> Encoded:
+        size = self.size_bytes(rows, cols)
+        if not self.fits(cols) or (blob.dtype, blob.shape) != (torch.uint8, (size,)):
+            raise UserError(f"The stored bytes are not a {rows} x {cols} matrix in {self.name}.")
+        layout = self.layout(rows, cols)
+        parts = zip(layout.items(), blob.split(_sizes(layout)), strict=True)
+        # A copy is aligned for its type.
+        arrays = {name: part.clone().view(dtype).view(shape) for (name, (dtype, shape)), part in parts}
+        return self.from_arrays(arrays, rows, cols)
+
+
+def _sizes(layout: Layout) -> list[int]:
+    return [dtype.itemsize * math.prod(shape) for dtype, shape in layout.values()]
 
 
 @dataclass(frozen=True)
@@ -42,22 +127,32 @@ class FloatScheme(Scheme):
     name: str
     bits: int
     dtype: torch.dtype
+    is_float = True
 
-    def size_bytes(self, rows: int, cols: int) -> int:
-        return rows * cols * self.bits // 8
+    def fit(self, weight: Tensor, importance: Tensor | None) -> QParams:
+        return {}
 
-    def cast(self, weight: Tensor) -> Tensor:
+    def nearest(self, weight: Tensor, qparams: QParams) -> Tensor:
         largest = torch.finfo(self.dtype).max
         return weight.clamp(-largest, largest).to(self.dtype)
 
+    def decode(self, codes: Tensor, qparams: QParams) -> Tensor:
+        return memory.floats(codes)
+
+    def layout(self, rows: int, cols: int) -> Layout:
+        return {"codes": (self.dtype, (rows, cols))}
+
+    def to_arrays(self, encoded: Encoded) -> Arrays:
+        return {"codes": encoded.codes}
+
+    def from_arrays(self, arrays: Arrays, rows: int, cols: int) -> Encoded:
+        return Encoded(self, arrays["codes"], {})
+
 
 FLOAT_SCHEMES = {
-    scheme.dtype: scheme
-    for scheme in (
-        FloatScheme("BF16", 16, torch.bfloat16),
-        FloatScheme("F16", 16, torch.float16),
-        FloatScheme("F32", 32, torch.float32),
-    )
+    torch.bfloat16: FloatScheme("BF16", 16, torch.bfloat16),
+    torch.float16: FloatScheme("F16", 16, torch.float16),
+    torch.float32: FloatScheme("F32", 32, torch.float32),
 }
 
 
@@ -73,43 +168,56 @@ class GridScheme(Scheme):
     def code_type(self) -> torch.dtype:
         return torch.uint8 if self.bits <= 8 else torch.int32
 
-    @property
-    def shares_range(self) -> bool:
-        """Whether all rows have one scale, so that they cannot be rounded apart."""
-        return False
-
     @abstractmethod
-    def span(self, cols: int) -> int:
-        """The fewest neighbouring columns that can be fitted alone."""
-
-    @abstractmethod
-    def fit(self, weight: Tensor, importance: Tensor | None) -> Fields:
-        """Choose the fields for float32 `weight` [rows, cols].
-
-        With `importance` [cols], search for the least weighted squared error. Without it, span
-        each group's whole range.
-        """
-
-    @abstractmethod
-    def grid(self, fields: Fields) -> tuple[Tensor, Tensor]:
+    def grid(self, qparams: QParams) -> tuple[Tensor, Tensor]:
         """Float32 scale and offset, [rows, groups], exactly as a reader derives them."""
 
-    def errors(self, weight: Tensor, importance: Tensor, candidates: list[Fields]) -> Tensor:
-        """Weighted squared error of nearest rounding, [candidates, rows, groups]."""
-        scales, offsets = zip(*map(self.grid, candidates), strict=True)
-        arrays = (torch.stack(scales).numpy(), torch.stack(offsets).numpy())
-        return torch.from_numpy(
-            grid_errors(weight.numpy(), importance.numpy(), self.levels, *arrays)
-        )
+    def normalized(self, weight: Tensor, qparams: QParams) -> tuple[Tensor, Tensor, Tensor]:
+        """The weights in units of the levels, [rows, groups, span], and their scale and offset."""
+        scale, offset = (side[..., None] for side in self.grid(qparams))
+        divisor = scale.where(scale.abs() > 1e-18, torch.inf)  # its square must not underflow
+        return (weight.reshape(*scale.shape[:2], -1) - offset) / divisor, scale, offset
 
-    def best_of(self, weight: Tensor, importance: Tensor, candidates: list[Fields]) -> Fields:
-        """For each group, the candidate of least error. Fields must be [rows, groups]."""
-        return least_error(candidates, self.errors(weight, importance, candidates))
+    def nearest(self, weight: Tensor, qparams: QParams) -> Tensor:
+        codes = self.nearest_level(self.normalized(weight, qparams)[0])
+        return codes.view_as(weight).to(self.code_type)
+
+    def nearest_level(self, units: Tensor) -> Tensor:
+        levels = self.levels
+        first, last = float(levels[0]), len(levels) - 1
+        if levels[-1] - first == last:  # consecutive integers
+            return (units.round() - first).clamp(0, last).long()
+        midpoints = torch.from_numpy((levels[1:] + levels[:-1]) / 2)
+        return torch.bucketize(units.contiguous(), midpoints.to(units.device))
+
+    def decode(self, codes: Tensor, qparams: QParams) -> Tensor:
+        out, levels = memory.empty(*codes.shape), torch.from_numpy(self.levels)
+        for rows in memory.chunks(out.shape):
+            scale, offset = self.grid({name: values[rows] for name, values in qparams.items()})
+            torch.index_select(levels, 0, codes[rows].flatten().int(), out=out[rows].view(-1))
+            out[rows].view(*scale.shape, -1).mul_(scale[..., None]).add_(offset[..., None])
+        return out
+
+    def errors(self, weight: Tensor, importance: Tensor, candidates: list[QParams]) -> Tensor:
+        """Weighted squared error of nearest rounding, [candidates, rows, groups]."""
+        grids = (torch.stack(side).numpy() for side in zip(*map(self.grid, candidates), strict=True))
+        return torch.from_numpy(grid_errors(weight.numpy(), importance.numpy(), self.levels, *grids))
+
+    def best_of(
+        self, weight: Tensor, importance: Tensor, candidates: list[QParams], **shared: Tensor
+    ) -> QParams:
+        """For each group, the candidate of least error. Candidates must be [rows, groups]."""
+        errors = self.errors(weight, importance, [shared | own for own in candidates])
+        winner = errors.min(0, keepdim=True).indices
+        return shared | {
+            name: torch.stack([own[name] for own in candidates]).gather(0, winner)[0]
+            for name in candidates[0]
+        }
 
 
 @dataclass(frozen=True)
 class Activated(Scheme):
-    """Quantized weights whose input is quantized too."""
+    """Quantized weights whose input is quantized too. A static input scale is stored last."""
 
     stored: Scheme
     inputs: InputFormat
@@ -125,48 +233,39 @@ class Activated(Scheme):
     def activations(self) -> InputFormat:
         return self.inputs
 
-    def fits(self, cols: int) -> bool:
-        return self.stored.fits(cols)
-
-    def size_bytes(self, rows: int, cols: int) -> int:
-        return self.stored.size_bytes(rows, cols) + 2 * self.inputs.static  # a bf16 scale
-
-
-def least_error(candidates: list[Fields], errors: Tensor) -> Fields:
-    winner = errors.min(0, keepdim=True).indices
-    return {
-        name: torch.stack([fields[name] for fields in candidates]).gather(0, winner)[0]
-        for name in candidates[0]
-    }
-
-
-@dataclass(frozen=True)
-class Encoded:
-    """A matrix in a scheme. `codes` is [rows, cols]: indices of levels, or floats."""
-
-    scheme: Scheme
-    codes: Tensor
-    fields: Fields
-    inputs: InputQuantizer | None = None
-
     @property
-    def whole_scheme(self) -> Scheme:
-        """`scheme` is that of the weights alone."""
-        return Activated(self.scheme, self.inputs.format) if self.inputs else self.scheme
+    def shares_range(self) -> bool:
+        return self.stored.shares_range
 
-    def decode(self) -> Tensor:
-        if not isinstance(self.scheme, GridScheme):
-            return memory.floats(self.codes)
-        out, levels = memory.empty(*self.codes.shape), torch.from_numpy(self.scheme.levels)
-        for rows in memory.chunks(out.shape):
-            part = self.take(rows)
-            scale, offset = self.scheme.grid(part.fields)
-            torch.index_select(levels, 0, part.codes.flatten().int(), out=out[rows].view(-1))
-            out[rows].view(*scale.shape, -1).mul_(scale[..., None]).add_(offset[..., None])
-        return out
+    def span(self, cols: int) -> int:
+        return self.stored.span(cols)
 
-    def take(self, rows: slice) -> "Encoded":
-        return Encoded(self.scheme, self.codes[rows], {k: v[rows] for k, v in self.fields.items()})
+    def fit(self, weight: Tensor, importance: Tensor | None) -> QParams:
+        return self.stored.fit(weight, importance)
+
+    def nearest(self, weight: Tensor, qparams: QParams) -> Tensor:
+        return self.stored.nearest(weight, qparams)
+
+    def decode(self, codes: Tensor, qparams: QParams) -> Tensor:
+        return self.stored.decode(codes, qparams)
+
+    def layout(self, rows: int, cols: int) -> Layout:
+        layout = self.stored.layout(rows, cols)
+        if self.inputs.static:
+            layout["input_scale"] = (torch.bfloat16, (1,))
+        return layout
+
+    def to_arrays(self, encoded: Encoded) -> Arrays:
+        arrays = self.stored.to_arrays(encoded)
+        if self.inputs.static:
+            assert encoded.inputs, "a static input scale must be calibrated before it is stored"
+            arrays["input_scale"] = torch.tensor([encoded.inputs.scale], dtype=torch.bfloat16)
+        return arrays
+
+    def from_arrays(self, arrays: Arrays, rows: int, cols: int) -> Encoded:
+        scale = float(arrays["input_scale"]) if self.inputs.static else None
+        encoded = self.stored.from_arrays(arrays, rows, cols)
+        return replace(encoded, inputs=InputQuantizer(self.inputs, scale))
 
 
 def full_range(weight: Tensor, group: int, levels: np.ndarray) -> tuple[Tensor, Tensor]:

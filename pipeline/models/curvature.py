@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from pipeline.algorithms import devices
 from pipeline.algorithms.clusters import OWN_SHARE, cluster_hessian
 from pipeline.algorithms.rounding import typical
 from pipeline.algorithms.solver import Options, Solver
@@ -60,12 +61,12 @@ class Curvature:
 
     def solver(self, layer: Layer, options: Options) -> Solver:
         hessian = self.hessian(layer)
+        outputs = clusters = None
         if layer.head and self.read(layer, "cluster") is not None:
-            return Solver(
-                hessian, options, clusters=functools.partial(self._clusters, layer, hessian)
-            )
-        both_sides = self.read(layer, "outputs") is not None
-        return Solver(hessian, options, self._square(layer, "outputs", 0) if both_sides else None)
+            clusters = functools.partial(self._clusters, layer, hessian)
+        elif self.read(layer, "outputs") is not None:
+            outputs = self._square(layer, "outputs", 0)
+        return Solver(hessian, options, outputs, clusters, devices.current.rounding)
 
     def _clusters(self, layer: Layer, hessian: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         cluster, contexts, stakes = (

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from pipeline.console import log
 from pipeline.errors import UserError, parsing
-from pipeline.formats.schemes import Encoded, FloatScheme
+from pipeline.formats.schemes import Encoded
 from pipeline.models.layers import Layer, find_layers, is_conv1d
 from pipeline.runtime.matrix import PackedMatrix, stays_packed
 from pipeline.runtime.modules import PackedConv2d, PackedEmbedding, PackedLinear
@@ -90,7 +90,7 @@ def assemble(stored: Stored, int8: bool, packed: bool = True) -> nn.Module:
             )
         if not (packed and _replace(model, layer, encoded, int8)):
             layer.store(_own_memory(model.get_parameter(layer.parameter)), encoded.decode())
-            if packed and not isinstance(encoded.scheme, FloatScheme):
+            if packed and not encoded.scheme.is_float:
                 expanded.append(layer.name)
         elif not stays_packed(encoded):
             expanded.append(layer.name)

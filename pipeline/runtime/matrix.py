@@ -35,7 +35,7 @@ def stays_packed(encoded: Encoded) -> bool:
     """Whether the kernels take the format. Any other is expanded to float32."""
     if not isinstance(scheme := encoded.scheme, GridScheme):
         return True
-    levels, groups = scheme.levels, scheme.grid(encoded.fields)[0].shape[1]
+    levels, groups = scheme.levels, scheme.grid(encoded.qparams)[0].shape[1]
     even = levels[-1] - levels[0] == len(levels) - 1 or tuple(levels) == tiles.TABLE
     return even and scheme.bits <= 8 and (groups == 1 or encoded.codes.shape[1] // groups % 16 == 0)
 
@@ -62,7 +62,7 @@ class PackedMatrix:
         self.codes = products.tile_values(products.padded(raw.numpy(), 1, BLOCK))
 
     def _pack_grid(self, encoded: Encoded, scheme: GridScheme) -> None:
-        scale, offset = scheme.grid(encoded.fields)
+        scale, offset = scheme.grid(encoded.qparams)
         first, width = float(scheme.levels[0]), self.cols // scale.shape[1]
         # A power of two for each row brings its scales into fp16's range without rounding them.
         peak = torch.maximum(scale.abs(), offset.abs()).amax(1, keepdim=True)
@@ -70,8 +70,8 @@ class PackedMatrix:
         if scale.shape[1] == 1:  # then the row can carry all of a scale's digits
             row_scale *= (2 * scale.float().frexp().mantissa).abs().clamp(min=1)
         values = [scale / row_scale]
-        if "zero" in encoded.fields:
-            kind, values = Kind.ZERO_POINT, [*values, encoded.fields["zero"].float()]
+        if "zero" in encoded.qparams:
+            kind, values = Kind.ZERO_POINT, [*values, encoded.qparams["zero"].float()]
         elif first == 0 and not torch.equal(2 * offset, -scale):
             kind, values = Kind.OFFSET, [*values, offset / row_scale]
         elif tuple(scheme.levels) == tiles.TABLE:

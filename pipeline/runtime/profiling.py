@@ -49,8 +49,8 @@ def random_llama(scheme: Scheme, width: int, depth: int, vocabulary: int = 256) 
 
     def encoded(layer: Any) -> Any:
         sample, times = samples[layer.cols], layer.rows // 16
-        fields = {name: field.repeat(times, 1) for name, field in sample.fields.items()}
-        return type(sample)(sample.scheme, sample.codes.repeat(times, 1), fields)
+        qparams = {name: values.repeat(times, 1) for name, values in sample.qparams.items()}
+        return type(sample)(sample.scheme, sample.codes.repeat(times, 1), qparams)
 
     model = assemble(Stored(model, encoded, lambda name: torch.ones(width)), int8=True)
     model.forward = FusedForward(model)

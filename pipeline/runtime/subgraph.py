@@ -155,8 +155,8 @@ class Subgraph:
             window, groups = Window(*pairs), given[3]
         if (
             x not in self._graph.signs
-            or "centre" in encoded.fields
-            or encoded.fields["scale"].shape[1] > 1
+            or "centre" in encoded.qparams
+            or encoded.qparams["scale"].shape[1] > 1
         ):
             matrices: list[PackedMatrix] = by_groups(encoded, product.bias, groups)
             self.weight_bytes += sum(matrix.nbytes for matrix in matrices)
@@ -166,7 +166,7 @@ class Subgraph:
                 )
             return [], lambda values: matrices[0].multiply(_tensor(values[x]), self._int8)
 
-        scale, axis = encoded.fields["scale"].double()[:, 0], 1 if convolution else -1
+        scale, axis = encoded.qparams["scale"].double()[:, 0], 1 if convolution else -1
         levels = encoded.decode().sign().view(len(scale), -1, *window.kernel).to(torch.int8).numpy()
         sides: Any = tuple(value(x).shape[2:]) if convolution else (1, 1)
         layer = BitProduct(levels, window, groups, sides)

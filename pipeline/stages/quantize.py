@@ -82,6 +82,6 @@ def export(run: Run, plan: Plan, path: Path) -> dict[str, Any]:
 def _scales(encoded: Encoded) -> dict[str, Any]:
     if not isinstance(encoded.scheme, GridScheme):
         return {"scale_min": None, "scale_mean": None, "scale_max": None}
-    scale = encoded.scheme.grid(encoded.fields)[0].abs()
+    scale = encoded.scheme.grid(encoded.qparams)[0].abs()
     figures = {"min": scale.min(), "mean": scale.mean(), "max": scale.max()}
     return {f"scale_{name}": float(value) for name, value in figures.items()}

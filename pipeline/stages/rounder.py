@@ -13,7 +13,7 @@ from pipeline import memory
 from pipeline.algorithms.solver import Options
 from pipeline.allocate.plan import Assignment
 from pipeline.files import digest
-from pipeline.formats.blobs import packed_words
+from pipeline.formats.integer import to_words
 from pipeline.formats.schemes import Encoded, FloatScheme, Scheme
 from pipeline.models.curvature import Curvature
 from pipeline.models.input_errors import Found, quantizer
@@ -63,7 +63,7 @@ class Rounder:
         if isinstance(scheme, FloatScheme):
             stored = layer.matrix(self.source.tensor(layer.parameter))
             same = stored.dtype == scheme.dtype
-            return Encoded(scheme, stored if same else scheme.cast(self.source.weight(layer)), {})
+            return Encoded(scheme, stored if same else scheme.nearest(self.source.weight(layer), {}), {})
         path = self._path(layer, scheme)
         if path.exists():
             found = load_encoded(path, layer, scheme)
@@ -114,9 +114,9 @@ def _round(run: Run, pair: tuple[Layer, Scheme]) -> None:
 
 
 def save_encoded(path: Path, encoded: Encoded, fallback: str) -> None:
-    words = packed_words(encoded.codes, encoded.scheme.bits)
+    words = to_words(encoded.codes, encoded.scheme.bits)
     note = torch.tensor(list(fallback.encode()), dtype=torch.uint8)
-    save_tensors(path, {"words": words, "fallback": note, **encoded.fields})
+    save_tensors(path, {"words": words, "fallback": note, **encoded.qparams})
 
 
 def load_encoded(path: Path, layer: Layer, scheme: Scheme) -> Encoded:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.algorithms import devices
-from pipeline.allocate.choices import Choices, Wishes, check_assignment, find_choices
+from pipeline.allocate.choices import Choices, Constraints, check_assignment, find_choices
 from pipeline.allocate.limits import Limits
 from pipeline.allocate.plan import Assignment, Plan
 from pipeline.allocate.table import Table
@@ -151,7 +151,7 @@ class Run:
     @cached_property
     def choices(self) -> Choices:
         search = self.config.search
-        wishes = Wishes(
+        constraints = Constraints(
             schemes=None if search.schemes is None else list(map(parse_scheme, search.schemes)),
             bits=search.bits,
             skip=search.skip,
@@ -159,7 +159,7 @@ class Run:
             hardware=self.config.hardware,
             activations=self.config.quantize.activations,
         )
-        return find_choices(self.target, wishes)
+        return find_choices(self.target, constraints)
 
     @cached_property
     def given_plan(self) -> Plan | None:

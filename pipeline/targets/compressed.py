@@ -14,10 +14,9 @@ from transformers import AutoModelForCausalLM
 from pipeline.console import progress, silenced
 from pipeline.errors import UserError
 from pipeline.files import read_json, write_json
-from pipeline.formats.blobs import packed_words
 from pipeline.formats.fp8 import Fp8Scheme, code_values
 from pipeline.formats.inputs import InputFormat
-from pipeline.formats.integer import GroupedScheme, IntScheme
+from pipeline.formats.integer import GroupedScheme, IntScheme, to_words
 from pipeline.formats.registry import parse_scheme
 from pipeline.formats.schemes import Encoded, FloatScheme, Scheme
 from pipeline.models.layers import Layer
@@ -233,19 +232,19 @@ def _tensors(layer: Layer, encoded: Encoded) -> list[Tensor]:
     scheme, codes = encoded.scheme, encoded.codes
     if not isinstance(scheme, GroupedScheme):
         return [codes]
-    scale = encoded.fields["scale"][0] if scheme.shares_range else encoded.fields["scale"]
+    scale = encoded.qparams["scale"][0] if scheme.shares_range else encoded.qparams["scale"]
     if _format(layer, encoded.whole_scheme) != "pack-quantized":
         weight = (
             code_values(codes) if isinstance(scheme, Fp8Scheme) else (codes ^ 128).view(torch.int8)
         )
         tensors = [weight, *(scale.clone() for _ in layer.modules)]
     else:
-        tensors = [packed_words(codes, scheme.bits), scale, torch.tensor(codes.shape)]
-    if (zero := encoded.fields.get("zero")) is not None:
+        tensors = [to_words(codes, scheme.bits), scale, torch.tensor(codes.shape)]
+    if (zero := encoded.qparams.get("zero")) is not None:
         if scheme.shares_range:  # a lone zero point is not packed, and is signed
             tensors.append((zero[0].short() - 2 ** (scheme.bits - 1)).to(torch.int8))
         else:
-            tensors.append(packed_words(zero.T, scheme.bits).T)
+            tensors.append(to_words(zero.T, scheme.bits).T)
     if encoded.inputs and encoded.inputs.format.static:
         tensors.append(torch.tensor([encoded.inputs.scale], dtype=torch.bfloat16))
     return tensors

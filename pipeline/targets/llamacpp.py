@@ -18,7 +18,6 @@ from pipeline.console import progress
 from pipeline.errors import UserError
 from pipeline.files import read_json
 from pipeline.formats.ggml import GGML_SCHEMES, BlockScheme
-from pipeline.formats.ggml_blocks import pack_blocks
 from pipeline.formats.registry import parse_scheme
 from pipeline.formats.schemes import FLOAT_SCHEMES, Encoded, FloatScheme, Scheme
 from pipeline.models.layers import Layer
@@ -176,4 +175,4 @@ def _bytes(tensor: Tensor) -> np.ndarray:
 
 
 def _rows(encoded: Encoded) -> np.ndarray:
-    return pack_blocks(encoded) if encoded.fields else _bytes(encoded.codes)
+    return encoded.scheme.pack(encoded).view(len(encoded.codes), -1).numpy()

@@ -14,7 +14,6 @@ from pipeline.algorithms.biases import BIAS_SCHEME, encode_bias, is_bias
 from pipeline.console import progress
 from pipeline.errors import UserError
 from pipeline.files import read_json, write_json
-from pipeline.formats.blobs import from_blob, to_blob
 from pipeline.formats.registry import parse_scheme
 from pipeline.formats.schemes import Encoded, Scheme
 from pipeline.models.layers import Layer
@@ -114,9 +113,9 @@ class Native(Target):
             yield from source.counters.items()
             for name in source.untouched:
                 tensor = (tensors or source.tensor)(name)
-                yield name, to_blob(encode_bias(tensor)) if name in self._biases else tensor
+                yield name, BIAS_SCHEME.pack(encode_bias(tensor)) if name in self._biases else tensor
             for layer in progress(source.layers, "quantize"):
-                yield layer.name, to_blob(encoder(layer))
+                yield layer.name, schemes[layer.name].pack(encoder(layer))
 
         file = path if lone else path / WEIGHTS
         stream_tensors(file, self._slots(schemes), contents(), self._header(schemes))
@@ -191,10 +190,10 @@ class NativeFile:
                 f"{self.file} has no {layer.rows} x {layer.cols} layer {layer.name}. Give the "
                 f"{self.architecture} that it was made from."
             )
-        return from_blob(load_tensor(self.file, layer.name), *self.layers[layer.name])
+        return self.layers[layer.name][0].unpack(load_tensor(self.file, layer.name), layer.rows, layer.cols)
 
     def tensor(self, name: str) -> Tensor:
         stored = load_tensor(self.file, name)
         return (
-            from_blob(stored, *self._biases[name]).decode()[0] if name in self._biases else stored
+            BIAS_SCHEME.unpack(stored, *self._biases[name][1:]).decode()[0] if name in self._biases else stored
         )

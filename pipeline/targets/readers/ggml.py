@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from pipeline.errors import UserError, gist
 from pipeline.formats.ggml import BlockScheme
-from pipeline.formats.ggml_blocks import unpack_blocks
 from pipeline.formats.registry import NAMED_SCHEMES
 from pipeline.formats.schemes import Encoded, FloatScheme
 from pipeline.models.layers import Layer
@@ -51,7 +50,7 @@ def read(place: Path, model: nn.Module | None) -> Stored:
         raw, stored_as = entry(layer.parameter)
         scheme = NAMED_SCHEMES.get(stored_as.name)
         if isinstance(scheme, BlockScheme):
-            return unpack_blocks(raw, scheme)
+            return scheme.unpack(torch.from_numpy(raw).flatten(), layer.rows, layer.cols)
         if isinstance(scheme, FloatScheme):
             return Encoded(scheme, torch.from_numpy(raw).view(scheme.dtype), {})
         raise UserError(f"{layer.name} in {place} is {stored_as.name}, which only llama.cpp runs.")
