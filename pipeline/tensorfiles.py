@@ -30,20 +30,27 @@ TYPES = {  # in the order in which safetensors lays them out
     "U8": torch.uint8,
     "BOOL": torch.bool,
 }
+TYPE_NAMES = {dtype: name for name, dtype in TYPES.items()}
 
 
 def slot_bytes(slot: Slot) -> int:
     return TYPES[slot[0]].itemsize * math.prod(slot[1])
 
 
-def entry_bytes(name: str, slot: Slot, file_bytes: int) -> int:
-    """At most what a tensor adds to the header of a file that is no larger than this."""
-    entry = {"dtype": slot[0], "shape": slot[1], "data_offsets": [file_bytes] * 2}
-    return len(_json({name: entry}))
+def data_bytes(slots: Mapping[str, Slot]) -> int:
+    return sum(map(slot_bytes, slots.values()))
+
+
+def index_bytes(slots: Mapping[str, Slot], file_bytes: int) -> int:
+    """At most what these tensors add to the header of a file that is no larger than this."""
+    return sum(
+        len(_json({name: {"dtype": dtype, "shape": shape, "data_offsets": [file_bytes] * 2}}))
+        for name, (dtype, shape) in slots.items()
+    )
 
 
 def file_size(slots: Mapping[str, Slot], header: Any = None) -> int:
-    return len(file_head(slots, header)[0]) + sum(map(slot_bytes, slots.values()))
+    return len(file_head(slots, header)[0]) + data_bytes(slots)
 
 
 def stream_tensors(

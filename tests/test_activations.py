@@ -31,7 +31,7 @@ def test_stock_transformers_computes_what_was_simulated(project, overrides):
         stock, simulated, other = (
             network.whole()(IDS).logits
             for network in (
-                run.target.read(project.output / "model")[0],
+                run.reloaded(project.output / "model")[0],
                 rounding.network(plan),
                 weights_only,
             )

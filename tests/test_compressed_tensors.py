@@ -8,14 +8,17 @@ import pytest
 import tiny
 import torch
 from safetensors.torch import load_file
+from test_targets import open_model, write
 from transformers import AutoModelForCausalLM
 
-from pipeline.algorithms.rounding import encode, plain_feedback
+from pipeline.allocate.choices import Constraints, find_choices
 from pipeline.allocate.plan import Plan
 from pipeline.errors import UserError
 from pipeline.formats.integer import IntScheme
 from pipeline.formats.registry import parse_scheme
 from pipeline.stages import calibrate
+from pipeline.targets.base import TargetOptions
+from pipeline.targets.registry import TARGETS
 
 IDS = torch.arange(3, 43)[None]
 GRIDS = [
@@ -42,40 +45,28 @@ def load(folder, **options):
         (torch.float32, True, "BF16"),
     ],
 )
-def test_the_stock_loader_decodes_every_grid_as_we_do(project, tmp_path, dtype, tied, table):
+def test_the_stock_loader_decodes_every_grid_as_we_do(tmp_path, dtype, tied, table):
     settings = {"num_hidden_layers": 6, "intermediate_size": 104, "tie_word_embeddings": tied}
-    project.model = tiny.save_model(tmp_path / "source", dtype=dtype, **settings)
-    run = project.open()
-    source, target = run.source, run.target
-    schemes = dict(zip((x.name for x in source.layers[1:]), itertools.cycle(GRIDS), strict=False))
-    schemes[source.embedding.name] = parse_scheme(table)
-    encoded = {
-        x.name: encode(source.weight(x), schemes[x.name], plain_feedback(torch.eye(x.cols)))
-        for x in source.layers
-    }
-    folder = tmp_path / "written"
-    target.write(folder, schemes, lambda layer: encoded[layer.name])
+    source = open_model(tiny.save_model(tmp_path / "source", dtype=dtype, **settings))
+    target, folder = TARGETS["transformers"](source), tmp_path / "written"
+    written = write(target, folder, [parse_scheme(table), *GRIDS])
 
     model, logits = load(folder, dtype=torch.float32)
-    for layer in source.layers:
+    original = AutoModelForCausalLM.from_pretrained(tmp_path / "source", dtype=torch.float32)
+    for layer, encoded in written.items():
         weight = model.get_submodule(layer.name).weight
-        assert torch.equal(weight, encoded[layer.name].decode()), schemes[layer.name].name
-    expected = source.network(lambda layer: encoded[layer.name].decode()).whole()(IDS).logits
+        assert torch.equal(weight, encoded.decode()), encoded.scheme.name
+        original.get_parameter(layer.parameter).data = encoded.decode()
+    expected = original(IDS).logits.detach()
     torch.testing.assert_close(logits, expected, atol=1e-4, rtol=1e-4)
     native = load(folder)[1]
     assert native.dtype == dtype
     assert (native.float() - expected).norm() < 0.05 * expected.norm()
 
     stored = load_file(folder / "model.safetensors")
-    for layer in source.layers:
+    for layer, encoded in written.items():
         own = [t.nbytes for name, t in stored.items() if name.rpartition(".")[0] in layer.modules]
-        assert sum(own) == target.tensor_bytes(layer, schemes[layer.name])
-    size = (folder / "model.safetensors").stat().st_size
-    assert size == target.file_bytes(schemes)
-    bound = target.fixed_bytes() + sum(
-        run.choices.cost([x], schemes[x.name]) for x in source.layers
-    )
-    assert 0.99 * bound < size <= bound
+        assert sum(own) == target.tensor_bytes(layer, encoded.scheme)
     if tied:
         assert "lm_head.weight" not in stored
         assert torch.equal(model.lm_head.weight, model.model.embed_tokens.weight)
@@ -124,12 +115,6 @@ def test_a_budget_that_the_original_meets_changes_nothing(project):
     assert "quantization_config" not in project.read("model/config.json")
 
 
-def test_conv1d_is_refused_with_the_target_that_takes_it(project, tmp_path):
-    project.model = tiny.save_model(tmp_path / "gpt2", "gpt2")
-    with pytest.raises(UserError, match=r"Conv1D.*target=llamacpp"):
-        project.compress()
-
-
 def test_vllm_gets_legal_schemes_and_fused_layers_that_agree(project):
     notes = project.compress(
         "target=vllm", "objective.bits=8.5", "search.skip=[layers.0.*.k_proj]"
@@ -154,15 +139,16 @@ def test_vllm_gets_legal_schemes_and_fused_layers_that_agree(project):
 
 
 def test_vllm_groups_do_not_straddle_ranks(project):
-    def groups(kind, *overrides):
-        units = project.open("target=vllm", *overrides).choices.units
-        unit = next(unit for unit in units if unit.layers[0].kind == kind)
+    def groups(kind, **options):
+        target = TARGETS["vllm"](open_model(project.model), TargetOptions(**options))
+        units = find_choices(target, Constraints()).units
+        unit = next(unit for unit in units if unit.layers[0].name.endswith(kind))
         return {(s.bits, s.group) for s in unit.schemes if isinstance(s, IntScheme)}
 
-    assert (4, 128) in groups("mlp.down_proj", "target.tensor_parallel=2")
-    assert (4, 128) not in groups("mlp.down_proj", "target.tensor_parallel=4")
-    assert (4, 64) in groups("mlp.gate_proj", "target.tensor_parallel=4")
-    assert {bits for bits, _ in groups("mlp.down_proj", "target.device=cpu")} == {4}
+    assert (4, 128) in groups("mlp.down_proj", tensor_parallel=2)
+    assert (4, 128) not in groups("mlp.down_proj", tensor_parallel=4)
+    assert (4, 64) in groups("mlp.gate_proj", tensor_parallel=4)
+    assert {bits for bits, _ in groups("mlp.down_proj", device="cpu")} == {4}
 
 
 @pytest.mark.parametrize(

@@ -9,15 +9,17 @@ import pytest
 import tiny
 import torch
 from conftest import program
-from transformers import AutoModelForCausalLM
+from test_targets import open_model
+from test_targets import write as write_target
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from pipeline.algorithms.rounding import encode, plain_feedback
+import pipeline
+from pipeline.allocate.choices import Constraints, find_choices
 from pipeline.errors import UserError
 from pipeline.formats.ggml import GGML_SCHEMES
 from pipeline.formats.registry import parse_scheme
-from pipeline.models.divergence import Reference, compare
-from pipeline.stages import calibrate
 from pipeline.targets.gguf_vocabulary import PRE_TOKENIZERS
+from pipeline.targets.llamacpp import LlamaCpp
 
 AWKWARD = "It's  1984427, we'LL see\n\n   x=y+1\tcafé Über 東京 🙂 the  42 <b>bold</b> a/\n/b "
 ROPE = {"rope_theta": 500.0, "factor": 4.0}
@@ -49,17 +51,14 @@ def log_probabilities(model, text, length, chunks, tmp_path):
     return torch.tensor(ids).long(), torch.tensor(least + step * rows[..., 4:])
 
 
-def write(run, path, names):
+def write(model, path, names):
     """A file in which the layers take turns through the schemes `names`."""
-    source = run.source
-    schemes = {x.name: parse_scheme(names[i % len(names)]) for i, x in enumerate(source.layers)}
-    run.target.write(
-        path,
-        schemes,
-        lambda x: encode(source.weight(x), schemes[x.name], plain_feedback(torch.eye(x.cols))),
-    )
-    assert path.stat().st_size == run.target.file_bytes(schemes)
+    write_target(LlamaCpp(open_model(model)), path, list(map(parse_scheme, names)))
     return path
+
+
+def logits(model, ids):
+    return second_half(AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)(ids).logits)
 
 
 def second_half(logits):
@@ -87,19 +86,18 @@ def kl(p, q):
 def test_llama_cpp_computes_what_the_source_does(project, tmp_path, kind, settings):
     settings = {"initializer_range": 0.15, **settings}
     project.model = tiny.save_model(tmp_path / "source", kind, dtype=torch.float32, **settings)
-    path = write(project.open("target=llamacpp"), tmp_path / "model.gguf", ["F32"])
+    path = write(project.model, tmp_path / "model.gguf", ["F32"])
     ids, theirs = log_probabilities(path, tiny.text(), 128, 1, tmp_path)
-    source = second_half(AutoModelForCausalLM.from_pretrained(project.model)(ids).logits)
+    source = logits(project.model, ids)
     assert (theirs - source).abs().max() < 0.03
 
 
 def test_llama_cpp_runs_every_type_as_we_decode_it(project, tmp_path):
     project.model = tiny.save_model(tmp_path / "source", hidden_size=256, initializer_range=0.04)
-    run = project.open("target=llamacpp")
-    path = write(run, tmp_path / "model.gguf", [*GGML_SCHEMES, "F16", "BF16"])
+    path = write(project.model, tmp_path / "model.gguf", [*GGML_SCHEMES, "F16", "BF16"])
     ids, theirs = log_probabilities(path, tiny.text(), 64, 2, tmp_path)
-    ours = second_half(run.target.read(path)[0].whole()(ids).logits)
-    source = second_half(run.source.network().whole()(ids).logits)
+    ours = second_half(pipeline.load(path, packed=False)(ids).logits)
+    source = logits(project.model, ids)
     # llama.cpp also rounds activations to 8 bits.
     assert kl(ours, theirs) < 0.05 * kl(source, ours)
 
@@ -108,22 +106,19 @@ def test_llama_cpp_runs_every_type_as_we_decode_it(project, tmp_path):
 def test_llama_cpp_agrees_with_the_evaluate_stage(project, tmp_path, kind):
     project.model = tiny.save_model(tmp_path / "source", kind, head_dim=8)
     # A tight budget, so that our error outweighs llama.cpp's rounding of activations to 8 bits.
-    plain = project.open("target=llamacpp")
-    budget = plain.choices.reach()[0] + sum(x.parameters for x in plain.source.layers) // 20
+    target = LlamaCpp(open_model(project.model))
+    smallest = find_choices(target, Constraints()).reach()[0]
+    budget = smallest + sum(layer.parameters for layer in target.source.layers) // 20
     overrides = ("target=llamacpp", f"objective.max_bytes={budget}")
     metrics = project.compress(*overrides, "data.report_samples=16")
-    path, run = project.output / "model.gguf", project.open(*overrides, "data.report_samples=16")
+    path = project.output / "model.gguf"
     assert metrics["bytes"] == path.stat().st_size <= metrics["budget_bytes"]
     assert metrics["bytes"] > 0.995 * metrics["budget_bytes"]
     stored = {tensor.tensor_type.name for tensor in gguf.GGUFReader(path).tensors}
     assert stored >= set(project.read("plan.json")["layers"].values())
-    text = run.source.tokenizer.decode(calibrate.reference(run, "report").ids.flatten())
-    ids, theirs = log_probabilities(path, text + tiny.text(20), 48, 16, tmp_path)
-    # llama.cpp scores only the later half of a row, so give evaluate's own code the same rows.
-    original, written = run.source.network(), run.target.read(path)[0]
-    reference = Reference(original, ids, original.final_states(ids, ""))
-    ours = float(compare(reference, written, "").kl[:, 24:].mean())
-    source = second_half(original.whole()(ids).logits)
+    ids, theirs = log_probabilities(path, tiny.text(), 48, 16, tmp_path)
+    source = logits(project.model, ids)
+    ours = kl(source, second_half(pipeline.load(path, packed=False)(ids).logits))
     assert kl(source, theirs) == pytest.approx(ours, rel=0.1)
     assert metrics["kl"] == pytest.approx(ours, rel=0.5)
     assert "model.gguf" in (project.output / "model-card.md").read_text()
@@ -137,17 +132,17 @@ def test_llama_cpp_tokenizes_as_the_source_does(project, tmp_path, name):
         split = None if name in ("gpt-2", "smollm") else split
         tokenizer = tiny.byte_level_tokenizer(split, name == "smollm", whole, bos=whole)
     project.model = tiny.save_model(tmp_path / "source", tokenizer=tokenizer)
-    run = project.open("target=llamacpp")
-    path = write(run, tmp_path / "model.gguf", ["Q8_0"])
-    assert run.target.vocabulary.pre_tokenizer == (name if name in SPLIT_OF else "default")
+    path = write(project.model, tmp_path / "model.gguf", ["Q8_0"])
+    written = gguf.GGUFReader(path).fields["tokenizer.ggml.pre"].contents()
+    assert written == (name if name in SPLIT_OF else "default")
     text = AWKWARD + tiny.text(30, seed=1) + "end</s>"
     (tmp_path / "sample.txt").write_text(text, "utf-8")
     ids = call("llama-tokenize", path, "-f", tmp_path / "sample.txt", "--ids", "--log-disable")
-    assert json.loads(ids) == run.source.tokenizer(text).input_ids
+    assert json.loads(ids) == AutoTokenizer.from_pretrained(project.model)(text).input_ids
 
 
 def test_template_special_tokens_and_padding_are_carried_over(project, tmp_path):
-    path = write(project.open("target=llamacpp"), tmp_path / "model.gguf", ["Q8_0"])
+    path = write(project.model, tmp_path / "model.gguf", ["Q8_0"])
     fields = {name: field.contents() for name, field in gguf.GGUFReader(path).fields.items()}
     assert fields["tokenizer.chat_template"] == tiny.TEMPLATE
     assert [fields[f"tokenizer.ggml.{k}_token_id"] for k in ("bos", "eos", "eot")] == [0, 1, 2]

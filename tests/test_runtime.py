@@ -173,7 +173,7 @@ def test_an_export_runs_packed_and_fused(project, tmp_path, monkeypatch, kind, t
     path = tmp_path / run.target.file
     run.target.write(path, schemes, encoded.get)
     ids = torch.arange(3, 93)[None]  # past the first buffer of the cache
-    expected = run.target.read(path)[0].whole()(ids).logits
+    expected = run.reloaded(path)[0].whole()(ids).logits
 
     step = fused.decode_step
     monkeypatch.setattr(fused, "decode_step", lambda *args: steps.append(step(*args)))

@@ -175,7 +175,10 @@ def test_names_parse_in_any_case(scheme):
     assert parse_scheme(scheme.name.swapcase()) == scheme
 
 
-@pytest.mark.parametrize("name", ["int17-g32-sym", "int4-g0-sym", "Q4_K_M", "", "int4-g32", "fp8-g32-asym", "f16+int8-static"])
+@pytest.mark.parametrize(
+    "name",
+    ["int17-g32-sym", "int4-g0-sym", "Q4_K_M", "", "int4-g32", "fp8-g32-asym", "f16+int8-static"],
+)
 def test_an_unknown_name_lists_the_valid_ones(name):
     with pytest.raises(UserError, match=r"int4-g64-asym.*Q4_K"):
         parse_scheme(name)

@@ -45,7 +45,7 @@ def test_a_streamed_run_writes_the_same_file(project, tmp_path, monkeypatch, tig
     whole, limit = project.compress(*overrides), tight(*overrides)
     project.store = tmp_path / "store"
     monkeypatch.delattr(Network, "parameters")  # nothing may gather all the weights
-    monkeypatch.delattr(compressed.Transformers, "read")
+    monkeypatch.delattr(compressed.Transformers, "load")
     streamed = project.compress(*overrides, limit)
     assert streamed["sha256"] == whole["sha256"]
     assert streamed["kl"] == pytest.approx(whole["kl"], rel=1e-3)

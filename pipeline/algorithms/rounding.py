@@ -44,7 +44,9 @@ def plain_feedback(hessian: Tensor, fallback: str | None = None) -> Feedback:
     return Feedback(torch.arange(len(hessian)), None, _unit_mean(importance), fallback)
 
 
-def gptq_feedback(hessian: Tensor, damping: float, span: int | None = None, device: torch.device = devices.CPU) -> Feedback:
+def gptq_feedback(
+    hessian: Tensor, damping: float, span: int | None = None, device: torch.device = devices.CPU
+) -> Feedback:
     """Factorize, with the most active columns first. Groups of `span` columns stay together.
 
     Damping is relative to the median of the diagonal. The mean, which a few massive activations

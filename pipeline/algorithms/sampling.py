@@ -12,7 +12,9 @@ def sample_rows(importance: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """
     if len(importance) <= count:
         return torch.arange(len(importance)), torch.ones(len(importance))
-    shares = importance.double() / importance.double().sum().clamp(min=1e-300) + 0.05 / len(importance)
+    shares = importance.double() / importance.double().sum().clamp(min=1e-300) + 0.05 / len(
+        importance
+    )
     chance = (count * shares / shares.sum()).clamp(max=1)
     steps = (chance.cumsum(0) + 0.5).floor()
     rows = steps.diff(prepend=steps.new_zeros(1)).nonzero()[:, 0]

@@ -145,5 +145,7 @@ class Solver:
 def _joined(parts: list[tuple[Tensor, Encoded]]) -> Encoded:
     """One matrix from parts that each hold some of its rows."""
     places, first = torch.cat([rows for rows, _ in parts]).argsort(), parts[0][1]
-    qparams = {name: torch.cat([p.qparams[name] for _, p in parts])[places] for name in first.qparams}
+    qparams = {
+        name: torch.cat([p.qparams[name] for _, p in parts])[places] for name in first.qparams
+    }
     return Encoded(first.scheme, torch.cat([part.codes for _, part in parts])[places], qparams)

@@ -93,18 +93,24 @@ def find_choices(target: Target, constraints: Constraints) -> Choices:
             units.append(Unit(group, (fixed,), fixed=True))
             continue
         kept = [group[0].original]
-        keeps = constraints.schemes is None and (constraints.bits is None or kept[0].bits in constraints.bits)
+        keeps = constraints.schemes is None and (
+            constraints.bits is None or kept[0].bits in constraints.bits
+        )
         offered = _with_activations(target, group, listed, constraints)
         legal = _legal(target, group, [*offered, *kept] if keeps else offered, constraints.hardware)
         if not legal:
-            others = _legal(target, group, [*target.defaults(), *kept], constraints.hardware) or kept
+            others = (
+                _legal(target, group, [*target.defaults(), *kept], constraints.hardware) or kept
+            )
             legal = [next_larger(min(listed or kept, key=density), others)]
         if not set(legal) & set(offered):
             for layer in group:
                 key = (layer.kind, legal[0].name)
                 replaced[key] = replaced.get(key, 0) + 1
         units.append(Unit(group, tuple(legal)))
-    if constraints.activations != "none" and not any(s.activations for u in units for s in u.schemes):
+    if constraints.activations != "none" and not any(
+        s.activations for u in units for s in u.schemes
+    ):
         raise UserError(
             f"target={target.name} can quantize the activations of no layer with these schemes. "
             "Use W8A8 or FP8 with target=transformers, vllm or native, or activations=none."

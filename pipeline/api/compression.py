@@ -21,6 +21,7 @@ from pipeline.formats.schemes import Scheme
 from pipeline.models import tasks
 from pipeline.models.layers import Layer
 from pipeline.sizes import DEFAULT_BITS, parse_size
+from pipeline.targets.base import TargetOptions
 from pipeline.targets.native import Native
 
 _HELD_OUT = 5  # one batch in this many
@@ -58,7 +59,7 @@ def compress(
     _check("observer", Observer(observer).method, ("maxabs", "ema", "percentile", "entropy", "mse"))
     batches = take_batches(data, max_batches)
     source = open_source(model, task, batches[0])
-    target = Native(source, bias == "int8")
+    target = Native(source, TargetOptions(int8_biases=bias == "int8"))
     constraints = Constraints(
         schemes=None if schemes is None else [parse_scheme(name) for name in _listed(schemes)],
         skip=_listed(skip),

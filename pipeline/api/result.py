@@ -15,6 +15,7 @@ from pipeline.formats.schemes import Encoded
 from pipeline.models.layers import Layer
 from pipeline.models.module import ModuleSource
 from pipeline.outputs import save_model
+from pipeline.targets.base import TargetOptions
 from pipeline.targets.native import Native
 
 if TYPE_CHECKING:
@@ -67,7 +68,7 @@ class Result:
 
     @cached_property
     def _target(self) -> Native:
-        return Native(self.source, self.int8_biases)
+        return Native(self.source, TargetOptions(int8_biases=self.int8_biases))
 
     def _weights(self, layer: Layer) -> Tensor:
         return self.encoded[layer.name].decode()

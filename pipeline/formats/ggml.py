@@ -8,7 +8,15 @@ from torch import Tensor
 
 from bitkernels.rounding import NEGATIVE_OFFSET, OFFSET, POSITIVE, SIGNED, search_ranges
 from pipeline.formats.ggml_blocks import MEMBERS, Parts
-from pipeline.formats.schemes import Arrays, Encoded, GridScheme, Layout, QParams, bracket, full_range
+from pipeline.formats.schemes import (
+    Arrays,
+    Encoded,
+    GridScheme,
+    Layout,
+    QParams,
+    bracket,
+    full_range,
+)
 
 SUPER_BLOCK = 256
 _PART_TYPES = {"codes": torch.uint8, "scales": torch.int8, "mins": torch.int8}  # others are fp16
@@ -56,7 +64,9 @@ class BlockScheme(GridScheme):
             for name, plane in member.unpack(raw.numpy()).items():
                 parts[name] = parts[name] + plane if name in parts else plane
         qparams = {
-            name: torch.from_numpy(part).reshape(rows, -1).view(_PART_TYPES.get(name, torch.float16))
+            name: torch.from_numpy(part)
+            .reshape(rows, -1)
+            .view(_PART_TYPES.get(name, torch.float16))
             for name, part in parts.items()
         }
         return Encoded(self, qparams.pop("codes"), qparams)

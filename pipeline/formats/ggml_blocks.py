@@ -91,7 +91,12 @@ MEMBERS: dict[str, list[Plane | FourBitPairs | SixBitPairs | Trits]] = {
     "Q5_1": [_D, _M, _FIFTH_32, _LOW_32],
     "Q8_0": [_D, Plane("codes", 32, 8, 32, bias=128)],
     "IQ4_NL": [_D, _LOW_32],
-    "IQ4_XS": [_D, Plane("scales", 2, 2, 1, 4, 32), Plane("scales", 4, 4), Plane("codes", 128, 4, 16)],
+    "IQ4_XS": [
+        _D,
+        Plane("scales", 2, 2, 1, 4, 32),
+        Plane("scales", 4, 4),
+        Plane("codes", 128, 4, 16),
+    ],
     "Q2_K": [FourBitPairs(), _TWO_BITS, _D, _DMIN],
     "Q3_K": [_THIRD, _TWO_BITS, Plane("scales", 8, 4, 8), Plane("scales", 4, 2, 4, 4, 32), _D],
     "Q4_K": [_D, _DMIN, SixBitPairs(), _LOW_256],

@@ -10,7 +10,15 @@ from torch import Tensor
 
 from bitkernels.packing import pack_words, unpack_words
 from bitkernels.rounding import POSITIVE, ZERO_POINT, search_ranges
-from pipeline.formats.schemes import Arrays, Encoded, GridScheme, Layout, QParams, bracket, full_range
+from pipeline.formats.schemes import (
+    Arrays,
+    Encoded,
+    GridScheme,
+    Layout,
+    QParams,
+    bracket,
+    full_range,
+)
 
 SMALLEST_SCALE = 1e-30  # readers divide by the scale, so a group of zeros cannot have 0
 

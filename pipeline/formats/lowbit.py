@@ -38,7 +38,9 @@ class _FewLevels(GroupedScheme):
 
 
 def _mean(values: Tensor, importance: Tensor) -> Tensor:
-    return (values * importance).sum(-1, keepdim=True) / importance.sum(-1, keepdim=True).clamp(min=1e-30)
+    return (values * importance).sum(-1, keepdim=True) / importance.sum(-1, keepdim=True).clamp(
+        min=1e-30
+    )
 
 
 @dataclass(frozen=True)

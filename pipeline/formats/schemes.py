@@ -114,7 +114,9 @@ class Scheme(ABC):
         layout = self.layout(rows, cols)
         parts = zip(layout.items(), blob.split(_sizes(layout)), strict=True)
         # A copy is aligned for its type.
-        arrays = {name: part.clone().view(dtype).view(shape) for (name, (dtype, shape)), part in parts}
+        arrays = {
+            name: part.clone().view(dtype).view(shape) for (name, (dtype, shape)), part in parts
+        }
         return self.from_arrays(arrays, rows, cols)
 
 
@@ -200,8 +202,12 @@ class GridScheme(Scheme):
 
     def errors(self, weight: Tensor, importance: Tensor, candidates: list[QParams]) -> Tensor:
         """Weighted squared error of nearest rounding, [candidates, rows, groups]."""
-        grids = (torch.stack(side).numpy() for side in zip(*map(self.grid, candidates), strict=True))
-        return torch.from_numpy(grid_errors(weight.numpy(), importance.numpy(), self.levels, *grids))
+        grids = (
+            torch.stack(side).numpy() for side in zip(*map(self.grid, candidates), strict=True)
+        )
+        return torch.from_numpy(
+            grid_errors(weight.numpy(), importance.numpy(), self.levels, *grids)
+        )
 
     def best_of(
         self, weight: Tensor, importance: Tensor, candidates: list[QParams], **shared: Tensor

@@ -61,6 +61,10 @@ class Subject(ABC):
         return {}
 
     @property
+    def left_alone(self) -> list[str]:
+        return []
+
+    @property
     def stored_as(self) -> FloatScheme:
         return max(self.layers, key=lambda layer: layer.parameters).original
 

@@ -6,14 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from pipeline.report.findings import Findings
-
-_LOADING = {
-    "transformers": "python\nfrom transformers import AutoModelForCausalLM\n\n"
-    'model = AutoModelForCausalLM.from_pretrained("model")  # needs compressed-tensors',
-    "vllm": "sh\nvllm serve model",
-    "llamacpp": "sh\nllama-cli -m model.gguf",
-    "native": 'python\nimport pipeline\n\nmodel = pipeline.load("model")  # needs bitbudget',
-}
+from pipeline.targets.registry import TARGETS
 
 
 def render(findings: Findings) -> str:
@@ -36,7 +29,7 @@ def render(findings: Findings) -> str:
         f"on {data['report_samples']} further rows. KL is from the original, in nats a prediction.",
         "Layers by scheme: " + ", ".join(f"{n} {scheme}" for scheme, n in counts.items()) + ".",
         *(_text(note) for note in findings.metrics["notes"]),
-        f"```{_LOADING[target]}\n```",
+        f"```{TARGETS[target].snippet}\n```",
         "The original model's licence applies.",
     ]
     return "\n\n".join(paragraphs) + "\n"

@@ -13,8 +13,8 @@ from pipeline.formats.schemes import Encoded
 from pipeline.models.layers import Layer, find_layers, is_conv1d
 from pipeline.runtime.matrix import PackedMatrix, stays_packed
 from pipeline.runtime.modules import PackedConv2d, PackedEmbedding, PackedLinear
-from pipeline.targets.readers import find_export, format_of, reader
-from pipeline.targets.readers.stored import Stored
+from pipeline.targets.registry import find_export, format_of, open_export
+from pipeline.targets.stored import Stored
 
 _FLOATS = ("BF16", "F16", "F32")
 _MOST_GROUPS = 32  # past this, as in a depthwise convolution, tiles of 16 rows are mostly padding
@@ -26,7 +26,7 @@ def is_quantized(path: str | Path) -> bool:
         return False
     if kind not in ("native", "gguf"):
         return True
-    return any(scheme not in _FLOATS for scheme in reader(place).describe(place).values())
+    return any(scheme not in _FLOATS for scheme in open_export(place).schemes().values())
 
 
 def quantization_info(path: str | Path) -> dict[str, Any] | None:
@@ -34,7 +34,7 @@ def quantization_info(path: str | Path) -> dict[str, Any] | None:
     place = find_export(path)
     if not is_quantized(place):
         return None
-    layers = reader(place).describe(place)
+    layers = open_export(place).schemes()
     files = [place] if place.is_file() else place.glob("*.safetensors")
     names = list(layers.values())
     return {
@@ -63,10 +63,11 @@ def load(
     place = find_export(path)
     model = copy.deepcopy(model)
     with parsing(place, "Copy or export it again."):
-        stored = reader(place).read(place, model)
-        causal = type(stored.model).__name__.endswith(("ForCausalLM", "LMHeadModel"))
+        stored = open_export(place)
+        model = stored.skeleton(model)
+        causal = type(model).__name__.endswith(("ForCausalLM", "LMHeadModel"))
         int8 = activations == "int8" or (activations == "auto" and causal)
-        built: Any = assemble(stored, int8, packed)
+        built: Any = assemble(model, stored, int8, packed)
     if causal and packed and hasattr(built, "generate"):
         from pipeline.runtime.fused import FusedForward, obstacle
 
@@ -78,8 +79,8 @@ def load(
 
 
 @torch.no_grad()
-def assemble(stored: Stored, int8: bool, packed: bool = True) -> nn.Module:
-    model, expanded = stored.model, []
+def assemble(model: nn.Module, stored: Stored, int8: bool, packed: bool = True) -> nn.Module:
+    expanded = []
     layers = find_layers(model)
     _fill(model, stored, {id(model.get_parameter(layer.parameter)) for layer in layers})
     for layer in layers:

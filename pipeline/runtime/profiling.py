@@ -1,6 +1,7 @@
 """Measure this machine into a hardware profile, with the fused step on made-up models."""
 
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -16,7 +17,6 @@ from pipeline.models.pretrained import empty_model
 from pipeline.runtime.fused import FusedForward
 from pipeline.runtime.loading import assemble
 from pipeline.runtime.speed import time_tokens
-from pipeline.targets.readers.stored import Stored
 
 _DEPTH, _WIDTH = 24, 768
 _PROMPT = torch.zeros(1, 16, dtype=torch.long)
@@ -52,7 +52,8 @@ def random_llama(scheme: Scheme, width: int, depth: int, vocabulary: int = 256) 
         qparams = {name: values.repeat(times, 1) for name, values in sample.qparams.items()}
         return type(sample)(sample.scheme, sample.codes.repeat(times, 1), qparams)
 
-    model = assemble(Stored(model, encoded, lambda name: torch.ones(width)), int8=True)
+    stored: Any = SimpleNamespace(encoded=encoded, tensor=lambda name: torch.ones(width), notes=[])
+    model = assemble(model, stored, int8=True)
     model.forward = FusedForward(model)
     return model
 

@@ -89,7 +89,7 @@ def _score(run: Run, plan: Plan, written: Path | None) -> Any:
 
 def _measure(run: Run, path: Path, what: str, folder: Path, detailed: bool) -> dict[str, Any]:
     reference, files = calibrate.reference(run, "report"), run.target.weight_files(path)
-    network, weights = (run.target.read_by_blocks if run.streamed else run.target.read)(path)
+    network, weights = run.reloaded(path)
     measured = reference.compare(network, what, run.progress_in(folder))
     if not measured.kl.isfinite().all():
         raise UserError("The written model gives inf or NaN. Raise the budget, or skip layers.")

@@ -5,7 +5,6 @@ from typing import Any
 
 from torch import Tensor
 
-from pipeline.algorithms.biases import rounded_bias
 from pipeline.allocate.plan import Plan
 from pipeline.console import log
 from pipeline.errors import UserError
@@ -57,8 +56,6 @@ def export(run: Run, plan: Plan, path: Path) -> dict[str, Any]:
     refined, layers = refinement.Refined(run, plan.layers), {}
     source = refined.rounding.source
     added = inputs.cache_scales(run, source)
-    # The native file stores a bias's codes itself. The others have no place for them.
-    snapped = run.config.quantize.bias == "int8" and run.target.name != "native"
 
     def encoder(layer: Layer) -> Encoded:
         encoded = refined.encoded(layer)
@@ -66,16 +63,13 @@ def export(run: Run, plan: Plan, path: Path) -> dict[str, Any]:
         return encoded
 
     def tensors(name: str) -> Tensor:
-        tensor = added[name] if name in added else source.tensor(name)
-        return rounded_bias(name, tensor) if snapped else tensor
+        return added[name] if name in added else source.tensor(name)
 
     remove(path)  # what a killed run left
     run.target.write(path, plan.layers, encoder, tensors)
     if path.is_dir():  # in a GGUF file, the tensors' types are the plan
         plan.save(path / RECORDED_PLAN)
     notes = [*refined.rounding.notes, *refined.notes]
-    if snapped:
-        notes.append("Biases are rounded to int8 but stored as floats, as this format requires.")
     return {"layers": layers, "notes": notes}
 
 

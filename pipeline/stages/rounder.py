@@ -63,7 +63,9 @@ class Rounder:
         if isinstance(scheme, FloatScheme):
             stored = layer.matrix(self.source.tensor(layer.parameter))
             same = stored.dtype == scheme.dtype
-            return Encoded(scheme, stored if same else scheme.nearest(self.source.weight(layer), {}), {})
+            return Encoded(
+                scheme, stored if same else scheme.nearest(self.source.weight(layer), {}), {}
+            )
         path = self._path(layer, scheme)
         if path.exists():
             found = load_encoded(path, layer, scheme)

@@ -19,6 +19,7 @@ from pipeline.formats.inputs import InputFormat
 from pipeline.formats.registry import parse_scheme
 from pipeline.models.checkpoint import Checkpoint
 from pipeline.models.input_errors import formats_of
+from pipeline.models.network import Network
 from pipeline.models.pretrained import (
     declared_task,
     load_image_processor,
@@ -27,14 +28,11 @@ from pipeline.models.pretrained import (
 )
 from pipeline.models.products import Precision, native_precision
 from pipeline.models.source import NotBlockwise, Source
-from pipeline.models.subject import Subject
+from pipeline.models.subject import Subject, Weights
 from pipeline.sizes import DEFAULT_BITS
 from pipeline.stages.store import Store
-from pipeline.targets.base import Target
-from pipeline.targets.compressed import Transformers
-from pipeline.targets.llamacpp import LlamaCpp
-from pipeline.targets.native import Native
-from pipeline.targets.vllm import Vllm
+from pipeline.targets.base import Target, TargetOptions
+from pipeline.targets.registry import TARGETS
 
 
 class Run:
@@ -47,18 +45,13 @@ class Run:
 
     def _open_source(self) -> Subject:
         """A dense decoder runs a block at a time. Any other model is held whole."""
-        native = self.config.target.name == "native"
-        if self.task == "causal-lm":
-            try:
-                return Source(self.checkpoint)
-            except NotBlockwise:
-                if not native:
-                    raise
-        elif not native:
-            raise UserError(
-                f"{self.checkpoint.name} is a model for {self.task}, and target="
-                f"{self.config.target.name} writes causal language models. Use target=native."
-            )
+        if self.task != "causal-lm":
+            return load_whole(self.checkpoint, self.task)
+        try:
+            return Source(self.checkpoint)
+        except NotBlockwise:
+            if self.config.target.name != "native":
+                raise
         return load_whole(self.checkpoint, self.task)
 
     @cached_property
@@ -128,19 +121,17 @@ class Run:
 
     @cached_property
     def target(self) -> Target:
-        options, source = self.config.target, self.source
-        fp8_cache = self.config.quantize.kv_cache == "fp8"
-        if options.name == "vllm":
-            assert isinstance(source, Source)
-            return Vllm(source, options.tensor_parallel, options.device, fp8_cache)
-        if options.model_dump(exclude_defaults=True).keys() != {"name"}:
-            raise UserError("target.tensor_parallel and target.device need target=vllm.")
-        if fp8_cache and options.name != "transformers":
-            raise UserError("quantize.kv_cache=fp8 needs target=transformers or target=vllm.")
-        if options.name == "native":
-            return Native(source, self.config.quantize.bias == "int8")
-        assert isinstance(source, Source)
-        return LlamaCpp(source) if options.name == "llamacpp" else Transformers(source, fp8_cache)
+        asked, quantize = self.config.target, self.config.quantize
+        options = TargetOptions(
+            asked.tensor_parallel, asked.device, quantize.kv_cache == "fp8", quantize.bias == "int8"
+        )
+        return TARGETS[asked.name](self.source, options)
+
+    def reloaded(self, path: Path) -> tuple[Any, Weights]:
+        """The export in float32: in its stock runtime, if that is torch's and has room."""
+        if self.streamed or (model := self.target.load(path)) is None:
+            return self.source.stored_network(self.target.read(path))
+        return Network(model), lambda layer: model.get_submodule(layer.name).weight.float()
 
     @cached_property
     def input_formats(self) -> list[InputFormat]:
@@ -199,8 +190,9 @@ class Run:
         """The attention cache at the stated context. Ours is fp32, and others' 16 bits or FP8."""
         if not isinstance(self.source, Source):
             return 0
-        width = {"vllm": 1 if self.target.cache_scales else 2, "native": 4}.get(self.target.name, 2)
-        return width * self.source.cache_values * self.config.objective.context
+        return (
+            self.target.cache_value_bytes * self.source.cache_values * self.config.objective.context
+        )
 
     @cached_property
     def limits(self) -> Limits:

@@ -47,7 +47,7 @@ def scores(run: Run, path: Path) -> dict[str, dict[str, float]]:
     if not run.config.evaluate.tasks:
         return {}
     log.info(f"evaluate: lm-eval on {', '.join(run.config.evaluate.tasks)}")
-    before, after = _score(run, run.source.network()), _score(run, run.target.read(path)[0])
+    before, after = _score(run, run.source.network()), _score(run, run.reloaded(path)[0])
     return {name: {"original": before[name], "compressed": after[name]} for name in before}
 
 

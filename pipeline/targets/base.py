@@ -1,28 +1,72 @@
-"""Target: a runtime's rules and its file. The search sees only what a target allows."""
+"""Target: a runtime's rules, its writer and its reader. The search sees only what it allows."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
+from torch import Tensor, nn
+
+from pipeline.algorithms.biases import rounded_bias
+from pipeline.errors import UserError
 from pipeline.formats.schemes import Encoded, Scheme
 from pipeline.models.layers import Layer
-from pipeline.models.subject import Subject, Tensors, Weights
+from pipeline.targets.stored import Stored
+from pipeline.tensorfiles import TYPE_NAMES, Slot
 
 Encoder = Callable[[Layer], Encoded]
+Tensors = Callable[[str], Tensor]  # those that are not layers, by name
+Schemes = Mapping[str, Scheme]  # by layer name
+
+
+@dataclass(frozen=True)
+class TargetOptions:
+    tensor_parallel: int = 1
+    device: Literal["gpu", "cpu"] = "gpu"
+    fp8_cache: bool = False
+    int8_biases: bool = False
 
 
 class Target(ABC):
-    """Making one checks the model, and refuses it if the runtime could not load the result."""
+    """Making one refuses the options and the models that the runtime could not load."""
 
     name: ClassVar[str]
-    file: ClassVar[str]  # the export's name in the output folder
-    stays_packed: ClassVar[bool]  # whether the runtime holds the weights as they are stored
+    file: ClassVar[str] = "model"  # the export's name in the output folder
+    reader: ClassVar[type[Stored]]
+    snippet: ClassVar[str]  # how to load the export: a language, then a line break and the code
+    stays_packed: ClassVar[bool] = True  # whether the runtime holds the weights as they are stored
+    stores_int8_biases: ClassVar[bool] = False  # as codes; others store the rounded values
+    takes_ranks: ClassVar[bool] = False  # `tensor_parallel` and `device`
+    takes_fp8_cache: ClassVar[bool] = False
 
-    def __init__(self, source: Subject) -> None:
-        self.source = source
+    def __init__(self, source: Any, options: TargetOptions | None = None) -> None:
+        self.source, self.options = source, options or TargetOptions()
         self.notes: list[str] = []  # what the export changes or leaves out, for log and report
         self.cache_scales: list[str] = []  # the tensors that an FP8 attention cache adds
+        self.cache_value_bytes = 2  # of one key or value in the runtime's attention cache
+        ranks = (self.options.tensor_parallel, self.options.device)
+        if ranks != (1, "gpu") and not self.takes_ranks:
+            raise UserError(
+                "target.tensor_parallel and target.device need target=vllm. Leave them out."
+            )
+        if self.options.fp8_cache and not self.takes_fp8_cache:
+            raise UserError(
+                "quantize.kv_cache=fp8 needs target=transformers or vllm. Leave it out."
+            )
+        if self.options.int8_biases and not self.stores_int8_biases:
+            self.notes.append(
+                "Biases are rounded to int8 but stored as floats, as this format requires."
+            )
+        if left := source.left_alone:
+            self.notes.append(
+                f"Not layers of a known kind, so left as they are: {', '.join(left)}."
+            )
+        self.prepare()
+
+    @abstractmethod
+    def prepare(self) -> None:
+        """Refuse a model that this runtime cannot serve, and note what the export will change."""
 
     @abstractmethod
     def defaults(self) -> list[Scheme]:
@@ -55,31 +99,66 @@ class Target(ABC):
     def overhead_bytes(self, layer: Layer, scheme: Scheme) -> int:
         """The layer's index entries and alignment: at most this."""
 
-    def file_bytes(self, schemes: Mapping[str, Scheme]) -> int:
+    def file_bytes(self, schemes: Schemes) -> int:
         """The exact size of the file. Override it where the bounds above are not exact."""
         sizes = (self.tensor_bytes, self.overhead_bytes)
         layers = self.source.layers
         return self.fixed_bytes() + sum(size(x, schemes[x.name]) for x in layers for size in sizes)
 
-    @abstractmethod
     def write(
-        self,
-        path: Path,
-        schemes: Mapping[str, Scheme],
-        encoder: Encoder,
-        tensors: Tensors | None = None,
+        self, path: Path, schemes: Schemes, encoder: Encoder, tensors: Tensors | None = None
     ) -> None:
         """`tensors` gives those that are not layers; by default the source does."""
+        given = tensors or self.source.tensor
+        if self.options.int8_biases and not self.stores_int8_biases:
+            self._write(path, schemes, encoder, lambda name: rounded_bias(name, given(name)))
+        else:
+            self._write(path, schemes, encoder, given)
 
     @abstractmethod
-    def read(self, path: Path) -> tuple[Any, Weights]:
-        """The written model in float32, like `source.network`, and its layers' weights."""
+    def _write(self, path: Path, schemes: Schemes, encoder: Encoder, tensors: Tensors) -> None: ...
 
-    def read_by_blocks(self, path: Path) -> tuple[Any, Weights]:
-        """The same, for a model that does not fit in memory."""
-        return self.read(path)
+    def read(self, path: Path) -> Stored:
+        return self.reader(path)
+
+    def load(self, path: Path) -> nn.Module | None:
+        """The export in the stock runtime, in float32, if that runtime is torch's."""
+        return None
 
     @staticmethod
     def weight_files(path: Path) -> list[Path]:
         """The files that count towards a budget."""
         return [path] if path.is_file() else sorted(path.glob("*.safetensors"))
+
+    def _untouched_slots(self) -> dict[str, Slot]:
+        """What a safetensors file holds besides the layers."""
+        source = self.source
+        slots = {name: (kept.name, source.shape(name)) for name, kept in source.untouched.items()}
+        for name, tensor in source.counters.items():
+            if tensor.dtype not in TYPE_NAMES:
+                raise UserError(f"{name} is {tensor.dtype}, which cannot be stored. Convert it.")
+            slots[name] = (TYPE_NAMES[tensor.dtype], tuple(tensor.shape))
+        return slots
+
+    def _require_plain_language_model(self) -> None:
+        """What the stock runtimes share: they quantize one matrix of one module at a time."""
+        source, remedy = self.source, "Use target=native, which takes any model."
+        if source.task != "causal-lm":
+            raise UserError(
+                f"This is a model for {source.task}, and target={self.name} writes causal "
+                f"language models. {remedy}"
+            )
+        for layer in source.layers:
+            if layer.expert is not None:
+                kind = "holds fused experts"
+            elif layer.bare or (layer.aliases and not layer.lookup):
+                kind = "is not the weight of one module"
+            elif len(source.shape(layer.parameter)) > 2:
+                kind = "is a convolution"
+            else:
+                continue
+            raise UserError(
+                f"{layer.parameter} {kind}, which target={self.name} cannot quantize. {remedy}"
+            )
+        if source.checkpoint is None:
+            raise UserError(f"target={self.name} needs the model's config and tokenizer. {remedy}")

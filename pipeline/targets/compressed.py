@@ -1,31 +1,38 @@
 """`target=transformers`: a compressed-tensors folder that a plain `from_pretrained` loads."""
 
-import math
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterator
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 
 from pipeline.console import progress, silenced
 from pipeline.errors import UserError
 from pipeline.files import read_json, write_json
-from pipeline.formats.fp8 import Fp8Scheme, code_values
-from pipeline.formats.inputs import InputFormat
-from pipeline.formats.integer import GroupedScheme, IntScheme, to_words
+from pipeline.formats.fp8 import code_values, value_codes
+from pipeline.formats.inputs import InputFormat, InputQuantizer
+from pipeline.formats.integer import from_words
 from pipeline.formats.registry import parse_scheme
-from pipeline.formats.schemes import Encoded, FloatScheme, Scheme
+from pipeline.formats.schemes import Encoded, Scheme
+from pipeline.models.checkpoint import find_checkpoint
 from pipeline.models.layers import Layer
-from pipeline.models.network import Network
-from pipeline.models.source import Source
-from pipeline.models.subject import Tensors, Weights
-from pipeline.targets.base import Encoder, Target
-from pipeline.targets.readers import compressed as reader
-from pipeline.tensorfiles import Slot, entry_bytes, file_size, slot_bytes, stream_tensors
+from pipeline.targets.base import Encoder, Schemes, Target, Tensors
+from pipeline.targets.llamacpp import LlamaCpp
+from pipeline.targets.stored import Stored
+from pipeline.tensorfiles import (
+    TYPE_NAMES,
+    Slot,
+    data_bytes,
+    file_size,
+    index_bytes,
+    load_tensor,
+    stream_tensors,
+)
 
 _DEFAULTS = (
     "int2-g32-asym",
@@ -41,30 +48,115 @@ _DEFAULTS = (
     "int8-g64-sym",
     "BF16",
 )
+_STORABLE = re.compile(r"int[2-8]-|fp8-")  # how the names of its schemes begin
 _PREAMBLE_BYTES = 64  # of a safetensors file: the header's length, metadata, braces and padding
 _SHARD_WEIGHTS, _MOST_SHARDS = 500_000_000, 32
 
 
+class CompressedFolder(Stored):
+    """Integer or FP8 weights, written by us or by another tool."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self._index = find_checkpoint(str(path)).tensors
+        self.settings = read_json(path / "config.json").get("quantization_config") or {}
+        if self.settings.get("kv_cache_scheme"):
+            self.notes.append("The attention cache stays in fp32: its FP8 scales are not used.")
+
+    def schemes(self) -> dict[str, str]:
+        names = {}
+        for key, stored in self._index.items():
+            module, _, last = key.rpartition(".")
+            if last in ("weight", "weight_packed") and f"{module}.weight_scale" in self._index:
+                names[module] = self.scheme(module).name
+            elif last == "weight" and len(stored.shape) == 2:
+                names[module] = stored.dtype
+        return names
+
+    def scheme(self, module: str) -> Scheme:
+        def names(target: str) -> bool:
+            return target == module or bool(target[:3] == "re:" and re.match(target[3:], module))
+
+        try:
+            groups = list(self.settings["config_groups"].values())
+            listed = [group for group in groups if any(map(names, group["targets"]))]
+            return _parse_group((listed or [g for g in groups if "Linear" in g["targets"]])[0])
+        except (LookupError, TypeError, ValueError, AttributeError, re.error) as error:
+            raise UserError(
+                f"{module} in {self.path} has a scheme that only transformers loads ({error})."
+            ) from None
+
+    def tensor(self, name: str) -> Tensor:
+        if name not in self._index:
+            raise UserError(f"{self.path} lacks {name}. Give a whole export of this model.")
+        return load_tensor(self._index[name].file, name)
+
+    def encoded(self, layer: Layer) -> Encoded:
+        weight = layer.parameter
+        if self.settings.get("transform_config") or f"{weight}_g_idx" in self._index:
+            raise UserError(
+                f"{self.path} has transforms or reordered groups. Load it with transformers."
+            )
+        if f"{weight}_scale" not in self._index:
+            return self.unquantized(layer)
+        scheme = self.scheme(layer.name)
+        arguments, middle = _weight_arguments(scheme), 2 ** (scheme.bits - 1)
+        if f"{weight}_packed" in self._index:
+            codes = from_words(self.tensor(f"{weight}_packed"), scheme.bits, layer.cols)
+        elif arguments["type"] == "float":
+            codes = value_codes(self.tensor(weight))
+        else:
+            codes = (self.tensor(weight).short() + middle).to(torch.uint8)
+        qparams = {"scale": self.tensor(f"{weight}_scale")}
+        if not arguments["symmetric"]:
+            zero = self.tensor(f"{weight}_zero_point")
+            if zero.dtype == torch.int32:
+                qparams["zero"] = from_words(zero.T, scheme.bits, layer.rows).T
+            else:
+                qparams["zero"] = zero.short() + middle
+        qparams = {k: v.reshape(len(v), -1).expand(layer.rows, -1) for k, v in qparams.items()}
+        inputs = None
+        if form := scheme.activations:
+            scale = float(self.tensor(f"{layer.name}.input_scale")) if form.static else None
+            inputs = InputQuantizer(form, scale)
+        return Encoded(scheme.weights, codes, qparams, inputs)
+
+
 class Transformers(Target):
     name = "transformers"
-    file = "model"
+    reader = CompressedFolder
+    snippet = (
+        "python\nfrom transformers import AutoModelForCausalLM\n\n"
+        'model = AutoModelForCausalLM.from_pretrained("model")  # needs compressed-tensors'
+    )
     stays_packed = False
-    source: Source
+    takes_fp8_cache = True
 
-    def __init__(self, source: Source, fp8_cache: bool = False) -> None:
-        super().__init__(source)
+    def prepare(self) -> None:
+        source = self.source
+        self._require_plain_language_model()
         if layer := next((layer for layer in source.layers if layer.transposed), None):
+            try:
+                remedy = LlamaCpp(source).name
+            except UserError:
+                remedy = "native"
             raise UserError(
                 f"compressed-tensors cannot store Conv1D layers such as {layer.name}. "
-                "Use target=llamacpp for this model."
+                f"Use target={remedy} for this model."
             )
-        # Each block's scales for its keys and values, which belong to its attention module.
-        owners = [x.name.rpartition(".")[0] for x in source.layers if x.name.endswith(".k_proj")]
-        if fp8_cache and len(owners) != source.depth:
-            raise UserError("quantize.kv_cache=fp8 needs a k_proj in every block. Leave it out.")
-        self.cache_scales = [
-            f"{owner}.{side}_scale" for owner in owners * fp8_cache for side in "kv"
-        ]
+        if self.options.fp8_cache:
+            # Each block's scales for its keys and values, which belong to its attention module.
+            keys = [x.name for x in source.layers if x.name.endswith(".k_proj")]
+            if len(keys) != source.depth:
+                raise UserError(
+                    "quantize.kv_cache=fp8 needs a k_proj in every block. Leave it out."
+                )
+            self.cache_scales = [
+                f"{k.removesuffix('k_proj')}{side}_scale" for k in keys for side in "kv"
+            ]
+        self._fixed_slots = self._untouched_slots() | dict.fromkeys(
+            self.cache_scales, ("BF16", (1,))
+        )
 
     def defaults(self) -> list[Scheme]:
         # Halving fp32 is a choice; turning fp16 into bf16 would only lose bits.
@@ -72,25 +164,22 @@ class Transformers(Target):
         return [parse_scheme(name) for name in _DEFAULTS if wide or name != "BF16"]
 
     def allows(self, layer: Layer, scheme: Scheme) -> bool:
-        stored = scheme.weights
-        if not isinstance(stored, IntScheme | Fp8Scheme):
-            return isinstance(scheme, FloatScheme)
-        if layer.lookup:  # transformers crashes on a packed embedding
-            return isinstance(scheme, IntScheme) and _is_int8(scheme) and scheme.fits(layer.cols)
-        return stored.bits <= 8 and stored.fits(layer.cols)
+        if not _STORABLE.match(scheme.name) or not scheme.fits(layer.cols):
+            return scheme.is_float
+        # transformers crashes on a packed embedding.
+        return not layer.lookup or (_is_int8(scheme) and not scheme.activations)
 
     def fixed_bytes(self) -> int:
-        slots = self._fixed_slots()
-        preambles = _PREAMBLE_BYTES * len(self._shards)
-        return preambles + sum(map(slot_bytes, slots.values())) + self._index_bytes(slots)
+        index = index_bytes(self._fixed_slots, 4 * self.source.parameters)
+        return _PREAMBLE_BYTES * len(self._shards) + index + data_bytes(self._fixed_slots)
 
     def tensor_bytes(self, layer: Layer, scheme: Scheme) -> int:
-        return sum(map(slot_bytes, _layout(layer, scheme).values()))
+        return data_bytes(_layout(layer, scheme))
 
     def overhead_bytes(self, layer: Layer, scheme: Scheme) -> int:
-        return self._index_bytes(_layout(layer, scheme))
+        return index_bytes(_layout(layer, scheme), 4 * self.source.parameters)
 
-    def file_bytes(self, schemes: Mapping[str, Scheme]) -> int:
+    def file_bytes(self, schemes: Schemes) -> int:
         return sum(map(file_size, self._shard_slots(schemes)))
 
     @cached_property
@@ -104,31 +193,18 @@ class Transformers(Target):
             seen += layer.parameters
         return list(shards.values())
 
-    def _shard_slots(self, schemes: Mapping[str, Scheme]) -> list[dict[str, Slot]]:
-        found = [
+    def _shard_slots(self, schemes: Schemes) -> list[dict[str, Slot]]:
+        first, *rest = [
             {k: slot for x in layers for k, slot in _layout(x, schemes[x.name]).items()}
             for layers in self._shards
         ]
-        return [found[0] | self._fixed_slots(), *found[1:]]
+        return [first | self._fixed_slots, *rest]
 
-    def _fixed_slots(self) -> dict[str, Slot]:
-        slots = {name: (s.name, self.source.shape(name)) for name, s in self.untouched().items()}
-        return slots | dict.fromkeys(self.cache_scales, ("BF16", (1,)))
-
-    def _index_bytes(self, slots: Mapping[str, Slot]) -> int:
-        return sum(entry_bytes(*entry, 4 * self.source.parameters) for entry in slots.items())
-
-    def write(
-        self,
-        path: Path,
-        schemes: Mapping[str, Scheme],
-        encoder: Encoder,
-        tensors: Tensors | None = None,
-    ) -> None:
+    def _write(self, path: Path, schemes: Schemes, encoder: Encoder, tensors: Tensors) -> None:
         def contents() -> Iterator[tuple[str, Tensor]]:
-            yield from (
-                (name, (tensors or self.source.tensor)(name)) for name in self._fixed_slots()
-            )
+            counters = self.source.counters
+            for name in self._fixed_slots:
+                yield name, counters[name] if name in counters else tensors(name)
             for layer in progress(self.source.layers, "quantize"):
                 names = _layout(layer, schemes[layer.name])
                 yield from zip(names, _tensors(layer, encoder(layer)), strict=True)
@@ -136,28 +212,27 @@ class Transformers(Target):
         shards, stream = self._shard_slots(schemes), contents()
         places: dict[str, str] = {}
         for number, slots in enumerate(shards, 1):
-            part = f"-{number:05}-of-{len(shards):05}" * (len(shards) > 1)
+            part = f"-{number:05}-of-{len(shards):05}" if len(shards) > 1 else ""
             own = stream if number == len(shards) else islice(stream, len(slots))
             stream_tensors(path / f"model{part}.safetensors", slots, own)
             places |= dict.fromkeys(slots, f"model{part}.safetensors")
         if len(shards) > 1:
-            total = sum(slot_bytes(slot) for slots in shards for slot in slots.values())
-            index = {"metadata": {"total_size": total}, "weight_map": places}
+            index = {"metadata": {"total_size": sum(map(data_bytes, shards))}, "weight_map": places}
             write_json(path / "model.safetensors.index.json", index)
         self.source.checkpoint.copy_companions(path)
         config = read_json(self.source.checkpoint.folder / "config.json")
         if self.source.config.tie_word_embeddings and not self.source.head.lookup:
             config["tie_word_embeddings"] = False  # the source holds two different tables
-        if self.cache_scales or not all(isinstance(s, FloatScheme) for s in schemes.values()):
+        if self.cache_scales or not all(s.is_float for s in schemes.values()):
             config["quantization_config"] = self._quantization_config(schemes)
         write_json(path / "config.json", config)
 
-    def _quantization_config(self, schemes: Mapping[str, Scheme]) -> dict[str, Any]:
+    def _quantization_config(self, schemes: Schemes) -> dict[str, Any]:
         groups: dict[tuple[Scheme, str], list[str]] = {}
         ignored: list[str] = []
         for layer in self.source.layers:
             scheme = schemes[layer.name]
-            if isinstance(scheme, FloatScheme):
+            if scheme.is_float:
                 ignored.extend(layer.modules)
             else:
                 groups.setdefault((scheme, _format(layer, scheme)), []).extend(layer.modules)
@@ -175,97 +250,89 @@ class Transformers(Target):
         cache = {"kv_cache_scheme": _input_arguments(InputFormat("fp8", static=True))}
         return config | (cache if self.cache_scales else {})
 
-    def read(self, path: Path) -> tuple[Network, Weights]:
+    def load(self, path: Path) -> nn.Module:
         with silenced(), torch.no_grad():
             model = AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32)
             model(torch.zeros(1, 1, dtype=torch.long))  # the first pass expands the weights
-        model.requires_grad_(False)
-        return Network(model), lambda layer: model.get_submodule(layer.name).weight.float()
-
-    def read_by_blocks(self, path: Path) -> tuple[Network, Weights]:
-        """By our own reader: `from_pretrained` would expand every weight at once."""
-        return self.source.stored_network(reader.read(path, self.source.model))
+        return model.requires_grad_(False)
 
 
 def _is_int8(scheme: Scheme) -> bool:
-    return isinstance(scheme, IntScheme) and scheme.bits == 8 and scheme.symmetric
+    arguments = _weight_arguments(scheme)
+    return arguments["type"] == "int" and scheme.bits == 8 and arguments["symmetric"]
 
 
 def _format(layer: Layer, scheme: Scheme) -> str:
     """All but "pack-quantized" keep one byte a weight."""
     inputs = scheme.activations.dtype if scheme.activations else None
-    if isinstance(scheme.weights, Fp8Scheme):
+    if _weight_arguments(scheme)["type"] == "float":
         return "float-quantized" if inputs == "fp8" else "naive-quantized"
     if layer.lookup:
         return "naive-quantized"
-    return "int-quantized" if _is_int8(scheme.weights) and inputs == "int8" else "pack-quantized"
+    return "int-quantized" if _is_int8(scheme) and inputs == "int8" else "pack-quantized"
 
 
-def _layout(layer: Layer, whole: Scheme) -> dict[str, Slot]:
-    """The layer's tensors in the file."""
-    weight, rows, cols, scheme = f"{layer.name}.weight", layer.rows, layer.cols, whole.weights
-    if not isinstance(scheme, GroupedScheme):
-        return {weight: (scheme.name, (rows, cols))}
-    groups, per_tensor = cols // scheme.span(cols), scheme.shares_range
-    scale: Slot = ("BF16", (1,) if per_tensor else (rows, groups))
+def _layout(layer: Layer, scheme: Scheme) -> dict[str, Slot]:
+    """The layer's tensors in the file: the scheme's own arrays, nearly."""
+    weight, shape = layer.parameter, (layer.rows, layer.cols)
+    own = {k: (TYPE_NAMES[dtype], size) for k, (dtype, size) in scheme.layout(*shape).items()}
+    if scheme.is_float:
+        return {weight: own["codes"]}
     slots: dict[str, Slot]
-    if _format(layer, whole) != "pack-quantized":
-        # A tied table is stored once, but each of its modules needs the scale.
-        slots = {weight: ("F8_E4M3" if isinstance(scheme, Fp8Scheme) else "I8", (rows, cols))}
-        slots |= {f"{module}.weight_scale": scale for module in layer.modules}
+    if _format(layer, scheme) == "pack-quantized":
+        slots = {f"{weight}_packed": own["codes"], f"{weight}_shape": ("I64", (2,))}
     else:
-        slots = {
-            f"{weight}_packed": ("I32", (rows, math.ceil(cols * scheme.bits / 32))),
-            f"{weight}_scale": scale,
-            f"{weight}_shape": ("I64", (2,)),
-        }
-    if isinstance(scheme, IntScheme) and not scheme.symmetric:
-        packed = ("I32", (math.ceil(rows * scheme.bits / 32), groups))
-        slots[f"{weight}_zero_point"] = ("I8", (1,)) if per_tensor else packed
-    if whole.activations and whole.activations.static:
-        slots[f"{layer.name}.input_scale"] = ("BF16", (1,))
+        slots = {weight: ("I8" if _is_int8(scheme) else "F8_E4M3", shape)}
+    # A tied table is stored once, but each of its modules needs the scale.
+    slots |= {f"{module}.weight_scale": own["scale"] for module in layer.modules}
+    if "zero" in own:
+        slots[f"{weight}_zero_point"] = (
+            "I8" if scheme.shares_range else "I32",
+            own["zero"][1][::-1],
+        )
+    if "input_scale" in own:
+        slots[f"{layer.name}.input_scale"] = own["input_scale"]
     return slots
 
 
 def _tensors(layer: Layer, encoded: Encoded) -> list[Tensor]:
     """In the order of `_layout`. Packed codes and zero points are unsigned, as ours are."""
-    scheme, codes = encoded.scheme, encoded.codes
-    if not isinstance(scheme, GroupedScheme):
+    scheme, codes = encoded.whole_scheme, encoded.codes
+    if scheme.is_float:
         return [codes]
-    scale = encoded.qparams["scale"][0] if scheme.shares_range else encoded.qparams["scale"]
-    if _format(layer, encoded.whole_scheme) != "pack-quantized":
-        weight = (
-            code_values(codes) if isinstance(scheme, Fp8Scheme) else (codes ^ 128).view(torch.int8)
-        )
-        tensors = [weight, *(scale.clone() for _ in layer.modules)]
+    own = scheme.to_arrays(encoded)
+    if _format(layer, scheme) == "pack-quantized":
+        tensors = [own["codes"], torch.tensor(codes.shape)]
     else:
-        tensors = [to_words(codes, scheme.bits), scale, torch.tensor(codes.shape)]
-    if (zero := encoded.qparams.get("zero")) is not None:
-        if scheme.shares_range:  # a lone zero point is not packed, and is signed
-            tensors.append((zero[0].short() - 2 ** (scheme.bits - 1)).to(torch.int8))
-        else:
-            tensors.append(to_words(zero.T, scheme.bits).T)
-    if encoded.inputs and encoded.inputs.format.static:
-        tensors.append(torch.tensor([encoded.inputs.scale], dtype=torch.bfloat16))
+        tensors = [(codes ^ 128).view(torch.int8) if _is_int8(scheme) else code_values(codes)]
+    tensors += [own["scale"] for _ in layer.modules]
+    if "zero" in own and scheme.shares_range:  # a lone zero point is not packed, and is signed
+        tensors.append((own["zero"].short() - 2 ** (scheme.bits - 1)).to(torch.int8))
+    elif "zero" in own:
+        tensors.append(own["zero"].T)
+    if "input_scale" in own:
+        tensors.append(own["input_scale"])
     return tensors
 
 
-def _arguments(whole: Scheme) -> dict[str, Any]:
-    scheme = whole.weights
-    assert isinstance(scheme, GroupedScheme)
-    grouped = isinstance(scheme.group, int)
-    weights = {
-        "type": "int" if isinstance(scheme, IntScheme) else "float",
-        "num_bits": scheme.bits,
-        "symmetric": not isinstance(scheme, IntScheme) or scheme.symmetric,
-        "strategy": "group" if grouped else scheme.group,
-        "group_size": scheme.group if grouped else None,
+def _arguments(scheme: Scheme) -> dict[str, Any]:
+    arguments = {"weights": _weight_arguments(scheme)}
+    if scheme.activations:
+        arguments["input_activations"] = _input_arguments(scheme.activations)
+    return arguments
+
+
+def _weight_arguments(scheme: Scheme) -> dict[str, Any]:
+    weights: Any = scheme.weights
+    grouped = isinstance(weights.group, int)
+    return {
+        "type": "float" if weights.input_type == "fp8" else "int",
+        "num_bits": weights.bits,
+        "symmetric": weights.symmetric,
+        "strategy": "group" if grouped else weights.group,
+        "group_size": weights.group if grouped else None,
         "dynamic": False,
     }
-    inputs = whole.activations
-    return {"weights": weights} | (
-        {"input_activations": _input_arguments(inputs)} if inputs else {}
-    )
 
 
 def _input_arguments(inputs: InputFormat) -> dict[str, Any]:
@@ -276,3 +343,18 @@ def _input_arguments(inputs: InputFormat) -> dict[str, Any]:
         "strategy": "tensor" if inputs.static else "token",
         "dynamic": not inputs.static,
     }
+
+
+def _parse_group(group: dict[str, Any]) -> Scheme:
+    """The inverse of `_arguments`."""
+    weights, inputs = group["weights"], group.get("input_activations")
+    types = {"int": "int", "float": "fp"}
+    extent = f"g{weights['group_size']}" if weights["strategy"] == "group" else weights["strategy"]
+    text = f"{types[weights['type']]}{weights['num_bits']}-{extent}"
+    text += "-sym" if weights["symmetric"] else "-asym"
+    if inputs:
+        mode, strategy = ("dynamic", "token") if inputs["dynamic"] else ("static", "tensor")
+        if not inputs["symmetric"] or inputs["strategy"] != strategy:
+            raise ValueError("its activations are asymmetric or grouped")
+        text += f"+{types[inputs['type']]}{inputs['num_bits']}-{mode}"
+    return parse_scheme(text)

@@ -1,4 +1,4 @@
-"""What the GGUF writer and its readers share."""
+"""What the GGUF writer and its reader share."""
 
 from pathlib import Path
 from typing import Any
@@ -7,8 +7,6 @@ import gguf
 import numpy as np
 
 from pipeline.errors import UserError, gist
-
-CONFIG_KEY = "bitbudget.config"  # config.json, from which `pipeline.load` builds the model
 
 
 def row_order(architecture: str, parameter: str, rows: int, head_width: int) -> np.ndarray | None:

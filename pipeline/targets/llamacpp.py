@@ -4,47 +4,127 @@ import json
 import math
 import tempfile
 from collections import Counter
-from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import gguf
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import AutoConfig
 
-from pipeline import memory
 from pipeline.console import progress
-from pipeline.errors import UserError
+from pipeline.errors import UserError, gist
 from pipeline.files import read_json
-from pipeline.formats.ggml import GGML_SCHEMES, BlockScheme
-from pipeline.formats.registry import parse_scheme
-from pipeline.formats.schemes import FLOAT_SCHEMES, Encoded, FloatScheme, Scheme
+from pipeline.formats.ggml import GGML_SCHEMES
+from pipeline.formats.registry import NAMED_SCHEMES, parse_scheme
+from pipeline.formats.schemes import FLOAT_SCHEMES, Encoded, Scheme
 from pipeline.models.layers import Layer
-from pipeline.models.network import Network
-from pipeline.models.source import Source
-from pipeline.models.subject import Tensors, Weights
-from pipeline.targets.base import Encoder, Target
+from pipeline.models.pretrained import empty_model
+from pipeline.targets.base import Encoder, Schemes, Target, Tensors
 from pipeline.targets.gguf_architecture import Architecture
-from pipeline.targets.gguf_file import CONFIG_KEY, open_gguf
+from pipeline.targets.gguf_file import open_gguf, row_order
 from pipeline.targets.gguf_vocabulary import Vocabulary
+from pipeline.targets.stored import Stored
+from pipeline.tensorfiles import TYPES
 
+CONFIG_KEY = "bitbudget.config"  # config.json, from which `pipeline.load` builds the model
 _F16, _F32 = FLOAT_SCHEMES[torch.float16], FLOAT_SCHEMES[torch.float32]
 # IQ4_NL has Q4_0's size and less error, and the ternary types need a model trained for them.
 _DEFAULTS = [name for name in GGML_SCHEMES if name not in ("Q4_0", "TQ1_0", "TQ2_0")]
 _MOSTLY = {"Q3_K": "Q3_K_M", "Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M"}
 
 
+class GgufFile(Stored):
+    """A file of one of the architectures that this target writes."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        file = open_gguf(path)
+        self._fields, self._tensors = file.fields, {t.name: t for t in file.tensors}
+        self._kind = self._field("general.architecture")
+
+    def schemes(self) -> dict[str, str]:
+        return {name: t.tensor_type.name for name, t in self._tensors.items() if len(t.shape) > 1}
+
+    def encoded(self, layer: Layer) -> Encoded:
+        rows, stored_as = self._rows(layer.parameter)
+        if stored_as.name not in NAMED_SCHEMES:
+            raise UserError(
+                f"{layer.name} in {self.path} is {stored_as.name}, which only llama.cpp runs."
+            )
+        blob = torch.from_numpy(rows).view(torch.uint8).flatten()
+        return NAMED_SCHEMES[stored_as.name].unpack(blob, layer.rows, layer.cols)
+
+    def tensor(self, name: str) -> Tensor:
+        return torch.from_numpy(gguf.dequantize(*self._rows(name)))
+
+    def skeleton(self, model: nn.Module | None) -> Any:
+        if model is not None:
+            return model
+        try:
+            if text := self._field(CONFIG_KEY):
+                config = AutoConfig.for_model(**json.loads(text))
+            elif "rope_freqs.weight" in self._tensors or any(
+                "rope.scaling" in k for k in self._fields
+            ):
+                raise ValueError("it scales RoPE")
+            else:  # another tool's file
+                config = AutoConfig.from_pretrained(self.path.parent, gguf_file=self.path.name)
+        except Exception as error:  # config validation raises types of its own
+            raise UserError(
+                f"Cannot tell which transformers model {self.path} is ({gist(error)}). Build it "
+                "yourself, and pass it as `model=`."
+            ) from None
+        config.tie_word_embeddings = "output.weight" not in self._tensors
+        vars(config).pop("quantization_config", None)
+        built = empty_model(config, None, self.path)
+        stops = [self._field(f"tokenizer.ggml.{kind}_token_id") for kind in ("eos", "eot", "eom")]
+        built.generation_config.eos_token_id = [i for i in stops if i is not None] or None
+        return built
+
+    def _field(self, key: str) -> Any:
+        return self._fields[key].contents() if key in self._fields else None
+
+    @cached_property
+    def _names(self) -> gguf.TensorNameMap:
+        known = {name: architecture for architecture, name in gguf.MODEL_ARCH_NAMES.items()}
+        if self._kind not in known:
+            raise UserError(
+                f"{self.path} has the unknown architecture {self._kind!r}. Run it in llama.cpp."
+            )
+        return gguf.get_tensor_name_map(known[self._kind], self._field(f"{self._kind}.block_count"))
+
+    def _rows(self, parameter: str) -> tuple[np.ndarray, gguf.GGMLQuantizationType]:
+        """A copy of the tensor's rows in transformers' order, and its type."""
+        name = self._names.get_name(parameter, try_suffixes=(".weight", ".bias"))
+        if name not in self._tensors:
+            raise UserError(f"{self.path} lacks {parameter}. Give a whole export of this model.")
+        stored, kind = self._tensors[name], self._kind
+        head_width = self._field(f"{kind}.attention.key_length") or (
+            self._field(f"{kind}.embedding_length") // self._field(f"{kind}.attention.head_count")
+        )
+        order = row_order(kind, parameter, len(stored.data), head_width)
+        rows = stored.data if order is None else stored.data[order.argsort()]
+        return np.array(rows), stored.tensor_type
+
+
 class LlamaCpp(Target):
     name = "llamacpp"
     file = "model.gguf"
-    stays_packed = True
-    source: Source
+    reader = GgufFile
+    snippet = "sh\nllama-cli -m model.gguf"
 
-    def __init__(self, source: Source) -> None:
-        super().__init__(source)
-        self.architecture = Architecture(source)
-        self.vocabulary = Vocabulary(source)
+    def prepare(self) -> None:
+        source = self.source
+        self._require_plain_language_model()
+        try:
+            self.architecture, self.vocabulary = Architecture(source), Vocabulary(source)
+        except UserError as error:
+            if any(layer.transposed for layer in source.layers):  # compressed-tensors has no Conv1D
+                raise UserError(str(error).replace("=transformers", "=native")) from None
+            raise
         self.notes += self.architecture.notes + self.vocabulary.notes
         for name, scheme in self.untouched().items():
             if scheme.bits < source.untouched[name].bits:
@@ -55,7 +135,7 @@ class LlamaCpp(Target):
         return [*map(parse_scheme, _DEFAULTS), *halved]
 
     def allows(self, layer: Layer, scheme: Scheme) -> bool:
-        return isinstance(scheme, BlockScheme | FloatScheme) and scheme.fits(layer.cols)
+        return scheme.name in NAMED_SCHEMES and scheme.fits(layer.cols)
 
     def untouched(self) -> dict[str, Scheme]:
         """llama.cpp needs norms and biases in fp32. It reads a table of positions in any type."""
@@ -82,51 +162,28 @@ class LlamaCpp(Target):
     def overhead_bytes(self, layer: Layer, scheme: Scheme) -> int:
         return -self.tensor_bytes(layer, scheme) % gguf.GGUF_DEFAULT_ALIGNMENT
 
-    def write(
-        self,
-        path: Path,
-        schemes: Mapping[str, Scheme],
-        encoder: Encoder,
-        tensors: Tensors | None = None,
-    ) -> None:
+    def _write(self, path: Path, schemes: Schemes, encoder: Encoder, tensors: Tensors) -> None:
         writer = self._begin(path, schemes)
         try:
             for array in self.architecture.extra_tensors.values():
                 writer.write_tensor_data(array)
             for name, scheme in self.untouched().items():
-                assert isinstance(scheme, FloatScheme)
-                tensor = (tensors or self.source.tensor)(name).to(scheme.dtype)
+                tensor = tensors(name).to(TYPES[scheme.name])
                 if not tensor.isfinite().all():
                     raise UserError(f"{name} is not finite in {scheme.name}. Use another target.")
-                writer.write_tensor_data(_bytes(tensor[self._row_order(name)]))
+                writer.write_tensor_data(self._reordered(name, tensor).view(torch.uint8).numpy())
             for layer in progress(self.source.layers, "quantize"):
                 # Each row is packed alone, so its scales move with it.
-                writer.write_tensor_data(_rows(encoder(layer))[self._row_order(_weight(layer))])
+                rows = schemes[layer.name].pack(encoder(layer)).view(layer.rows, -1)
+                writer.write_tensor_data(self._reordered(layer.parameter, rows).numpy())
         finally:
             writer.close()
 
-    def read(self, path: Path) -> tuple[Network, Weights]:
-        """Decoded by the `gguf` package, a block at a time."""
-        stored = {tensor.name: tensor for tensor in open_gguf(path).tensors}
-
-        def tensor(name: str) -> Tensor:
-            entry = stored[self.architecture.tensor_name(name)]
-            values = memory.empty(*map(int, entry.shape[::-1]))
-            places = np.arange(len(values))[self._row_order(name)]
-            for rows in memory.chunks(values.shape):
-                values.numpy()[places[rows]] = gguf.dequantize(entry.data[rows], entry.tensor_type)
-            return values
-
-        def weights(layer: Layer) -> Tensor:
-            return tensor(_weight(layer))
-
-        return self.source.network(weights, tensors=tensor), weights
-
-    def _row_order(self, name: str) -> np.ndarray | slice:
+    def _reordered(self, name: str, rows: Tensor) -> Tensor:
         order = self.architecture.row_order(name)
-        return slice(None) if order is None else order
+        return rows.contiguous() if order is None else rows[order]
 
-    def _begin(self, path: Path, schemes: Mapping[str, Scheme]) -> gguf.GGUFWriter:
+    def _begin(self, path: Path, schemes: Schemes) -> gguf.GGUFWriter:
         """Write everything before the tensors' data, which must follow in the order listed."""
         writer = gguf.GGUFWriter(path, self.architecture.name)
         writer.add_name(Path(self.source.checkpoint.name).name)
@@ -141,7 +198,7 @@ class LlamaCpp(Target):
         for name, array in self.architecture.extra_tensors.items():
             writer.add_tensor_info(name, array.shape, array.dtype, array.nbytes)
         entries = [(name, self.source.shape(name), s) for name, s in self.untouched().items()]
-        entries += [(_weight(x), (x.rows, x.cols), schemes[x.name]) for x in self.source.layers]
+        entries += [(x.parameter, (x.rows, x.cols), schemes[x.name]) for x in self.source.layers]
         for name, shape, scheme in entries:
             writer.add_tensor_info(
                 self.architecture.tensor_name(name),
@@ -155,7 +212,7 @@ class LlamaCpp(Target):
         writer.write_ti_data_to_file()
         return writer
 
-    def _file_type(self, schemes: Mapping[str, Scheme]) -> int:
+    def _file_type(self, schemes: Schemes) -> int:
         """The preset that front ends will display: that of the commonest type."""
         counts: Counter[str] = Counter()
         for layer in self.source.layers:
@@ -164,15 +221,3 @@ class LlamaCpp(Target):
         return gguf.LlamaFileType[
             "ALL_F32" if name == "F32" else f"MOSTLY_{_MOSTLY.get(name, name)}"
         ]
-
-
-def _weight(layer: Layer) -> str:
-    return f"{layer.name}.weight"
-
-
-def _bytes(tensor: Tensor) -> np.ndarray:
-    return tensor.contiguous().view(torch.uint8).numpy()
-
-
-def _rows(encoded: Encoded) -> np.ndarray:
-    return encoded.scheme.pack(encoded).view(len(encoded.codes), -1).numpy()

@@ -1,14 +1,14 @@
 """`target=native`: every scheme, for any model, in one safetensors file that `pipeline.load` runs.
 
-A layer is one uint8 tensor under its own name, laid out by `quant.blobs`. The header says which.
+A layer is one uint8 tensor under its own name, as its scheme packs it. The header says which.
 """
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from pipeline.algorithms.biases import BIAS_SCHEME, encode_bias, is_bias
 from pipeline.console import progress
@@ -16,18 +16,18 @@ from pipeline.errors import UserError
 from pipeline.files import read_json, write_json
 from pipeline.formats.registry import parse_scheme
 from pipeline.formats.schemes import Encoded, Scheme
-from pipeline.models.layers import Layer
-from pipeline.models.subject import Subject, Tensors, Weights
-from pipeline.targets.base import Encoder, Target
+from pipeline.models.layers import Layer, find_layers
+from pipeline.targets.base import Encoder, Schemes, Target, Tensors
+from pipeline.targets.stored import Stored
 from pipeline.tensorfiles import (
-    TYPES,
     Slot,
-    entry_bytes,
+    data_bytes,
     file_size,
+    index_bytes,
     load_tensor,
     read_header,
-    slot_bytes,
     stream_tensors,
+    tensor_names,
 )
 
 FORMAT, VERSION = "bitbudget-native", 1
@@ -52,27 +52,71 @@ _ON_REQUEST = (
     "int7-channel-asym",
     *(f"int{bits}-channel-sym" for bits in (9, 10, 11, 13, 14, 15)),
 )
-_TYPE_NAMES = {dtype: name for name, dtype in TYPES.items()}
+
+
+class NativeFile(Stored):
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self.file = path / WEIGHTS if path.is_dir() else path
+        header = read_header(self.file, FORMAT, VERSION)
+        try:
+            self.architecture = str(header["class"])
+            self.layers, self._biases = (
+                {k: (parse_scheme(s), int(rows), int(cols)) for k, (s, rows, cols) in part.items()}
+                for part in (header["layers"], header["biases"])
+            )
+        except (KeyError, TypeError, ValueError, AttributeError) as error:
+            raise UserError(
+                f"The header of {self.file} is damaged ({error}). Export again."
+            ) from None
+
+    def schemes(self) -> dict[str, str]:
+        return {name: scheme.name for name, (scheme, _, _) in self.layers.items()}
+
+    def encoded(self, layer: Layer) -> Encoded:
+        if layer.name not in self.layers and layer.parameter in tensor_names(self.file):
+            return self.unquantized(layer)  # a table of positions
+        if self.layers.get(layer.name, ())[1:] != (layer.rows, layer.cols):
+            raise UserError(
+                f"{self.file} has no {layer.rows} x {layer.cols} layer {layer.name}. Give the "
+                f"{self.architecture} that it was made from."
+            )
+        scheme, rows, cols = self.layers[layer.name]
+        return scheme.unpack(load_tensor(self.file, layer.name), rows, cols)
+
+    def tensor(self, name: str) -> Tensor:
+        if name not in self._biases:
+            return load_tensor(self.file, name)
+        scheme, rows, cols = self._biases[name]
+        return scheme.unpack(load_tensor(self.file, name), rows, cols).decode()[0]
+
+    def skeleton(self, model: nn.Module | None) -> Any:
+        path, kind = self.path, self.architecture
+        if model is None and not (path / "config.json").is_file():
+            raise UserError(
+                f"{path} holds the weights of a {kind}, and code is never stored. Build one, and "
+                "call load(path, model=that)."
+            )
+        built = super().skeleton(model)
+        if missing := self.layers.keys() - {layer.name for layer in find_layers(built)}:
+            raise UserError(f"The model lacks {min(missing)}. Give the {kind} of {path}.")
+        return built
 
 
 class Native(Target):
     name = "native"
-    file = "model"
-    stays_packed = True
+    reader = NativeFile
+    snippet = 'python\nimport pipeline\n\nmodel = pipeline.load("model")  # needs bitbudget'
+    stores_int8_biases = True
 
-    def __init__(self, source: Subject, int8_biases: bool = False) -> None:
-        super().__init__(source)
-        names = source.untouched if int8_biases else ()
-        self._biases = {
-            name: source.shape(name)[0] for name in names if is_bias(source.shape(name), name)
-        }
-        for name, tensor in source.counters.items():
-            if tensor.dtype not in _TYPE_NAMES:
-                raise UserError(f"{name} is {tensor.dtype}, which cannot be stored. Convert it.")
-        if left := getattr(source, "left_alone", None):
-            self.notes.append(
-                f"Not layers of a known kind, so left as they are: {', '.join(left)}."
-            )
+    def prepare(self) -> None:
+        self.cache_value_bytes = 4
+        self._fixed_slots = self._untouched_slots()
+        self._biases: dict[str, int] = {}  # the length of each that is stored as codes
+        for name in self.source.untouched:
+            if self.options.int8_biases and is_bias(shape := self.source.shape(name), name):
+                self._biases[name] = shape[0]
+                self._fixed_slots[name] = ("U8", (BIAS_SCHEME.size_bytes(1, shape[0]),))
 
     def defaults(self) -> list[Scheme]:
         halved = ["BF16"] if self.source.stored_as.bits > 16 else []
@@ -88,32 +132,29 @@ class Native(Target):
         return super().untouched() | dict.fromkeys(self._biases, BIAS_SCHEME)
 
     def fixed_bytes(self) -> int:
-        slots = self._fixed_slots()
-        entries = sum(self._entry_bytes(*entry) + slot_bytes(entry[1]) for entry in slots.items())
-        return file_size({}, self._header({})) + 8 + entries
+        entries = index_bytes(self._fixed_slots, 8 * self.source.parameters)
+        return file_size({}, self._header({})) + 8 + entries + data_bytes(self._fixed_slots)
 
     def overhead_bytes(self, layer: Layer, scheme: Scheme) -> int:
         listed = json.dumps({layer.name: _described(layer, scheme)}, separators=(",", ":"))
-        return len(json.dumps(listed)) + self._entry_bytes(layer.name, self._slot(layer, scheme))
+        slots = {layer.name: self._slot(layer, scheme)}
+        return len(json.dumps(listed)) + index_bytes(slots, 8 * self.source.parameters)
 
-    def file_bytes(self, schemes: Mapping[str, Scheme]) -> int:
+    def file_bytes(self, schemes: Schemes) -> int:
         return file_size(self._slots(schemes), self._header(schemes))
 
-    def write(
-        self,
-        path: Path,
-        schemes: Mapping[str, Scheme],
-        encoder: Encoder,
-        tensors: Tensors | None = None,
-    ) -> None:
+    def _write(self, path: Path, schemes: Schemes, encoder: Encoder, tensors: Tensors) -> None:
         """A `path` that ends in .safetensors gets the weights alone; any other is a folder."""
         source, lone = self.source, path.suffix == ".safetensors"
 
         def contents() -> Iterator[tuple[str, Tensor]]:
             yield from source.counters.items()
             for name in source.untouched:
-                tensor = (tensors or source.tensor)(name)
-                yield name, BIAS_SCHEME.pack(encode_bias(tensor)) if name in self._biases else tensor
+                tensor = tensors(name)
+                yield (
+                    name,
+                    BIAS_SCHEME.pack(encode_bias(tensor)) if name in self._biases else tensor,
+                )
             for layer in progress(source.layers, "quantize"):
                 yield layer.name, schemes[layer.name].pack(encoder(layer))
 
@@ -129,28 +170,14 @@ class Native(Target):
             if settings := getattr(source.model, "generation_config", None):
                 settings.to_json_file(path / "generation_config.json")
 
-    def read(self, path: Path) -> tuple[Any, Weights]:
-        return self.source.stored_network(NativeFile(path))
-
-    def _slots(self, schemes: Mapping[str, Scheme]) -> dict[str, Slot]:
+    def _slots(self, schemes: Schemes) -> dict[str, Slot]:
         slots = {x.name: self._slot(x, schemes[x.name]) for x in self.source.layers}
-        return slots | self._fixed_slots()
+        return slots | self._fixed_slots
 
     def _slot(self, layer: Layer, scheme: Scheme) -> Slot:
         return "U8", (self.tensor_bytes(layer, scheme),)
 
-    def _fixed_slots(self) -> dict[str, Slot]:
-        source = self.source
-        slots = {name: (s.name, source.shape(name)) for name, s in source.untouched.items()}
-        slots |= {k: ("U8", (BIAS_SCHEME.size_bytes(1, n),)) for k, n in self._biases.items()}
-        return slots | {
-            k: (_TYPE_NAMES[t.dtype], tuple(t.shape)) for k, t in source.counters.items()
-        }
-
-    def _entry_bytes(self, name: str, slot: Slot) -> int:
-        return entry_bytes(name, slot, 8 * self.source.parameters)
-
-    def _header(self, schemes: Mapping[str, Scheme]) -> dict[str, Any]:
+    def _header(self, schemes: Schemes) -> dict[str, Any]:
         layers = [layer for layer in self.source.layers if layer.name in schemes]
         return {
             "format": FORMAT,
@@ -164,36 +191,3 @@ class Native(Target):
 
 def _described(layer: Layer, scheme: Scheme) -> list[Any]:
     return [scheme.name, layer.rows, layer.cols]
-
-
-class NativeFile:
-    def __init__(self, path: Path) -> None:
-        self.file = path / WEIGHTS if path.is_dir() else path
-        header = read_header(self.file, FORMAT, VERSION)
-        try:
-            self.architecture, self.parameters = str(header["class"]), int(header["parameters"])
-            self.layers, self._biases = (
-                {
-                    k: (parse_scheme(s), int(rows), int(cols))
-                    for k, (s, rows, cols) in header[part].items()
-                }
-                for part in ("layers", "biases")
-            )
-        except (KeyError, TypeError, ValueError, AttributeError) as error:
-            raise UserError(
-                f"The header of {self.file} is damaged ({error}). Export again."
-            ) from None
-
-    def encoded(self, layer: Layer) -> Encoded:
-        if self.layers.get(layer.name, ())[1:] != (layer.rows, layer.cols):
-            raise UserError(
-                f"{self.file} has no {layer.rows} x {layer.cols} layer {layer.name}. Give the "
-                f"{self.architecture} that it was made from."
-            )
-        return self.layers[layer.name][0].unpack(load_tensor(self.file, layer.name), layer.rows, layer.cols)
-
-    def tensor(self, name: str) -> Tensor:
-        stored = load_tensor(self.file, name)
-        return (
-            BIAS_SCHEME.unpack(stored, *self._biases[name][1:]).decode()[0] if name in self._biases else stored
-        )

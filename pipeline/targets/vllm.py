@@ -1,13 +1,10 @@
 """`target=vllm`: the compressed-tensors folders that vLLM's Marlin or CPU kernel accepts."""
 
-from typing import Literal
-
 from pipeline.errors import UserError
 from pipeline.formats.integer import IntScheme
 from pipeline.formats.registry import parse_scheme
-from pipeline.formats.schemes import FloatScheme, Scheme
+from pipeline.formats.schemes import Scheme
 from pipeline.models.layers import Layer
-from pipeline.models.source import Source
 from pipeline.targets.compressed import Transformers
 
 _DEFAULTS = (
@@ -26,19 +23,16 @@ _SPLIT_BY_INPUT = ("o_proj", "down_proj")  # the other layers are split across r
 
 class Vllm(Transformers):
     name = "vllm"
+    snippet = "sh\nvllm serve model"
     stays_packed = True
+    takes_ranks = True
 
-    def __init__(
-        self,
-        source: Source,
-        ranks: int = 1,
-        device: Literal["gpu", "cpu"] = "gpu",
-        fp8_cache: bool = False,
-    ) -> None:
-        super().__init__(source, fp8_cache)
-        self.ranks, self.device = ranks, device
+    def prepare(self) -> None:
+        super().prepare()
+        source, ranks = self.source, self.options.tensor_parallel
+        self.cache_value_bytes = 1 if self.options.fp8_cache else 2
         heads, shared, _ = source.heads
-        uneven = any(side % ranks for layer in source.layers for side in _split_side(layer))
+        uneven = any(_split_side(x) % ranks for x in source.layers if x.block is not None)
         if uneven or heads % ranks or (shared % ranks and ranks % shared):
             raise UserError(
                 f"vLLM cannot split {heads} heads, {shared} key-value heads and this model's "
@@ -49,27 +43,28 @@ class Vllm(Transformers):
 
     def defaults(self) -> list[Scheme]:
         schemes = [parse_scheme(name) for name in _DEFAULTS]
-        usable = [scheme for scheme in schemes if self.device == "gpu" or scheme.bits == 4]
+        usable = [scheme for scheme in schemes if self.options.device == "gpu" or scheme.bits == 4]
         return usable + [scheme for scheme in super().defaults() if scheme.bits >= 16]
 
     def allows(self, layer: Layer, scheme: Scheme) -> bool:
+        on_gpu = self.options.device == "gpu"
         if scheme.activations:
             # Its scaled products: 8 bits of one type on both sides, with no groups.
-            usable = scheme.activations.dtype == "int8" or self.device == "gpu"
+            usable = scheme.activations.dtype == "int8" or on_gpu
             shape = (scheme.weights.name, scheme.activations.dtype) in _SCALED
             return usable and shape and layer.block is not None
         if not isinstance(scheme, IntScheme):
-            return isinstance(scheme, FloatScheme)
+            return scheme.is_float
         if layer.block is None or scheme.group not in _GROUPS:
             return False
-        by_input = layer.name.endswith(_SPLIT_BY_INPUT)
-        rows = layer.rows if by_input else layer.rows // self.ranks
-        cols = layer.cols // self.ranks if by_input else layer.cols
+        by_input, ranks = layer.name.endswith(_SPLIT_BY_INPUT), self.options.tensor_parallel
+        rows = layer.rows if by_input else layer.rows // ranks
+        cols = layer.cols // ranks if by_input else layer.cols
         # On each rank: whole groups, and whole words of codes and of zero points.
-        tile = 8 if self.device == "gpu" else 32
+        tile = 8 if on_gpu else 32
         if not scheme.fits(cols) or cols % tile or rows % tile:
             return False
-        return scheme.bits == 4 or (scheme.bits == 8 and scheme.symmetric and self.device == "gpu")
+        return scheme.bits == 4 or (scheme.bits == 8 and scheme.symmetric and on_gpu)
 
     def units(self) -> list[tuple[Layer, ...]]:
         units: dict[tuple[str, str], list[Layer]] = {}
@@ -79,8 +74,6 @@ class Vllm(Transformers):
         return [tuple(unit) for unit in units.values()]
 
 
-def _split_side(layer: Layer) -> list[int]:
+def _split_side(layer: Layer) -> int:
     """The side of a block's layer that is divided among the ranks."""
-    if layer.block is None:
-        return []
-    return [layer.cols if layer.name.endswith(_SPLIT_BY_INPUT) else layer.rows]
+    return layer.cols if layer.name.endswith(_SPLIT_BY_INPUT) else layer.rows

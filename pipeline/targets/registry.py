@@ -1,11 +1,24 @@
-"""Open an export without expanding its weights. Each format is imported only when it is met."""
+"""The targets by name, and the reader of any export."""
 
-import importlib
 from pathlib import Path
-from typing import Any
 
 from pipeline.errors import UserError
 from pipeline.files import read_json
+from pipeline.targets.base import Target
+from pipeline.targets.bitnet import BitnetFolder
+from pipeline.targets.compressed import CompressedFolder, Transformers
+from pipeline.targets.llamacpp import GgufFile, LlamaCpp
+from pipeline.targets.native import FORMAT, WEIGHTS, Native, NativeFile
+from pipeline.targets.stored import Stored
+from pipeline.targets.vllm import Vllm
+
+TARGETS: dict[str, type[Target]] = {t.name: t for t in (Transformers, Vllm, LlamaCpp, Native)}
+READERS: dict[str, type[Stored]] = {
+    "gguf": GgufFile,
+    "native": NativeFile,
+    "compressed-tensors": CompressedFolder,
+    "bitnet": BitnetFolder,
+}
 
 
 def find_export(path: str | Path) -> Path:
@@ -15,7 +28,7 @@ def find_export(path: str | Path) -> Path:
         raise UserError(f"{place} does not exist. Give a model's folder or file.")
     if place.is_dir() and not (place / "config.json").exists():
         inside = [place / name for name in ("model.gguf", "model") if (place / name).exists()]
-        return max(inside, key=lambda found: found.stat().st_mtime, default=place)
+        return max(inside, key=lambda export: export.stat().st_mtime, default=place)
     return place
 
 
@@ -26,26 +39,19 @@ def format_of(place: Path) -> str | None:
             return "gguf" if file.read(4) == b"GGUF" else None
     if place.is_file():
         with place.open("rb") as file:
-            return "native" if b"bitbudget-native" in file.read(256) else None
-    if (place / "native.safetensors").is_file():
+            return "native" if FORMAT.encode() in file.read(256) else None
+    if (place / WEIGHTS).is_file():
         return "native"
     config = read_json(place / "config.json") if (place / "config.json").exists() else None
     settings = config.get("quantization_config") if isinstance(config, dict) else None
     return str(settings.get("quant_method", "unknown")) if isinstance(settings, dict) else None
 
 
-def reader(place: Path) -> Any:
-    """A module with `describe(place)` and `read(place, model)`."""
-    found = format_of(place) or ("compressed-tensors" if place.is_dir() else None)
-    names = {
-        "gguf": "ggml",
-        "native": "native",
-        "compressed-tensors": "compressed",
-        "bitnet": "bitnet",
-    }
-    if found not in names:
+def open_export(place: Path) -> Stored:
+    kind = format_of(place) or ("compressed-tensors" if place.is_dir() else None)
+    if kind not in READERS:
         raise UserError(
-            f"{place} is {f'in the format {found}' if found else 'not a quantized model'}. "
-            f"These can be read: {', '.join(names)}."
+            f"{place} is {f'in the format {kind}' if kind else 'not a quantized model'}. "
+            f"These can be read: {', '.join(READERS)}."
         )
-    return importlib.import_module(f"{__name__}.{names[found]}")
+    return READERS[kind](place)

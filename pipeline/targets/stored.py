@@ -1,0 +1,55 @@
+"""An export, opened without expanding its weights."""
+
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import AutoConfig, GenerationConfig
+
+from pipeline.errors import UserError, gist
+from pipeline.formats.schemes import FLOAT_SCHEMES, Encoded
+from pipeline.models.layers import Layer
+from pipeline.models.pretrained import empty_model
+
+
+class Stored(ABC):
+    architecture: str | None = None  # the model's class, if it may be no causal language model
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.notes: list[str] = []  # what this reader leaves out
+
+    @abstractmethod
+    def schemes(self) -> dict[str, str]:
+        """The name of each matrix's scheme, by the file's own name for the matrix."""
+
+    @abstractmethod
+    def encoded(self, layer: Layer) -> Encoded: ...
+
+    @abstractmethod
+    def tensor(self, name: str) -> Tensor:
+        """One that is not a layer, by the model's name for it."""
+
+    def skeleton(self, model: nn.Module | None) -> Any:
+        """What to fill: `model`, or else the empty transformers model that the export describes."""
+        if model is not None:
+            return model
+        try:
+            config = AutoConfig.from_pretrained(self.path, trust_remote_code=False)
+        except Exception as error:  # config validation raises types of its own
+            raise UserError(
+                f"Cannot read the config in {self.path} ({gist(error)}). Export again."
+            ) from None
+        vars(config).pop("quantization_config", None)
+        built = empty_model(config, self.architecture, self.path)
+        if (self.path / "generation_config.json").exists():
+            built.generation_config = GenerationConfig.from_pretrained(self.path)
+        return built
+
+    def unquantized(self, layer: Layer) -> Encoded:
+        """A layer that is stored as an ordinary tensor."""
+        weight = self.tensor(layer.parameter)
+        if weight.dtype not in FLOAT_SCHEMES:
+            raise UserError(f"{layer.name} is {weight.dtype} and has no scale. Export again.")
+        return Encoded(FLOAT_SCHEMES[weight.dtype], layer.matrix(weight), {})

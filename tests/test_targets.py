@@ -1,0 +1,170 @@
+"""One contract for every target."""
+
+import itertools
+import re
+from dataclasses import replace
+
+import pytest
+import tiny
+import torch
+from test_schemes import REGISTERED
+
+import pipeline
+from pipeline.algorithms.biases import rounded_bias
+from pipeline.allocate.choices import Constraints, check_assignment, find_choices
+from pipeline.errors import UserError
+from pipeline.formats.inputs import InputQuantizer
+from pipeline.formats.registry import parse_scheme
+from pipeline.formats.schemes import Encoded
+from pipeline.models.checkpoint import find_checkpoint
+from pipeline.models.pretrained import load_whole
+from pipeline.models.source import NotBlockwise, Source
+from pipeline.targets.base import TargetOptions
+from pipeline.targets.registry import TARGETS
+
+every_target = pytest.mark.parametrize("name", TARGETS)
+SCHEMES = sorted(
+    {parse_scheme(s.name.replace("g7", "g32")) for s in REGISTERED}, key=lambda s: s.name
+)
+
+
+def open_model(folder):
+    try:
+        return Source(find_checkpoint(str(folder)))
+    except NotBlockwise:
+        return load_whole(find_checkpoint(str(folder)), "causal-lm")
+
+
+def rounded(source, layer, scheme):
+    weight, form = (
+        layer.matrix(source.tensor(layer.parameter)).float().contiguous(),
+        scheme.activations,
+    )
+    qparams = scheme.fit(weight, None)
+    inputs = form and InputQuantizer(form, 0.25 if form.static else None)
+    return Encoded(scheme.weights, scheme.nearest(weight, qparams), qparams, inputs)
+
+
+def write(target, path, schemes):
+    """The layers take turns through the schemes that they may have. Returns what was written."""
+    turns, source, encoded = itertools.cycle(schemes), target.source, {}
+    for unit in target.units():
+        scheme = next(s for s in turns if all(target.allows(layer, s) for layer in unit))
+        encoded |= {layer: rounded(source, layer, scheme) for layer in unit}
+    plan = {layer.name: own.whole_scheme for layer, own in encoded.items()}
+    target.write(path, plan, encoded.get)
+    size = sum(file.stat().st_size for file in target.weight_files(path))
+    costs = (target.tensor_bytes, target.overhead_bytes)
+    bound = target.fixed_bytes() + sum(cost(x, plan[x.name]) for x in encoded for cost in costs)
+    assert 0.99 * bound < size == target.file_bytes(plan) <= bound
+    return encoded
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("source")
+    return open_model(tiny.save_model(folder, hidden_size=256, attention_bias=True))
+
+
+@every_target
+def test_every_legal_scheme_is_written_in_the_promised_bytes_and_read_back(source, name, tmp_path):
+    target = TARGETS[name](source, TargetOptions())
+    waiting = [s for s in SCHEMES if any(target.allows(layer, s) for layer in source.layers)]
+    while waiting:
+        path = tmp_path / f"{len(waiting)}-{target.file}"
+        written = write(target, path, [*waiting, source.stored_as])
+        stored = target.read(path)
+        for layer, encoded in written.items():
+            read = stored.encoded(layer)
+            assert (read.whole_scheme, read.inputs) == (encoded.whole_scheme, encoded.inputs)
+            assert torch.equal(read.codes, encoded.codes), encoded.scheme.name
+            assert torch.equal(read.decode(), encoded.decode()), encoded.scheme.name
+        done = {encoded.whole_scheme for encoded in written.values()}
+        assert done & set(waiting)
+        waiting = [scheme for scheme in waiting if scheme not in done]
+    for tensor in source.untouched:
+        assert torch.equal(stored.tensor(tensor).float(), source.tensor(tensor).float())
+
+
+@every_target
+def test_the_defaults_load_with_int8_biases(source, name, tmp_path):
+    target = TARGETS[name](source, TargetOptions(int8_biases=True))
+    path = tmp_path / target.file
+    written = write(target, path, [*target.defaults(), source.stored_as])
+    assert any("Biases" in note for note in target.notes) != target.stores_int8_biases
+    assert target.file in target.snippet
+    bias = "model.layers.0.self_attn.q_proj.bias"
+    expected = rounded_bias(bias, source.tensor(bias))
+    assert not torch.equal(expected, source.tensor(bias))
+    for model in filter(None, (pipeline.load(path, packed=False), target.load(path))):
+        assert torch.equal(model.get_parameter(bias).to(expected.dtype), expected)
+        for layer, encoded in written.items():
+            assert torch.equal(model.get_parameter(layer.parameter), encoded.decode())
+
+
+@every_target
+def test_a_scheme_that_the_runtime_lacks_is_refused(source, name):
+    target = TARGETS[name](source, TargetOptions())
+    layer, plan = source.layers[1], {layer.name: layer.original for layer in source.layers}
+    check_assignment(target, plan, "the plan")
+    for scheme in [*SCHEMES, parse_scheme("int4-g7-asym")]:
+        if not target.allows(layer, scheme):
+            with pytest.raises(UserError, match="cannot be pinned"):
+                find_choices(target, Constraints(pins={layer.name: scheme}))
+    assert not target.allows(layer, parse_scheme("int4-g7-asym"))
+
+
+@pytest.mark.parametrize(
+    ("option", "takers"),
+    [
+        ({"tensor_parallel": 2}, {"vllm": 2}),
+        ({"device": "cpu"}, {"vllm": 2}),
+        ({"fp8_cache": True}, {"transformers": 2, "vllm": 1}),
+        ({}, {"transformers": 2, "vllm": 2, "llamacpp": 2, "native": 4}),
+    ],
+)
+@every_target
+def test_an_option_is_served_or_refused(source, name, option, takers):
+    """`takers` gives the bytes of a cached value."""
+    if name in takers:
+        assert TARGETS[name](source, TargetOptions(**option)).cache_value_bytes == takers[name]
+    else:
+        with pytest.raises(UserError, match=f"needs? target={next(iter(takers))}"):
+            TARGETS[name](source, TargetOptions(**option))
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "takers"),
+    [
+        ("gpt2", {}, {"llamacpp", "native"}),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, {"native"}),
+        ("gemma2", {"head_dim": 8}, {"transformers", "vllm", "native"}),
+        ("mixtral", {"num_local_experts": 4}, {"native"}),
+    ],
+)
+def test_a_refusal_names_a_target_that_takes_the_model(tmp_path, kind, settings, takers):
+    source = open_model(tiny.save_model(tmp_path, kind, **settings))
+    for name, make in TARGETS.items():
+        if name in takers:
+            make(source, TargetOptions())
+            continue
+        with pytest.raises(UserError) as refusal:
+            make(source, TargetOptions())
+        assert re.search(r"[Uu]se target=(\w+)", str(refusal.value))[1] in takers
+
+
+@pytest.mark.parametrize("change", [{"bare": "lm_head.weight"}, {"aliases": ("other",)}])
+@pytest.mark.parametrize("name", sorted(TARGETS.keys() - {"native"}))
+def test_stock_targets_refuse_a_matrix_without_a_module_of_its_own(
+    source, monkeypatch, name, change
+):
+    monkeypatch.setattr(source, "layers", (*source.layers, replace(source.layers[1], **change)))
+    with pytest.raises(UserError, match=r"one module.*target=native"):
+        TARGETS[name](source, TargetOptions())
+
+
+def test_a_table_of_positions_loads_from_a_native_file(tmp_path):
+    source = open_model(tiny.save_model(tmp_path / "source", "gpt2"))
+    write(TARGETS["native"](source), tmp_path / "model", [parse_scheme("Q8_0")])
+    table = pipeline.load(tmp_path / "model", packed=False).transformer.wpe.weight
+    assert torch.equal(table, source.tensor("transformer.wpe.weight").float())
