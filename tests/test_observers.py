@@ -1,6 +1,7 @@
 """Online calibrators, alone and on a model."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,10 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from bitkernels.histograms import count_magnitudes, extremes
+from bitkernels.histograms import EDGES, count_magnitudes, extremes
 from pipeline import Calibrator, Observer, UserError
 from pipeline.algorithms.observers import METHODS
 
+SAMPLES = Path(__file__).with_name("samples")
 every_method = pytest.mark.parametrize("method", METHODS)
 
 
@@ -97,12 +99,59 @@ def test_merging_equals_observing_in_one_place(draws):
     assert (merged.scale, merged.count) == (whole.scale, whole.count)
 
 
-@given(st.integers(0, 99), st.sampled_from([1, 63, 300_001]))
+@given(st.integers(0, 99), st.sampled_from([1, 63, 300_001, 2_100_001]))
 def test_the_kernels_equal_numpy(seed, count):
     values = normal(seed, count).numpy()
     assert extremes(values) == (values.min(), values.max())
-    expected = np.bincount((np.abs(values) * 64).astype(int), minlength=512)
-    assert count_magnitudes(values, 512, 8.0).tolist() == expected.tolist()
+    expected = np.histogram(np.abs(values).astype(float), EDGES)[0]
+    assert count_magnitudes(values).ravel().tolist() == expected.tolist()
+
+
+@pytest.mark.parametrize("percentile", [1, 50, 99.9])
+@pytest.mark.parametrize(("spread", "outlier"), [(1, 1e4), (1, -1e30), (1e-25, 3e38)])
+def test_a_percentile_is_within_two_percent_at_any_spread(percentile, spread, outlier):
+    batches = [*(spread * normal(0, 200_000)).chunk(4), torch.tensor([outlier])]
+    expected = np.percentile(torch.cat(batches).abs().numpy(), percentile)
+    settings = {"method": "percentile", "percentile": percentile}
+    merged = seen(*batches[:4], **settings).merge(seen(batches[4], **settings))
+    for observer in (seen(*batches, **settings), seen(*batches[::-1], **settings), merged):
+        assert observer.range[1] == pytest.approx(expected, rel=0.02, abs=0)
+        assert len(json.dumps(observer.state_dict())) < 20_000
+
+
+@pytest.mark.parametrize("outlier", [1e4, 1e30])
+def test_an_outlier_does_not_move_the_entropy_limit(outlier):
+    values = normal(0, 200_000).relu()
+    alone = seen(values, method="entropy").scale
+    assert seen(values, [outlier], method="entropy").scale == pytest.approx(alone, rel=0.15)
+
+
+@pytest.mark.parametrize("outlier", [30, 300, 1e4])
+def test_mse_is_near_the_least_squared_error_despite_an_outlier(outlier):
+    values = torch.cat([normal(0, 200_000), torch.tensor([outlier])])
+
+    def error(scale):
+        return ((values / scale).round().clamp(-7, 7) * scale - values).square().sum()
+
+    least = min(map(error, np.geomspace(1, outlier, 100) / 7))
+    assert error(seen(values, method="mse", dtype="int4").scale) < 1.02 * least
+
+
+@pytest.mark.parametrize("version", ["v1-observers", "v2"])
+@pytest.mark.parametrize("method", ["percentile", "entropy", "mse"])
+def test_a_stored_calibrator_gives_its_scale_and_carries_on(version, method, tmp_path):
+    """Each sample has observed `normal(0) * normal(1)` in int4."""
+    path = SAMPLES / version / f"{method}.json"
+    stored = json.loads(path.read_text())
+    Calibrator.load(path).save(tmp_path / "again.json")
+    assert Calibrator.load(tmp_path / "again.json").scales() == stored["scales"]
+    observer = Observer.from_state_dict(stored["observers"]["x"])
+    more = 2 * normal(2) * normal(3)
+    observer.observe(more)
+    observer.merge(seen(more, **observer.settings))
+    whole = seen(normal(0) * normal(1), more, more, **observer.settings)
+    assert observer.histogram.sum() == 12_000
+    assert observer.scale == pytest.approx(whole.scale, rel=0.05)
 
 
 @every_method

@@ -1,10 +1,17 @@
 """The two passes that an observer makes over flat float32 values."""
 
+import functools
+
 import numpy as np
-from numba import njit, prange
+from numba import get_num_threads, njit, prange
 
 _CHUNK = 1 << 18  # values that a thread takes at a time
 _RUN = 1024
+
+# A magnitude's bin is its float32 exponent, the octave, and the 7 bits after it.
+OCTAVES, OCTAVE_BINS = 255, 128
+_BINS = OCTAVES * OCTAVE_BINS
+EDGES = np.append((np.arange(_BINS, dtype=np.int32) << 16).view(np.float32), [2.0**128])
 
 
 def extremes(values: np.ndarray) -> tuple[float, float]:
@@ -36,27 +43,29 @@ def _chunk_keys(bits: np.ndarray) -> tuple[np.int32, np.int32]:
     return low, high
 
 
-def count_magnitudes(values: np.ndarray, bins: int, top: float) -> np.ndarray:
-    """Counts of finite |values| in equal bins from 0 to `top`, a power of two above them all."""
-    counts = np.zeros((min(64, -(-len(values) // _CHUNK)), 4, bins), np.int64)
-    _count(values, bins / top, counts)
-    return counts.sum((0, 1))
+def count_magnitudes(values: np.ndarray) -> np.ndarray:
+    """[octaves, bins]: counts of finite |values| between `EDGES`, which are under 0.8% apart."""
+    parts = min(get_num_threads(), -(-len(values) // _CHUNK))
+    copies = 4 if len(values) > 8 * _CHUNK else 1  # they pay only on many values
+    counts = np.zeros((parts, copies, _BINS), np.int64)
+    _count(values.view(np.int32), counts)
+    return functools.reduce(np.add, counts.reshape(-1, _BINS)).reshape(OCTAVES, OCTAVE_BINS)
 
 
 @njit(cache=True, parallel=True)
-def _count(values: np.ndarray, factor: float, counts: np.ndarray) -> None:
-    share = (len(values) + len(counts) - 1) // len(counts)
+def _count(bits: np.ndarray, counts: np.ndarray) -> None:
+    share = (len(bits) + len(counts) - 1) // len(counts)
     for part in prange(len(counts)):
-        _count_part(values[part * share : (part + 1) * share], factor, counts[part])
+        _count_part(bits[part * share : (part + 1) * share], counts[part])
 
 
-@njit(cache=True, fastmath={"nnan", "ninf", "nsz"})
-def _count_part(values: np.ndarray, factor: float, counts: np.ndarray) -> None:
-    """Neighbours go to four copies of the counts, so that equal values do not wait in line."""
-    places, flat, bins = np.empty(_RUN, np.uint32), counts.ravel(), counts.shape[1]
-    for start in range(0, len(values), _RUN):
-        run = values[start : start + _RUN]
+@njit(cache=True)
+def _count_part(bits: np.ndarray, counts: np.ndarray) -> None:
+    """Neighbours go to different copies of the counts, so that equal values do not wait in line."""
+    places, flat, last_copy = np.empty(_RUN, np.uint32), counts.ravel(), len(counts) - 1
+    for start in range(0, len(bits), _RUN):
+        run = bits[start : start + _RUN]
         for i in range(len(run)):
-            places[i] = min(np.int32(abs(run[i]) * factor), np.int32(bins - 1)) + (i & 3) * bins
+            places[i] = min((run[i] >> 16) & 0x7FFF, _BINS - 1) + (i & last_copy) * _BINS
         for i in range(len(run)):
             flat[places[i]] += 1

@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bitkernels.histograms import count_magnitudes, extremes
+from bitkernels.histograms import EDGES, OCTAVE_BINS, OCTAVES, count_magnitudes, extremes
 from pipeline.algorithms import thresholds
 from pipeline.errors import UserError, suggestion
 from pipeline.files import check_format, read_json, write_json
 from pipeline.formats.inputs import FP8_MAX, to_fp8
 
-FORMAT, VERSION = "bitbudget-observer", 1
+FORMAT, VERSION = "bitbudget-observer", 2
 METHODS = ("maxabs", "minmax", "ema", "percentile", "entropy", "mse")
 _LARGEST_CODES = {"int8": 127, "int4": 7, "fp8": FP8_MAX}
 _MOST_BINS = 65536
@@ -26,7 +26,8 @@ class Observer:
     """Watches values, and gives the scale that maps them to codes.
 
     `max_code` replaces the type's largest code. `bins` is 512 for percentile, and 2048 for
-    entropy and mse, unless given.
+    entropy and mse, unless given. These three count magnitudes in logarithmic bins, so that no
+    outlier blurs the other values, and choose their limit among `bins` equal ones.
     """
 
     def __init__(
@@ -62,10 +63,7 @@ class Observer:
             self.count = 0  # batches observed
             self.values = 0
             self.min, self.max, self._average = math.inf, -math.inf, 0.0
-            counted = self.method in thresholds.METHODS
-            self.histogram = np.zeros(self.bins * counted, np.int64)  # of magnitudes
-            # The histogram ends at 2**exponent, so growing and merging move whole bins.
-            self._exponent = -160
+            self._octaves: dict[int, np.ndarray] = {}  # counts, by float32 exponent
             self._limit: float | None = None
 
     def observe(self, tensor: Any, name: str = "The observed tensor") -> None:
@@ -76,12 +74,11 @@ class Observer:
         with _LOCK:  # numba's simplest threading layer also forbids two callers at once
             low, high = extremes(flat)
             if not (math.isfinite(low) and math.isfinite(high)):
-                found = f"{np.isnan(flat).sum()} NaN and {np.isinf(flat).sum()} inf"
-                raise UserError(f"{name} holds {found}. It was not counted: mend what made it.")
+                strays = f"{np.isnan(flat).sum()} NaN and {np.isinf(flat).sum()} inf"
+                raise UserError(f"{name} holds {strays}. It was not counted: mend what made it.")
             peak = max(-low, high)
-            if len(self.histogram):
-                self._grow(math.frexp(peak)[1] if peak else self._exponent)
-                self.histogram += count_magnitudes(flat, self.bins, 2.0**self._exponent)
+            if self.method in thresholds.METHODS:
+                self._add_counts(count_magnitudes(flat))
             kept = self.momentum if self.count else 0.0
             self._add(1, len(flat), low, high, kept * self._average + (1 - kept) * peak)
 
@@ -91,8 +88,7 @@ class Observer:
             raise UserError(f"Cannot merge {other.settings} into {self.settings}. Match them.")
         with _LOCK:
             if other.count:
-                self._grow(other._exponent)
-                self.histogram += _coarser(other.histogram, self._exponent - other._exponent)
+                self._add_counts(other._counts())
                 total = self._average * self.count + other._average * other.count
                 average = total / (self.count + other.count)
                 self._add(other.count, other.values, other.min, other.max, average)
@@ -112,10 +108,14 @@ class Observer:
                 return None
             if self.method == "minmax" and peak:
                 return (max(self.max, 0) - min(self.min, 0)) / (2 * self.max_code + 1)
-            if len(self.histogram) and peak and self._limit is None:
-                width = 2.0**self._exponent / self.bins
-                self._limit = thresholds.METHODS[self.method](self, width, peak)
-            return max((self._limit or peak or 1.0) / self.max_code, 1e-38)
+            return max((self._clipping_limit() or peak or 1.0) / self.max_code, 1e-38)
+
+    @property
+    def histogram(self) -> np.ndarray:
+        """Magnitudes in `bins` equal bins from 0. The last also holds the outliers beyond it."""
+        if self.method not in thresholds.METHODS:
+            return np.zeros(0, np.int64)
+        return _rebinned(self._counts().ravel(), EDGES, np.linspace(0, self._top(), self.bins + 1))
 
     @property
     def zero_point(self) -> int | None:
@@ -160,26 +160,31 @@ class Observer:
     def state_dict(self) -> dict[str, Any]:
         """Plain JSON values."""
         with _LOCK:
-            seen = {"count": self.count, "values": self.values, "average": self._average}
+            seen: dict[str, Any] = {"count": self.count, "values": self.values}
+            seen["average"] = self._average
             seen |= {"min": self.min, "max": self.max} if self.count else {}
-            counts = {"exponent": self._exponent, "histogram": self.histogram.tolist()}
-        return {"format": FORMAT, "version": VERSION, "settings": self.settings, **seen, **counts}
+            seen["limit"] = self._clipping_limit()
+            seen["histogram"] = {
+                str(octave): " ".join(map(str, counts.tolist()))
+                for octave, counts in sorted(self._octaves.items())
+            }
+        return {"format": FORMAT, "version": VERSION, "settings": self.settings, **seen}
 
     @classmethod
     def from_state_dict(cls, state: Any, origin: Any = "The state") -> "Observer":
         check_format(state, FORMAT, VERSION, origin)
         try:
             observer = cls(**state["settings"])
-            observer.histogram += np.array(state["histogram"], np.int64).reshape(
-                observer.histogram.shape
-            )
-            observer._exponent = range(-160, 129)[state["exponent"] + 160]
             if state["count"]:
                 figures = [float(state[name]) for name in ("min", "max", "average")]
                 if not all(map(math.isfinite, figures)):
                     raise ValueError("a figure is not finite")
                 observer._add(int(state["count"]), int(state["values"]), *figures)
-        except (LookupError, TypeError, ValueError, OverflowError) as error:
+            if observer.method in thresholds.METHODS:
+                observer._restore_counts(state)
+            elif state["histogram"]:
+                raise ValueError(f"{observer.method} has no histogram")
+        except (LookupError, TypeError, ValueError, OverflowError, AttributeError) as error:
             raise UserError(f"{origin} is not a whole observer ({error}). Save it again.") from None
         return observer
 
@@ -205,20 +210,61 @@ class Observer:
         self.min, self.max = min(self.min, low), max(self.max, high)
         self._average, self._limit = average, None
 
-    def _grow(self, exponent: int) -> None:
-        if exponent > self._exponent:
-            self.histogram = _coarser(self.histogram, exponent - self._exponent)
-            self._exponent = exponent
+    def _counts(self) -> np.ndarray:
+        """[octaves, bins]. Only the octaves in use are kept, as a model has many observers."""
+        counts = np.zeros((OCTAVES, OCTAVE_BINS), np.int64)
+        for octave, row in self._octaves.items():
+            counts[octave] = row
+        return counts
+
+    def _add_counts(self, counts: np.ndarray) -> None:
+        for octave in np.flatnonzero(counts.sum(1)).tolist():
+            self._octaves[octave] = self._octaves.get(octave, 0) + counts[octave]
+
+    def _restore_counts(self, state: dict[str, Any]) -> None:
+        """The limit stays what it was when saved, until more is observed."""
+        if state["version"] == 1:  # `bins` equal bins, up to 2**exponent
+            histogram = np.array(state["histogram"], np.int64).reshape(self.bins)
+            edges = np.linspace(0, 2.0 ** state["exponent"], self.bins + 1)
+            counts = _rebinned(histogram, edges, EDGES).reshape(OCTAVES, OCTAVE_BINS)
+            self._limit = self._threshold(histogram, float(edges[1]))
+        else:
+            counts = self._counts()
+            for octave, row in state["histogram"].items():
+                counts[int(octave)] = [int(count) for count in row.split()]
+            self._limit = float(state["limit"]) if self.max_abs else None
+        if counts.sum() != self.values or not 0 <= (self._limit or 0) <= (self.max_abs or 0):
+            raise ValueError("its histogram does not match its other figures")
+        self._add_counts(counts)
+
+    def _top(self) -> float:
+        """Where the equal bins end: a power of two, above the values that decide the limit."""
+        counts, reach = self._counts().ravel(), self.max_abs or 0.0
+        if self.method == "percentile":
+            reach = EDGES[thresholds.percentile_bin(counts, self.percentile)] or reach
+        elif self.method == "entropy":  # zeros aside; for mse, the farthest values weigh most
+            reach = min(reach, 8 * EDGES[1 + thresholds.percentile_bin(counts[1:], 99.9)])
+        return 2.0 ** math.frexp(reach)[1]
+
+    def _threshold(self, histogram: np.ndarray, width: float) -> float | None:
+        peak = self.max_abs
+        return thresholds.METHODS[self.method](self, histogram, width, peak) if peak else None
+
+    def _clipping_limit(self) -> float | None:
+        if self._limit is None and self.method in thresholds.METHODS:
+            self._limit = self._threshold(self.histogram, self._top() / self.bins)
+        return self._limit
 
 
 _TYPE_NAMES = dict.fromkeys(("fp8_e4m3", "e4m3", "torch.float8_e4m3fn"), "fp8")
 _TYPE_NAMES["torch.int8"] = "int8"
 
 
-def _coarser(histogram: np.ndarray, doublings: int) -> np.ndarray:
-    merged = np.zeros_like(histogram)
-    np.add.at(merged, np.arange(len(histogram)) >> min(doublings, 32), histogram)
-    return merged
+def _rebinned(counts: np.ndarray, edges: np.ndarray, new_edges: np.ndarray) -> np.ndarray:
+    """Each bin's values are taken to be evenly spread. The last new bin has no upper end."""
+    totals = np.append(0, counts.cumsum())
+    below = np.interp(new_edges[:-1], edges, totals).astype(np.int64)
+    return np.diff(below, append=totals[-1])
 
 
 def _choice(what: str, given: Any, valid: Any) -> str:

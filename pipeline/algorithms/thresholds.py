@@ -1,4 +1,4 @@
-"""Where to clip, from a histogram of magnitudes. Each takes a bin's width and the largest value."""
+"""Where to clip, from magnitudes counted in equal bins, a bin's width and the largest value."""
 
 from __future__ import annotations
 
@@ -15,11 +15,15 @@ if TYPE_CHECKING:
 _CANDIDATES = 128
 
 
-def percentile(observer: Observer, width: float, peak: float) -> float:
+def percentile_bin(histogram: np.ndarray, percent: float) -> int:
+    totals = histogram.cumsum()
+    rank = math.ceil(round(totals[-1] * percent / 100, 6))
+    return int(np.searchsorted(totals, max(rank, 1)))
+
+
+def percentile(observer: Observer, histogram: np.ndarray, width: float, peak: float) -> float:
     """The upper edge of the bin in which the percentile falls."""
-    totals = observer.histogram.cumsum()
-    wanted = math.ceil(round(totals[-1] * observer.percentile / 100, 6))
-    return min(float(np.searchsorted(totals, wanted) + 1) * width, peak)
+    return min((percentile_bin(histogram, observer.percentile) + 1) * width, peak)
 
 
 def _codes(observer: Observer, values: np.ndarray, limits: np.ndarray) -> np.ndarray:
@@ -28,24 +32,24 @@ def _codes(observer: Observer, values: np.ndarray, limits: np.ndarray) -> np.nda
     return observer.round(units.float()).double().numpy()
 
 
-def mse(observer: Observer, width: float, peak: float) -> float:
+def mse(observer: Observer, histogram: np.ndarray, width: float, peak: float) -> float:
     """The limit of least squared error, with each bin's values spread over four points."""
     points = (np.arange(4 * observer.bins) + 0.5) * width / 4
-    counts = observer.histogram.repeat(4)
+    counts = histogram.repeat(4)
     points, counts = np.minimum(points[counts > 0], peak), counts[counts > 0]
     limits = np.geomspace(peak, min(peak, 4 * width), _CANDIDATES)
     decoded = _codes(observer, points, limits) * limits[:, None] / observer.max_code
     return float(limits[(((decoded - points) / peak) ** 2 @ counts).argmin()])
 
 
-def entropy(observer: Observer, width: float, peak: float) -> float:
+def entropy(observer: Observer, histogram: np.ndarray, width: float, peak: float) -> float:
     """The limit whose codes keep the distribution best, by KL divergence (Migacz 2017).
 
     The reference piles what is clipped into its last bin. The candidate spreads each code's
     count evenly over the bins of that code that are not empty.
     """
-    used = int(np.flatnonzero(observer.histogram)[-1]) + 1
-    counts = observer.histogram[:used].astype(np.float64)
+    used = int(np.flatnonzero(histogram)[-1]) + 1
+    counts = histogram[:used].astype(np.float64)
     counts[0] = counts[min(1, used - 1)]  # exact zeros, as a ReLU gives, lose nothing at any limit
     # A limit that leaves a bin or less to each code would look lossless.
     fewest = min(used, max(int(observer.max_code) + 1, used // 16))
@@ -62,7 +66,7 @@ def entropy(observer: Observer, width: float, peak: float) -> float:
     return min(float(-best[1]), peak)
 
 
-METHODS: dict[str, Callable[[Observer, float, float], float]] = {
+METHODS: dict[str, Callable[[Observer, np.ndarray, float, float], float]] = {
     "percentile": percentile,
     "entropy": entropy,
     "mse": mse,
