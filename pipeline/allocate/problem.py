@@ -25,6 +25,7 @@ class Problem:
         self.notes: list[str] = []
         self._sensitivity, self.calls = table.by_layer("sensitivity"), table.by_layer("calls")
         units = [self._protected(self._measured(unit), protect_above) for unit in choices.units]
+        self.notes = list(dict.fromkeys(self.notes))
         self.choices = replace(choices, units=tuple(units))
         self.layers = choices.target.source.layers
         self.smallest, self.largest = self.choices.reach()
@@ -100,9 +101,10 @@ class Problem:
                 f"The sensitivity table has no figure for {unit.layers[0].name} in {missing}. "
                 "Measure it with the same search.schemes and pins, or leave sensitivity.table out."
             )
-        note = f"The sensitivity table lacks {missing} for some layers, which cannot have it."
-        if missing and note not in self.notes:
-            self.notes.append(note)
+        if missing:
+            self.notes.append(
+                f"The sensitivity table lacks {missing} for some layers, which cannot have it."
+            )
         return replace(unit, schemes=tuple(known))
 
     def _protected(self, unit: Unit, threshold: float | None) -> Unit:
