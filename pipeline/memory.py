@@ -13,7 +13,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
 import torch
 from torch import Tensor
 
@@ -57,15 +56,6 @@ def chunks(shape: Sequence[int], values: int = _CHUNK_VALUES) -> list[slice]:
     """Runs of rows to work on. They never depend on the limit, so results do not either."""
     step = math.ceil(shape[0] / (math.ceil(math.prod(shape) / values) or 1)) or 1
     return [slice(start, start + step) for start in range(0, shape[0], step)]
-
-
-def available_bytes() -> int:
-    """What the machine has free, or its container's limit if that is less."""
-    found = [psutil.virtual_memory().available]
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):
-        with contextlib.suppress(OSError, ValueError):
-            found.append(int(Path("/sys/fs/cgroup", name).read_text()))
-    return min(found)
 
 
 def trim() -> None:

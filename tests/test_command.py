@@ -8,6 +8,7 @@ import time
 import pytest
 from mlflow import MlflowClient
 
+from pipeline import machine
 from pipeline.report.tracking import Tracker
 
 
@@ -71,7 +72,7 @@ def test_a_sweep_shares_stages_and_nests_its_runs(project, tmp_path, parallel):
         run for run in runs if run.data.tags.get("mlflow.parentRunId") == parent.info.run_id
     ]
     assert len(children) == 2
-    cores = len(os.sched_getaffinity(0))
+    cores = machine.cores()
     assert {run.data.params["threads"] for run in children} == {
         str(max(1, cores // (1 + parallel)))
     }

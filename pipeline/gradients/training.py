@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from pipeline.algorithms.linalg import use_threads
 from pipeline.gradients.statistics import Statistics
 from pipeline.gradients.workloads import Workload
+from pipeline.machine import cores
 
 Curve = list[dict[str, float]]
 Hook = Callable[[DistributedDataParallel], Statistics | None]
@@ -60,7 +61,7 @@ def on_ranks(ranks: int, work: Callable[..., None], *arguments: Any) -> None:
 
 
 def _rank(rank: int, ranks: int, meeting: str, work: Callable[..., None], arguments: Any) -> None:
-    use_threads(max(1, (os.cpu_count() or 1) // ranks))
+    use_threads(max(1, cores() // ranks))
     dist.init_process_group("gloo", meeting, rank=rank, world_size=ranks)
     try:
         work(*arguments)

@@ -3,10 +3,9 @@
 import shutil
 import time
 
-import psutil
 import torch
 
-from pipeline import memory
+from pipeline import machine
 from pipeline.config import Config
 from pipeline.console import log, megabytes
 from pipeline.errors import UserError
@@ -25,7 +24,7 @@ _START_SECONDS, _LAYER_SECONDS = 16, 0.13
 
 
 def memory_limit(config: Config) -> int:
-    return config.memory.limit or memory.available_bytes() + psutil.Process().memory_info().rss
+    return config.memory.limit or machine.available_bytes()
 
 
 def must_stream(run: Run, limit_bytes: int) -> bool:

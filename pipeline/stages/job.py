@@ -1,6 +1,5 @@
 """One job from config to output folder. The heavy imports wait until the model has been found."""
 
-import os
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -8,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from pipeline.config import Config
 from pipeline.console import log
 from pipeline.errors import GateError
+from pipeline.machine import cores
 from pipeline.models.checkpoint import Checkpoint, find_checkpoint
 from pipeline.stages.unchanged import Memo
 
@@ -15,10 +15,6 @@ if TYPE_CHECKING:
     from pipeline.stages.run import Run
 
 Receipt = dict[str, Any]  # a finished job's MLflow run id and metrics
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _find_model(config: Config) -> Checkpoint:

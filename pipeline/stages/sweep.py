@@ -16,8 +16,9 @@ from pipeline.config import Config
 from pipeline.console import log
 from pipeline.errors import exit_code_of
 from pipeline.files import read_json, write_json
+from pipeline.machine import cores
 from pipeline.stages import cluster
-from pipeline.stages.job import Receipt, cores
+from pipeline.stages.job import Receipt
 
 FOLDER_VARIABLE = "BITBUDGET_SWEEP_FOLDER"
 _COMPARISON = "comparison.html"
