@@ -1,6 +1,7 @@
 """From an export to a model that runs it packed."""
 
 import copy
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from pipeline.errors import UserError, parsing
 from pipeline.formats.schemes import Encoded
 from pipeline.models.layers import Layer, find_layers, is_conv1d
 from pipeline.runtime.matrix import PackedMatrix, stays_packed
-from pipeline.runtime.modules import PackedConv2d, PackedEmbedding, PackedLinear
+from pipeline.runtime.modules import PackedConv2d, PackedEmbedding, PackedLayer, PackedLinear
 from pipeline.targets.registry import find_export, format_of, open_export
 from pipeline.targets.stored import Stored
 
@@ -83,13 +84,25 @@ def assemble(model: nn.Module, stored: Stored, int8: bool, packed: bool = True) 
     expanded = []
     layers = find_layers(model)
     _fill(model, stored, {id(model.get_parameter(layer.parameter)) for layer in layers})
+    names = defaultdict(list)  # a module that is used in several places has several
+    for name, module in model.named_modules(remove_duplicate=False):
+        names[module].append(name)
+    rounds_inputs = False
     for layer in layers:
         encoded = stored.encoded(layer)
         if encoded.codes.shape != (layer.rows, layer.cols):
             raise UserError(
                 f"{layer.name} is stored in another shape. Give the model that was saved."
             )
-        if not (packed and _replace(model, layer, encoded, int8)):
+        replacements = _packed_modules(model, layer, encoded, int8) if packed else {}
+        tied = tuple(name for module in replacements for name in names[module])
+        for module, replacement in replacements.items():
+            replacement.name, replacement.tied = names[module][0], tied
+            replacement.has_bias = getattr(module, "bias", None) is not None
+            replacement.transposed = is_conv1d(module)
+            for name in names.pop(module):
+                model.set_submodule(name, replacement)
+        if not replacements:
             layer.store(_own_memory(model.get_parameter(layer.parameter)), encoded.decode())
             if packed and not encoded.scheme.is_float:
                 expanded.append(layer.name)
@@ -97,6 +110,9 @@ def assemble(model: nn.Module, stored: Stored, int8: bool, packed: bool = True) 
             expanded.append(layer.name)
         if encoded.inputs:
             model.get_submodule(layer.name).register_forward_pre_hook(encoded.inputs)
+            rounds_inputs = True
+    if rounds_inputs:
+        model.register_state_dict_pre_hook(_warn_of_inputs)
     if expanded:
         log.warning(
             f"No packed kernel takes {len(expanded)} layers, such as {expanded[0]}: they are "
@@ -105,6 +121,13 @@ def assemble(model: nn.Module, stored: Stored, int8: bool, packed: bool = True) 
     for note in stored.notes:
         log.warning(note)
     return model.eval().requires_grad_(False)
+
+
+def _warn_of_inputs(model: nn.Module, prefix: str, keep_vars: bool) -> None:
+    log.warning(
+        "This model also quantizes its activations, which a state dict does not record: a model "
+        "restored from one keeps them in floating point. Copy the export itself to keep both."
+    )
 
 
 def _own_memory(tensor: Tensor, value: Tensor | None = None) -> Tensor:
@@ -138,33 +161,31 @@ def _fill(model: nn.Module, stored: Stored, done: set[int]) -> None:
             )
 
 
-def _replace(model: nn.Module, layer: Layer, encoded: Encoded, int8: bool) -> bool:
-    """Swap the layer's modules for packed ones. A subclass may do more than multiply, and stays."""
+def _packed_modules(
+    model: nn.Module, layer: Layer, encoded: Encoded, int8: bool
+) -> dict[nn.Module, PackedLayer]:
+    """What replaces the layer's modules. A subclass may do more than multiply, and stays."""
     if layer.bare:
-        return False
-    modules: dict[str, Any] = {name: model.get_submodule(name) for name in layer.modules}
-    first = modules[layer.name]
+        return {}
+    modules: list[Any] = [model.get_submodule(name) for name in layer.modules]
+    first = modules[0]
     # A layer with an activation format of its own has had its input rounded already.
     int8, scheme = int8 and not encoded.inputs, encoded.whole_scheme.name
     if type(first) is nn.Conv2d and len(modules) == 1 and first.groups <= _MOST_GROUPS:
-        model.set_submodule(layer.name, PackedConv2d(encoded, first.bias, first, int8))
-        return True
+        return {first: PackedConv2d(encoded, first.bias, first, int8)}
     if not all(
         type(m) is nn.Linear or is_conv1d(m) or (type(m) is nn.Embedding and m.max_norm is None)
-        for m in modules.values()
+        for m in modules
     ):
-        return False
+        return {}
     by_bias: dict[int, PackedMatrix] = {}
-    for name, module in modules.items():
+    replacements: dict[nn.Module, PackedLayer] = {}
+    for module in modules:
         bias = getattr(module, "bias", None)
         if id(bias) not in by_bias:
             by_bias[id(bias)] = PackedMatrix(encoded, bias)
-        table = isinstance(module, nn.Embedding)
-        matrix = by_bias[id(bias)]
-        model.set_submodule(
-            name,
-            PackedEmbedding(matrix, scheme, module.padding_idx)
-            if table
-            else PackedLinear(matrix, scheme, int8),
-        )
-    return True
+        if isinstance(module, nn.Embedding):
+            replacements[module] = PackedEmbedding(by_bias[id(bias)], scheme, module.padding_idx)
+        else:
+            replacements[module] = PackedLinear(by_bias[id(bias)], scheme, int8)
+    return replacements

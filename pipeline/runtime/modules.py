@@ -39,14 +39,35 @@ class _Marked(nn.Module):
         self.register_buffer("marker", torch.empty(0), persistent=False)
 
 
-class _Packed(_Marked):
+class PackedLayer(_Marked):
+    """Its state dict is that of the module that it replaces, with the weight expanded."""
+
+    has_bias = False
+    transposed = False  # its weight is [cols, rows], as a Conv1D's is
+    name = ""  # in its model
+    tied: tuple[str, ...] = ()  # the names of all the modules that share its weight
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        # Tied modules must give one tensor, or it would be saved twice.
+        keys = [f"{prefix.removesuffix(f'{self.name}.')}{name}.weight" for name in self.tied]
+        saved = [destination[key] for key in keys if key in destination]
+        module: Any = self
+        destination[f"{prefix}weight"] = saved[0] if saved else module.weight.make().to(self.marker)
+        if self.has_bias:
+            destination[f"{prefix}bias"] = module.bias.clone()
+
+
+class _Packed(PackedLayer):
     def __init__(self, matrix: PackedMatrix, scheme: str) -> None:
         super().__init__()
         self.matrix, self.scheme = matrix, scheme
 
     @property
     def weight(self) -> Tensor:
-        return _Lazy((self.matrix.rows, self.matrix.cols), self.marker, self.matrix.decode)
+        rows, cols, decode = self.matrix.rows, self.matrix.cols, self.matrix.decode
+        if self.transposed:
+            return _Lazy((cols, rows), self.marker, lambda: decode().T.contiguous())
+        return _Lazy((rows, cols), self.marker, decode)
 
     def extra_repr(self) -> str:
         return f"{self.matrix.rows} x {self.matrix.cols}, {self.scheme}"
@@ -101,7 +122,7 @@ def convolve(
     return out.transpose(-1, -2).unflatten(-1, sides).contiguous()
 
 
-class PackedConv2d(_Marked):
+class PackedConv2d(PackedLayer):
     def __init__(self, encoded: Encoded, bias: Tensor | None, like: nn.Conv2d, int8: bool) -> None:
         super().__init__()
         self.matrices, self.int8 = by_groups(encoded, bias, like.groups), int8
@@ -118,6 +139,11 @@ class PackedConv2d(_Marked):
 
         return _Lazy(self._shape, self.marker, decode)
 
+    @property
+    def bias(self) -> Tensor:
+        parts = [torch.from_numpy(matrix.bias[: matrix.rows]) for matrix in self.matrices]
+        return torch.cat(parts).to(self.marker)
+
     def forward(self, x: Tensor) -> Tensor:
         x = nn.functional.pad(x, self._margins, self._filling)
         return convolve(
@@ -130,9 +156,7 @@ class PackedConv2d(_Marked):
 
 def weight_bytes(model: nn.Module) -> int:
     """What the model's weights take in memory, packed or not. Shared ones count once."""
-    held: dict[int, Any] = {
-        id(tensor): tensor for tensor in model.state_dict(keep_vars=True).values()
-    }
+    held: dict[int, Any] = {id(x): x for x in (*model.parameters(), *model.buffers())}
     for module in model.modules():
         own = [module.matrix] if isinstance(module, _Packed) else getattr(module, "matrices", [])
         held |= {id(matrix): matrix for matrix in own}
