@@ -20,7 +20,7 @@ from pydantic import (
 
 from pipeline.allocate.hardware import Hardware
 from pipeline.errors import UserError, suggestion
-from pipeline.sizes import parse_size
+from pipeline.sizes import MAX_TRAIN_RATE, check_numbers, parse_size
 
 _PACKAGE = Path(__file__).resolve().parent
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
@@ -103,7 +103,7 @@ class Quantize(_Section):
     groups: Literal["static", "dynamic"]
     correction: bool
     train_steps: NonNegativeInt
-    train_rate: PositiveFloat
+    train_rate: Annotated[PositiveFloat, Field(le=MAX_TRAIN_RATE)]
     activations: Literal["none", "dynamic", "static"]
     smoothing: bool
     bias: Literal["none", "int8"]
@@ -174,6 +174,7 @@ def parse_config(raw: Mapping[str, Any], launch_folder: Path) -> Config:
         values = Config.model_validate(raw).model_dump()
     except ValidationError as error:
         raise UserError("\n".join(map(_explain, error.errors()))) from None
+    check_numbers(values)
     for key in PATH_KEYS:
         section, _, name = key.rpartition(".")
         holder = values[section] if section else values
@@ -235,4 +236,4 @@ def _explain(problem: Any) -> str:
         return f"{key} is missing. Set it; conf/config.yaml has the defaults."
     if key == "cluster.studies":  # the config is logged, so it must hold no password
         return f"{key} must be postgresql://USER@HOST/DATABASE. Put a password in PGPASSWORD."
-    return f"{key}={problem['input']}: {problem['msg'].removeprefix('Value error, ')}."
+    return f"{key}={problem['input']}: {problem['msg'].removeprefix('Value error, ').rstrip('.')}."

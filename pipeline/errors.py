@@ -2,10 +2,21 @@
 
 import contextlib
 import difflib
+import re
 import signal
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
+
+# torch reports both of these as a plain RuntimeError, so only the words tell them apart.
+_NO_MEMORY = re.compile(
+    r"(can't|cannot) allocate memory|(out of|not enough) memory|bad_alloc", re.I
+)
+_WRONG_TENSOR = re.compile(r"\b(shapes?|sizes?|dimensions?|dtypes?|implemented for)\b", re.I)
+_LESS_MEMORY = (
+    "Lower data.samples or data.length, or set memory.limit to what is really free, so that a "
+    "language model is streamed. If it was a GPU's memory, device=cpu also helps."
+)
 
 
 class UserError(ValueError):
@@ -30,21 +41,27 @@ def gist(error: BaseException) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__)[:200]
 
 
+def out_of_memory(error: BaseException | None) -> bool:
+    """Whether an allocation failed: in the error itself, or in one that it was raised over."""
+    if error is None:
+        return False
+    reported = isinstance(error, RuntimeError | OSError) and _NO_MEMORY.search(str(error))
+    if reported or isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        return True
+    return out_of_memory(error.__context__)
+
+
 @contextlib.contextmanager
 def parsing(origin: object, remedy: str) -> Iterator[None]:
-    """For code that takes a file's word for its own shape: any stumble is the file's damage."""
+    """For code that takes a file's word for its own shape: a wrong key, type or size is damage."""
     try:
         yield
-    except UserError:
-        raise
-    except (
-        LookupError,
-        TypeError,
-        ValueError,
-        AttributeError,
-        ArithmeticError,
-        RuntimeError,
-    ) as error:
+    except Exception as error:
+        wrong_value = LookupError | TypeError | ValueError | AttributeError | ArithmeticError
+        wrong_tensor = isinstance(error, RuntimeError) and _WRONG_TENSOR.search(gist(error))
+        damage = isinstance(error, wrong_value | RecursionError) or wrong_tensor
+        if not damage or isinstance(error, UserError) or out_of_memory(error):
+            raise
         raise UserError(f"{origin} is damaged ({gist(error)}). {remedy}") from None
 
 
@@ -77,12 +94,15 @@ def exit_code_of(work: Callable[[], object]) -> int:
     try:
         with _noticing_interrupts():
             work()
-    except UserError as error:
-        message, code = f"error: {error}", error.exit_code
-    except OSError as error:
-        message, code = f"error: {error}. Check the path, its rights and free space. {again}", 1
-    except MemoryError:
-        message, code = f"error: out of memory. Lower data.samples or data.length. {again}", 1
+    except Exception as error:
+        if out_of_memory(error):
+            message, code = f"error: out of memory ({gist(error)}). {_LESS_MEMORY} {again}", 1
+        elif isinstance(error, UserError):
+            message, code = f"error: {error}", error.exit_code
+        elif isinstance(error, OSError):
+            message, code = f"error: {error}. Check the path, its rights and free space. {again}", 1
+        else:
+            raise
     except KeyboardInterrupt:
         message, code = f"Interrupted. {again}", 130
     else:

@@ -1,11 +1,14 @@
-"""Sizes as users write them."""
+"""Sizes and other numbers as users write them."""
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from pipeline.errors import UserError
 
 DEFAULT_BITS = 6
+MAX_TRAIN_RATE = 1000  # at which one step moves each weight by ten levels of its grid
+_LARGEST = 1e18  # fits 64 bits, and no product or quotient of a few such overflows a float
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
 
 
@@ -17,4 +20,20 @@ def parse_size(value: Any) -> Any:
         raise UserError("write a number of bytes, or a size such as 90MB or 1.5GiB")
     number, prefix, binary = match.groups()
     power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
-    return round(float(number) * (1024 if binary else 1000) ** power)
+    size_bytes = float(number) * (1024 if binary else 1000) ** power
+    check_numbers({"bytes": size_bytes})
+    return round(size_bytes)
+
+
+def check_numbers(settings: Mapping[str, Any], prefix: str = "") -> None:
+    """Refuse a number, however deeply nested, that is too large or too small to compute with."""
+    for name, value in settings.items():
+        if isinstance(value, Mapping):
+            check_numbers(value, f"{prefix}{name}.")
+        elif (
+            isinstance(value, int | float) and value and not 1 / _LARGEST <= abs(value) <= _LARGEST
+        ):
+            raise UserError(
+                f"{prefix}{name}={value} is out of range. Give a number from {1 / _LARGEST:g} to "
+                f"{_LARGEST:g}."
+            )

@@ -11,12 +11,20 @@ from test_api import Mixed, mlp, noise, seeded  # noqa: F401
 import pipeline
 
 
-@pytest.mark.parametrize("scheme", ["int3-g16-asym", "IQ4_NL", "ternary", "binary", "fp8-channel"])
-def test_rounding_is_true_and_gradients_pass_straight_through(scheme):
-    tensor, direction = torch.randn(8, 64, requires_grad=True), torch.randn(8, 64)
+@pytest.mark.parametrize(
+    ("scheme", "span", "levels"),  # `span` values share a scale
+    [
+        ("int3-g16-asym", 16, 8),
+        ("IQ4_NL", 32, 16),
+        ("ternary", 1024, 3),
+        ("binary", 1024, 2),
+        ("fp8-channel", 1024, 253),
+    ],
+)
+def test_rounding_is_true_and_gradients_pass_straight_through(scheme, span, levels):
+    tensor, direction = torch.randn(8, 1024, requires_grad=True), torch.randn(8, 1024)
     rounded = pipeline.fake_quantize(tensor, scheme)
-    most = {"int3-g16-asym": 8, "IQ4_NL": 16, "ternary": 3, "binary": 2}.get(scheme, 16)
-    assert all(len(row[:16].unique()) <= most for row in rounded.detach())
+    assert levels / 2 < max(len(run.unique()) for run in rounded.detach().view(-1, span)) <= levels
     assert 0 < (rounded - tensor).norm() < 0.7 * tensor.norm()
     rounded.backward(direction)
     assert torch.equal(tensor.grad, direction)
@@ -50,6 +58,24 @@ def test_distilling_starts_from_the_results_rounding_and_improves_on_it():
     pipeline.distil(model, data, 200)
     before, after = ((m(x) - original(x)).norm() for m in (result.model, model))
     assert after < 0.9 * before
+
+
+@pytest.mark.parametrize(
+    ("rate", "message"), [(1000, "diverged"), (1e6, "at most"), (float("inf"), "at most")]
+)
+def test_a_rate_that_is_too_high_is_named(rate, message):
+    def grow(output, batch):
+        return -output.abs().mean().log()
+
+    model = pipeline.simulate(mlp(), "int4-channel-sym")
+    with pytest.raises(pipeline.UserError, match=message):
+        pipeline.distil(model, noise(), 200, rate=rate, loss=grow)
+
+
+def test_a_gradient_that_is_not_finite_stops_the_training():
+    model = pipeline.simulate(mlp(), "int4-channel-sym")
+    with pytest.raises(pipeline.UserError, match="diverged at step 1:"):
+        pipeline.distil(model, noise(), 5, loss=lambda output, batch: (0 * output).sqrt())
 
 
 def test_the_pipeline_trains_under_its_plan(project):

@@ -14,11 +14,13 @@ from pipeline.console import progress
 from pipeline.errors import UserError
 from pipeline.gradients import attach
 from pipeline.models import tasks
+from pipeline.sizes import MAX_TRAIN_RATE
 from pipeline.training.simulation import origin, roundings
 
 # Adam's step at rate 1: of a weight, in levels of its grid; of a scale, as a share of it; and of
 # any other parameter, as a share of its typical size.
 _WEIGHT_STEP, _SCALE_STEP, _OTHER_STEP = 0.01, 2e-3, 2e-3
+_MAX_LOG_GAIN = 60  # a scale that has grown by more is about to overflow float32
 
 
 def distil(
@@ -33,6 +35,8 @@ def distil(
     seed: int = 0,
 ) -> list[float]:
     """Returns each step's loss. In a process group the ranks share the batches."""
+    if rate > MAX_TRAIN_RATE:
+        raise UserError(f"rate={rate} must be at most {MAX_TRAIN_RATE}. The usual rate is 1.")
     source, device = origin(model), next(model.parameters()).device
     teacher, groups = source.network(), _groups(model, rate, weights_only)
     training = {id(parameter) for group in groups for parameter in group["params"]}
@@ -61,12 +65,27 @@ def distil(
                 value = tasks.divergences(source.task, wanted, found.values).mean()
             value.backward()
         losses.append(value.item())
-        if not math.isfinite(losses[-1]):
-            raise UserError(f"The loss is not finite at step {len(losses)}. Lower the rate.")
-        optimizer.step()
+        if math.isfinite(losses[-1]):
+            optimizer.step()
+        if not math.isfinite(losses[-1]) or _diverged(model):
+            raise UserError(
+                f"Training diverged at step {len(losses)}: the loss or a parameter is not finite. "
+                f"Start again with a rate (quantize.train_rate) below {rate:g}."
+            )
         optimizer.zero_grad()
         schedule.step()
     return losses
+
+
+@torch.no_grad()
+def _diverged(model: nn.Module) -> bool:
+    """Rounding has no code for NaN, so this must be known before the next forward pass."""
+    checks = [
+        parameter.sum().isfinite() for parameter in model.parameters() if parameter.grad is not None
+    ]
+    for rounded, _ in roundings(model):
+        checks += [log_gain.max() < _MAX_LOG_GAIN for log_gain in rounded.parameters()]
+    return not torch.stack(checks).all()
 
 
 def _groups(model: nn.Module, rate: float, weights_only: bool) -> list[dict[str, Any]]:
