@@ -1,117 +1,204 @@
 """From rows of any shape to texts, with their labels or answers where they have them."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+import random
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from pipeline.data.places import IMAGES, data_files, suffix
-from pipeline.data.records import is_table, open_text, rows_of
-from pipeline.errors import UserError, gist, suggestion
+from pipeline.data.chats import as_text, history_turns, is_turns, render, turns_of
+from pipeline.data.hub import hub_rows
+from pipeline.data.places import ARRAYS, IMAGES, TABLES, suffix
+from pipeline.data.records import open_text, rows_of
+from pipeline.data.sources import Source, encodable
+from pipeline.errors import UserError, suggestion
 
-_TEXTS = ("messages", "conversations", "text", "content", "sentence", "document", "input", "prompt")
+_CHATS = ("messages", "conversations", "conversation")
+_PROMPTS = ("instruction", "prompt", "question", "query", "problem")
+# Every one of these that a row has is read, in this order.
+_INPUTS = (
+    *(*_PROMPTS, "premise", "anchor", "sentence1", "question1", "text1", "text_a"),
+    *("input", "text", "content", "sentence", "context", "passage", "document"),
+    *("hypothesis", "positive", "sentence2", "question2", "text2", "text_b", "text_pair"),
+)
+_ANSWERS = ("output", "completion", "response", "answer", "chosen", "solution", "summary", "target")
 _LABELS = ("label", "labels", "target", "answer", "summary", "output")
-_WRAPPERS = ("data", "rows", "records", "items", "examples", "train")  # {"data": [rows]}
-_ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
+_SYSTEMS = ("system", "system_prompt")
 _PIECE = 1 << 14  # characters of a long line that are read at a time
 _NOT_TEXT = {".zip", ".tar", ".bz2", ".xz", ".zst", ".xlsx", ".docx", ".pdf", ".pt", ".pkl"}
+_NOT_TEXT |= IMAGES | ARRAYS
+_PROSE_FILE = re.compile(r"(?!readme|licen[cs]e).*\.(txt|text|md|rst)(\.gz)?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class Document:
     text: str
+    pair: str | None = None  # a classifier's second text
     label: Any = None
     chat: bool = False  # the template has added its own special tokens
     whole: bool = True  # False for a line of running text, which keeps its own line end
 
 
-def documents(place: Path, tokenizer: Any, column: str | None = None) -> Iterator[Document]:
-    files = data_files(place)
-    # Beside tables, a text file is their README or licence.
-    for file in [file for file in files if is_table(file)] or files:
-        if is_table(file):
-            yield from _table(file, tokenizer, column)
-        elif suffix(file) in IMAGES | _NOT_TEXT:
-            raise UserError(f"{file} is not text. Give text, JSON, CSV, TSV or Parquet files.")
+def documents(source: Source, task: str, tokenizer: Any, seed: int = 0) -> Iterator[Document]:
+    if source.path is None:
+        yield from _manual(seed)
+    elif not source.files:
+        yield from _table(hub_rows(source.path, decode_images=False), source, task, tokenizer)
+    for file in _text_files(source):
+        if suffix(file) in TABLES:
+            rows = ((str(file), row) for row in rows_of(file, _known_names(source)))
+            yield from _table(rows, source, task, tokenizer)
+            continue
+        source.record("files", file)
+        with open_text(file) as text:
+            line = "\n"
+            for line in iter(lambda: text.readline(_PIECE), ""):
+                yield Document(line, whole=False)
+            if not line.endswith("\n"):
+                yield Document("\n", whole=False)
+
+
+def _known_names(source: Source) -> tuple[str, ...]:
+    return (source.column.strip().lower(),) if source.column else (*_CHATS, *_INPUTS, "chosen")
+
+
+def _text_files(source: Source) -> list[Path]:
+    """Beside tables only prose is read, and beside prose only tables that hold texts themselves."""
+    files = [file for file in source.files if suffix(file) not in _NOT_TEXT]
+    if source.files and not files:
+        raise UserError(
+            f"{source.files[0]} is not text. Give text, JSON, CSV, TSV, Parquet or Arrow files."
+        )
+    if tables := [file for file in files if suffix(file) in TABLES]:
+        prose = [file for file in files if _PROSE_FILE.fullmatch(file.name)]
+        files = sorted(prose + [t for t in tables if not (prose and _is_index(t, prose, source))])
+    if unread := sorted(set(source.files) - set(files)):
+        source.note("files not read", *(file.name for file in unread))
+    return files
+
+
+def _is_index(table: Path, prose: list[Path], source: Source) -> bool:
+    """Whether the table names the files beside it, or has no text of its own."""
+    row = next(rows_of(table, _known_names(source)), None)
+    if not isinstance(row, dict):
+        return False
+    fields = _fields(row)
+    if {Path(str(cell)).name for cell in fields.values()} & {file.name for file in prose}:
+        return True
+    return not (fields.keys() & _known_names(source) or _prose_column(fields))
+
+
+def _fields(row: dict[Any, Any]) -> dict[str, Any]:
+    return {str(name).strip().lower(): value for name, value in row.items()}
+
+
+def _prose_column(fields: dict[str, Any]) -> str | None:
+    prose = [
+        k for k, v in fields.items() if is_turns(v) or (isinstance(v, str) and " " in v.strip())
+    ]
+    # A name with a full stop or many words is no name: the file starts with its data.
+    is_clear = len(prose) == 1 and prose[0].count(" ") < 3 and not prose[0].endswith(".")
+    return prose[0] if is_clear else None
+
+
+def _table(
+    rows: Iterator[tuple[str, Any]], source: Source, task: str, tokenizer: Any
+) -> Iterator[Document]:
+    asked, guessed = source.column.strip().lower() if source.column else None, None
+    for origin, row in rows:
+        source.record("files", origin)
+        fields = _fields(row) if isinstance(row, dict) else {asked or "text": row}
+        column = asked
+        if asked is None and not fields.keys() & _known_names(source):
+            column = guessed = guessed or _prose_column(fields) or ""
+        if column is not None and column not in fields:
+            problem = f"Cannot tell which column of {origin} holds the text."
+            if column:
+                problem = f"A row of {origin} has no column {column!r}.{suggestion(column, fields)}"
+            names = encodable(", ".join(name[:40] for name in list(fields)[:30]))
+            raise UserError(f"{problem} Its columns are: {names}. Name one with data.column.")
+        filled = {k: v for k, v in fields.items() if _has_content(v)}
+        unused = dict(filled)
+        document = _document(unused, column, task, tokenizer, source)
+        source.record("fields", *(name for name in filled if name not in unused))
+        if unused:
+            source.note("fields not used", *(name[:40] for name in unused))
+        if document.text.strip():
+            yield _cleaned(document, source)
         else:
-            yield from _lines(file)
+            source.note("rows with no text are left out")
 
 
-def _lines(file: Path) -> Iterator[Document]:
-    with open_text(file) as text:
-        line = "\n"
-        for line in iter(lambda: text.readline(_PIECE), ""):
-            yield Document(line, whole=False)
-        if not line.endswith("\n"):
-            yield Document("\n", whole=False)
+def _has_content(value: Any) -> bool:
+    is_nan = value != value
+    return (
+        bool(value.strip()) if isinstance(value, str) else not (is_nan or value in (None, [], {}))
+    )
 
 
-def _table(file: Path, tokenizer: Any, column: str | None) -> Iterator[Document]:
-    for row in _unwrapped(rows_of(file, [column.strip().lower()] if column else _TEXTS)):
-        label = None
-        if isinstance(row, Mapping):
-            fields = {str(name).strip().lower(): value for name, value in row.items()}
-            column = _text_column(fields, column, file)
-            label = next((fields[k] for k in _LABELS if k in fields and k != column), None)
-            row = fields[column]
-        if isinstance(row, list) and row:
-            yield Document(_chat(row, tokenizer, file), chat=True)
-        elif isinstance(row, str) and row.strip():
-            # JSON can spell half of a character, which no tokenizer takes.
-            text = row.encode(errors="replace").decode().replace("\r\n", "\n")
-            yield Document(text, label)
-        elif not (row is None or isinstance(row, str | list)):
-            raise UserError(
-                f"{file} has {str(row)[:40]!r} where a text should be. Check data.column."
-            )
+def _take(fields: dict[str, Any], names: tuple[str, ...]) -> Any:
+    return next((fields.pop(name) for name in names if name in fields), None)
 
 
-def _unwrapped(rows: Iterator[Any]) -> Iterator[Any]:
-    for row in rows:
-        lists = (
-            [row[k] for k in _WRAPPERS if isinstance(row.get(k), list)]
-            if isinstance(row, dict)
-            else []
-        )
-        if lists and not any(name in row for name in _TEXTS):
-            yield from lists[0]
-        elif row != {}:
-            yield row
+def _document(
+    fields: dict[str, Any], column: str | None, task: str, tokenizer: Any, source: Source
+) -> Document:
+    """Takes the fields that it uses out of `fields`."""
+    names = [column] if column else [name for name in _CHATS if name in fields][:1] or _INPUTS
+    parts = {name: fields.pop(name) for name in names if name in fields}
+    main = parts.get(column or "text")
+    if isinstance(main[0] if isinstance(main, list) else main, int | float | bytes):
+        raise UserError(f"{source.name} has numbers or bytes for a text. Check data.column.")
+    texts, answer, label = [as_text(part) for part in parts.values()], None, None
+    if task != "causal-lm":
+        label = _take(fields, _LABELS + _ANSWERS if task == "seq2seq" else _LABELS)
+        if not column and parts.keys() & _PROMPTS and len(parts) == 1 and task != "seq2seq":
+            texts += map(as_text, filter(None, [_take(fields, _ANSWERS)]))
+    elif "text" in parts and all(text in as_text(parts["text"]) for text in texts):
+        texts = [as_text(parts["text"])]  # the other fields, written out already
+    elif not column and not parts.keys() & _CHATS:
+        answer = _take(fields, _ANSWERS)
+
+    conversation = next(filter(is_turns, parts.values()), None)
+    if conversation:
+        fields |= {name: part for name, part in parts.items() if part is not conversation}
+    if conversation or answer is not None:
+        turns = conversation or (turns_of("\n\n".join(texts), "user") if texts else [])
+        reply = [] if answer is None else turns_of(answer, "assistant")
+        is_complete = len(reply) > 1 and reply[0].get("role") in ("system", "user")
+        turns = history_turns(fields.pop("history", [])) + (reply if is_complete else turns + reply)
+        if turns[0].get("role") != "system" and (system := _take(fields, _SYSTEMS)):
+            turns = turns_of(system, "system") + turns
+        if conversation or is_turns(answer) or (texts and tokenizer.chat_template):
+            text = render(turns, _take(fields, ("tools", "functions")), tokenizer, source)
+            return Document(text, label=label, chat=True)
+        if texts:
+            source.note("the model has no chat template, so a row's fields are joined as text")
+        texts = [as_text(turn.get("content") or turn.get("value") or "") for turn in turns]
+    if task == "text-classification" and len(texts) > 1:
+        source.record("template", "the tokenizer's, for a pair of texts")
+        return Document(texts[0], "\n\n".join(texts[1:]), label)
+    source.record("template", "none")
+    return Document("\n\n".join(texts), label=label)
 
 
-def _text_column(fields: Mapping[str, Any], asked: str | None, file: Path) -> str:
-    if asked is not None:
-        if (name := asked.strip().lower()) in fields:
-            return name
-        problem = f"A row of {file} has no column {asked!r}.{suggestion(name, fields)}"
-    else:
-        prose = [k for k, v in fields.items() if isinstance(v, str) and " " in v.strip()]
-        # A name with a full stop or many words is no name: the file starts with its data.
-        named = [k for k in prose if k.count(" ") < 3 and not k.endswith(".")]
-        if found := [name for name in _TEXTS if name in fields] or named * (len(prose) == 1):
-            return found[0]
-        problem = f"Cannot tell which column of {file} holds the text."
-    columns = ", ".join(name[:40] for name in list(fields)[:30])
-    raise UserError(f"{problem} Its columns are: {columns}. Name one with data.column.")
+def _cleaned(document: Document, source: Source) -> Document:
+    texts = {name: value for name, value in vars(document).items() if isinstance(value, str)}
+    if any(encodable(text) != text for text in texts.values()):
+        source.note("half of a surrogate pair is read as a question mark")
+    cleaned: Any = {name: encodable(text).replace("\r\n", "\n") for name, text in texts.items()}
+    return replace(document, **cleaned)
 
 
-def _chat(turns: list[Any], tokenizer: Any, file: Path) -> str:
-    if not getattr(tokenizer, "chat_template", None):
-        raise UserError(
-            f"{file} holds conversations, but the model has no chat template. Use its "
-            "instruction-tuned variant, or give plain text."
-        )
-    try:
-        messages = []
-        for turn in turns:
-            role = str(turn["role"] if "role" in turn else turn["from"]).lower()
-            content = turn["content"] if "content" in turn else turn["value"]
-            if isinstance(content, list):
-                content = "".join(part.get("text") or "" for part in content)
-            messages.append({"role": _ROLES.get(role, role), "content": content or ""})
-        return tokenizer.apply_chat_template(messages, tokenize=False)
-    except Exception as error:  # a template raises what it likes
-        raise UserError(
-            f"A conversation in {file} does not suit the model's template ({gist(error)}). Each "
-            "turn needs `role` and `content`, or `from` and `value`."
-        ) from None
+def _manual(seed: int) -> Iterator[Document]:
+    from pydoc_data.topics import topics
+
+    prose = " ".join(" ".join(topics.values()).split())
+    sentences = [
+        s
+        for s in dict.fromkeys(re.split(r"(?<=\.) ", prose))
+        if re.fullmatch(r"[A-Z][\w ,.:;'\"“”‘’()-]{30,400}\.", s)
+    ]
+    random.Random(seed).shuffle(sentences)
+    return map(Document, sentences)

@@ -1,122 +1,99 @@
-"""Examples for a model that is held whole, as the keyword arguments of its `forward`."""
+"""Examples that stay apart, a row each, as the keyword arguments of a model's `forward`."""
 
-import random
-import re
-from collections.abc import Iterable, Iterator
-from itertools import islice
-from pathlib import Path
+import hashlib
+from collections.abc import Iterator
+from itertools import cycle
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
-from pipeline.console import log, progress
-from pipeline.data.arrays import array_rows, holds_arrays
-from pipeline.data.documents import Document, documents
-from pipeline.data.images import images, stand_in_images
-from pipeline.data.text import FEWER_ROWS, packed_rows, text_rows
+from pipeline.data.arrays import array_batches, holds_arrays
+from pipeline.data.documents import documents
+from pipeline.data.images import images
+from pipeline.data.sources import Example, Source
 from pipeline.errors import UserError
-from pipeline.models.module import ModuleSource
-from pipeline.models.pretrained import load_image_processor, load_tokenizer
-from pipeline.models.tasks import IGNORED, with_answers
 
-_ANSWERED_AT_ONCE = 32
+IGNORED = -100  # the label that transformers leaves out of a loss
 
 
-def example_rows(
-    source: ModuleSource,
-    task: str,
-    place: Path | None,
-    rows: int,
-    length: int,
-    column: str | None,
-    seed: int,
-) -> dict[str, Tensor]:
-    """With no `place`, stand-ins: Python's own manual, or crops of a few photographs."""
-    assert source.checkpoint
-    visual, config = task == "image-classification", source.model.config
-    if task == "causal-lm":
-        tokenizer = load_tokenizer(source.checkpoint)
-        if place:
-            return {"input_ids": text_rows(place, tokenizer, rows, length, column)}
-        return {
-            "input_ids": packed_rows(_manual(seed), tokenizer, rows, length, "The stand-in text")
-        }
-    if place and holds_arrays(place):
-        found = array_rows(place, "pixel_values" if visual else "input_ids", rows)
-        _first(next(iter(found.values())), rows, place)
-    elif visual:
-        processor = load_image_processor(source.checkpoint)
-        stream = images(place, seed) if place else stand_in_images(seed)
-        made = ((processor(x, return_tensors="pt").pixel_values, label) for x, label in stream)
-        pixels, labels = zip(*_first(made, rows, place), strict=True)
-        found = {"pixel_values": torch.cat(pixels)} | _classes(labels, config)
+def separate_examples(
+    source: Source, task: str, preprocessor: Any, config: Any, length: int, seed: int
+) -> Iterator[Example]:
+    """Each holds the tensors of one row."""
+    main = "pixel_values" if task == "image-classification" else "input_ids"
+    if holds_arrays(source):
+        for batch in array_batches(source, main):
+            for row in range(len(batch[main])):
+                yield _example({name: rows[row] for name, rows in batch.items()}, main)
+    elif task == "image-classification":
+        for image, label in images(source, seed):
+            source.show(f"an image of {image.width} x {image.height} pixels, labelled {label}")
+            pixels = preprocessor(image, return_tensors="pt").pixel_values[0]
+            yield _example({main: pixels}, main, label)
     else:
-        tokenizer = load_tokenizer(source.checkpoint)
-        texts = documents(place, tokenizer, column) if place else _manual(seed)
-        chosen = _first((text for text in texts if text.text.strip()), rows, place)
-        found = _tokenized(chosen, tokenizer, length, task, config, stand_in=not place)
-    return _answered(source.model, found) if task == "seq2seq" and "labels" not in found else found
+        yield from _tokenized(source, task, preprocessor, config, length, seed)
 
 
-def _first(items: Iterable[Any], rows: int, place: Path | None) -> list[Any]:
-    if len(found := list(islice(items, rows))) < rows:
-        raise UserError(
-            f"{place or 'The stand-in text'} holds {len(found):,} examples, and {rows:,} are "
-            f"needed. Give more, or {FEWER_ROWS}."
-        )
-    return found
-
-
-def _manual(seed: int) -> Iterator[Document]:
-    from pydoc_data.topics import topics
-
-    prose = " ".join(" ".join(topics.values()).split())
-    sentences = [
-        s
-        for s in dict.fromkeys(re.split(r"(?<=\.) ", prose))
-        if re.fullmatch(r"[A-Z][\w ,.:;'\"“”‘’()-]{30,400}\.", s)
-    ]
-    random.Random(seed).shuffle(sentences)
-    return map(Document, sentences)
+def _example(tensors: dict[str, Tensor], main: str, label: Any = None) -> Example:
+    inputs = tensors[main]
+    if "attention_mask" in tensors and tensors["attention_mask"].shape == inputs.shape:
+        inputs = inputs[tensors["attention_mask"].bool()]
+    return Example(hashlib.sha256(inputs.numpy().tobytes()).hexdigest(), tensors, label)
 
 
 def _tokenized(
-    chosen: list[Document], tokenizer: Any, length: int, task: str, config: Any, stand_in: bool
-) -> dict[str, Tensor]:
+    source: Source, task: str, tokenizer: Any, config: Any, length: int, seed: int
+) -> Iterator[Example]:
     if tokenizer.pad_token is None:
         raise UserError("The tokenizer has no padding token. Save it with one.")
-    options = {"padding": True, "truncation": True, "max_length": length, "return_tensors": "pt"}
-    # T5 lists the prefixes that tell it what to do.
-    uses = (getattr(config, "task_specific_params", None) or {}).values()
-    prefixes = [use["prefix"] for use in uses if "prefix" in use] * stand_in or [""]
-    texts = [prefixes[i % len(prefixes)] + d.text.strip() for i, d in enumerate(chosen)]
-    found = dict(tokenizer(texts, add_special_tokens=not chosen[0].chat, **options))
-    labels = [document.label for document in chosen]
-    if task != "seq2seq":
-        return found | _classes(labels, config)
-    if all(isinstance(label, str) for label in labels):
-        answers = tokenizer(text_target=labels, **options)
-        found["labels"] = answers.input_ids.masked_fill(answers.attention_mask == 0, IGNORED)
-    return found
+    # T5 lists the prefixes that tell it what to do, which stand-ins need.
+    uses = {} if source.path else getattr(config, "task_specific_params", None) or {}
+    prefixes = cycle([use["prefix"] for use in uses.values() if "prefix" in use] or [""])
+    options = {"truncation": True, "max_length": length}
+    for document in documents(source, task, tokenizer, seed):
+        if not document.text.strip():
+            continue
+        text, pair = next(prefixes) + document.text.strip(), document.pair and document.pair.strip()
+        encoded = dict(tokenizer(text, pair, add_special_tokens=not document.chat, **options))
+        if task == "seq2seq" and isinstance(document.label, str):
+            encoded["labels"] = tokenizer(text_target=document.label, **options).input_ids
+        answer = "" if document.label is None else f" -> {document.label}"
+        source.show(tokenizer.decode(encoded["input_ids"]) + answer)
+        tensors = {name: torch.tensor(ids, dtype=torch.long) for name, ids in encoded.items()}
+        yield _example(tensors, "input_ids", document.label)
 
 
-def _classes(labels: Iterable[Any], config: Any) -> dict[str, Tensor]:
+def padded_rows(
+    examples: list[Example], source: Source, task: str, preprocessor: Any, config: Any
+) -> dict[str, Tensor]:
+    rows = {}
+    for name in dict.fromkeys(name for example in examples for name in example.value):
+        tensors = [example.value[name] for example in examples if name in example.value]
+        if len(tensors) < len(examples):
+            source.note("some rows have no answer, so the model writes all those of their split")
+        elif len({tensor.shape for tensor in tensors}) == 1:
+            rows[name] = torch.stack(tensors)
+        elif name == "pixel_values":
+            raise UserError(f"The images of {source.name} differ in size. Give them one size.")
+        else:
+            padding = {"input_ids": preprocessor.pad_token_id, "labels": IGNORED}.get(name, 0)
+            rows[name] = pad_sequence(tensors, True, padding, preprocessor.padding_side)
+    if task == "seq2seq":
+        return rows
+    return rows | _classes([example.label for example in examples], source, config)
+
+
+def _classes(labels: list[Any], source: Source, config: Any) -> dict[str, Tensor]:
     """By the model's own name for a class, any of its synonyms, or its number."""
     known: dict[str, int] = {}
     for number, name in config.id2label.items():
         known |= dict.fromkeys([name.lower(), *name.lower().split(", ")], int(number))
     known = {str(number): number for number in range(config.num_labels)} | known
     names = ["" if x is None else str(x).strip().lower().removesuffix(".0") for x in labels]
-    if unknown := sorted({name for name in names if name not in known} - {"", "-1"}):
-        log.warning(f"Accuracy leaves out labels that the model lacks: {', '.join(unknown[:5])}.")
+    if unknown := sorted({name[:40] for name in names if name not in known} - {"", "-1"}):
+        source.record("labels that the model lacks", *unknown)
+        source.note("accuracy leaves out the labels that the model lacks, which the log lists")
     numbers = torch.tensor([known.get(name, IGNORED) for name in names])
     return {"labels": numbers} if (numbers >= 0).any() else {}
-
-
-def _answered(model: Any, found: dict[str, Tensor]) -> dict[str, Tensor]:
-    answers: list[Tensor] = []
-    for start in progress(range(0, len(found["input_ids"]), _ANSWERED_AT_ONCE), "writing answers"):
-        batch = {name: rows[start : start + _ANSWERED_AT_ONCE] for name, rows in found.items()}
-        answers += with_answers(model, batch)["labels"]
-    return found | {"labels": torch.nn.utils.rnn.pad_sequence(answers, True, IGNORED)}

@@ -6,48 +6,69 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from PIL import Image, ImageOps
+from PIL import Image, ImageChops, ImageOps
 
-from pipeline.data.places import IMAGES, data_files, suffix
-from pipeline.data.records import is_table, rows_of
+from pipeline.data.hub import hub_rows
+from pipeline.data.places import IMAGES, TABLES, suffix
+from pipeline.data.records import rows_of
+from pipeline.data.sources import Source
 from pipeline.errors import UserError, gist
 
 Labelled = tuple[Image.Image, Any]
 
 
-def images(place: Path, seed: int) -> Iterator[Labelled]:
+def images(source: Source, seed: int) -> Iterator[Labelled]:
     """A subfolder's name is the label of the images in it. Folders are shuffled, being sorted."""
-    files = data_files(place)
-    pictures = [file for file in files if suffix(file) in IMAGES]
-    random.Random(seed).shuffle(pictures)
-    for file in pictures:
-        yield _open(file, file), file.parent.name if place in file.parent.parents else None
-    for file in () if pictures else filter(is_table, files):
-        for row in rows_of(file):
-            cells = row.values() if isinstance(row, dict) else ()
-            if stored := [c["bytes"] for c in cells if isinstance(c, dict) and c.get("bytes")]:
-                yield _open(io.BytesIO(stored[0]), file), row.get("label")
+    if source.path is None:
+        yield from _stand_ins(seed)
+    elif pictures := [file for file in source.files if suffix(file) in IMAGES]:
+        if others := [file.name for file in source.files if suffix(file) not in IMAGES]:
+            source.note("files not read", *others)
+        random.Random(seed).shuffle(pictures)
+        for file in pictures:
+            source.record("files", file)
+            label = file.parent.name if Path(source.path) in file.parent.parents else None
+            yield _open(file, file), label
+    else:
+        tables = [file for file in source.files if suffix(file) in TABLES]
+        local = ((str(file), row) for file in tables for row in rows_of(file))
+        for origin, row in local if source.files else hub_rows(source.path, decode_images=True):
+            source.record("files", origin)
+            if isinstance(row, dict):
+                yield from _stored(row, origin, source)
 
 
-def _open(source: Any, file: Path) -> Image.Image:
+def _stored(row: dict[str, Any], origin: str, source: Source) -> Iterator[Labelled]:
+    """The row's first image, if it has one."""
+    label = "label" if "label" in row else "labels"
+    for name, cell in row.items():
+        if isinstance(cell, dict) and cell.get("bytes"):
+            cell = _open(io.BytesIO(cell["bytes"]), origin)
+        if isinstance(cell, Image.Image):
+            source.record("fields", name, *row.keys() & {label})
+            if unused := sorted(row.keys() - {name, label}):
+                source.note("fields not used", *unused)
+            yield cell.convert("RGB"), row.get(label)
+            return
+
+
+def _open(file: Any, origin: object) -> Image.Image:
     try:
-        with Image.open(source) as image:
+        with Image.open(file) as image:
             return ImageOps.exif_transpose(image).convert("RGB")
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise UserError(f"Cannot read an image in {file} ({gist(error)}). Remove it.") from None
+        raise UserError(f"Cannot read an image in {origin} ({gist(error)}). Remove it.") from None
 
 
-def stand_in_images(seed: int) -> Iterator[Labelled]:
-    """Random crops of the three photographs that scikit-learn and matplotlib ship."""
+def _stand_ins(seed: int) -> Iterator[Labelled]:
+    """Crops of the photograph that matplotlib ships, turned and recoloured at random."""
     from matplotlib.cbook import get_sample_data
-    from sklearn.datasets import load_sample_images
 
-    photos = [Image.fromarray(array) for array in load_sample_images().images]
-    photos.append(Image.open(get_sample_data("grace_hopper.jpg", asfileobj=False)).convert("RGB"))
+    photo = _open(get_sample_data("grace_hopper.jpg", asfileobj=False), "matplotlib")
     rng = random.Random(seed)
     while True:
-        photo = rng.choice(photos)
         side = round(min(photo.size) * rng.uniform(0.25, 1))
         left, top = (rng.randint(0, extent - side) for extent in photo.size)
-        crop = photo.crop((left, top, left + side, top + side))
-        yield ImageOps.mirror(crop) if rng.random() < 0.5 else crop, None
+        crop = photo.crop((left, top, left + side, top + side)).rotate(90 * rng.randrange(4))
+        crop = Image.merge("RGB", rng.sample(crop.split(), 3))
+        yield ImageChops.invert(crop) if rng.random() < 0.25 else crop, None

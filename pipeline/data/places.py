@@ -1,21 +1,23 @@
 """Where the data is: a file, the files of a folder, or a data set on the Hugging Face hub."""
 
+import os
 import re
+from collections.abc import Callable, Collection
 from pathlib import Path
 
-from pipeline.errors import UserError, gist
+from pipeline.errors import UserError
+from pipeline.files import digest
 
 IMAGES = {".jpg", ".jpeg", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff"}
-_HUB_NAME = re.compile(r"([\w-][\w.-]*/[\w-][\w.-]*)(?::([\w.-]+))?")  # owner/name:configuration
-_HUB_FILES = (".parquet", ".jsonl", ".json", ".csv", ".tsv", ".txt")
-# What describes a data set, and is none of it.
-_METADATA = {
-    "dataset_info.json",
-    "dataset_infos.json",
-    "dataset_dict.json",
-    "state.json",
-    "thumbs.db",
-}
+ARRAYS = {".npy", ".safetensors"}
+TABLES = {".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".arrow", ".feather", ".ipc"}
+# owner/name:configuration:split@revision
+HUB_NAME = re.compile(r"([\w-][\w.-]*/[\w-][\w.-]*)(?::([\w.-]*)(?::([\w.-]+))?)?(?:@([\w./-]+))?")
+# What is hidden, or describes a data set and is none of it.
+_NOT_DATA = re.compile(r"\.|__|cache-.*\.|(dataset_(infos?|dict)|state)\.json$|(?i:thumbs\.db$)")
+_RESULTS = ("plan.json", "metrics.json", "statistics.json")  # each names its format first
+_OUTPUTS = {*_RESULTS, "sensitivity.parquet", "report.html", "model", "model-card.md", "frontier"}
+_STORED = re.compile(r"mlflow|mlruns|[^/]+/[0-9a-f]{20}")  # from the root of a store
 
 
 def suffix(file: Path) -> str:
@@ -23,48 +25,67 @@ def suffix(file: Path) -> str:
     return Path(file.name.lower().removesuffix(".gz")).suffix
 
 
-def locate(path: str) -> Path:
+def locate(path: str) -> Path | None:
+    """The local file or folder, or None for the name of a data set on the hub."""
     if Path(path).exists():
         return Path(path)
-    match = _HUB_NAME.fullmatch(path)
-    if not match or suffix(Path(match[1])) in (*_HUB_FILES, ".npy", ".safetensors"):
+    match = HUB_NAME.fullmatch(path)
+    if not match or suffix(Path(match[1])) in {".txt", *TABLES, *ARRAYS}:
         raise UserError(f"The data {path} does not exist. Check the path.")
-    return _download(path, match[1], match[2] or "")
+    return None
 
 
-def _download(path: str, name: str, configuration: str) -> Path:
-    """Only the first file of the training split: that is far more than calibration reads."""
-    from huggingface_hub import hf_hub_download, list_repo_files
+def data_files(place: Path, exclude: Collection[Path] = ()) -> list[Path]:
+    """A folder's files in order of name. Of a data set that is saved in splits, those of train.
 
-    try:
-        files = [Path(file) for file in sorted(list_repo_files(name, repo_type="dataset"))]
-        files = [f for f in files if suffix(f) in _HUB_FILES and f.name not in _METADATA]
-        files = [f for f in files if not configuration or configuration in f.parts]
-        if files := [file for file in files if "train" in str(file)] or files:
-            return Path(hf_hub_download(name, files[0].as_posix(), repo_type="dataset"))
-        reason = "it has no such Parquet, JSON, CSV or text file"
-    except Exception as error:  # the hub client and its HTTP library raise many unrelated types
-        reason = gist(error)
-    raise UserError(
-        f"The data {path} does not exist here, and the Hugging Face hub does not serve it "
-        f"({reason}). Check the path or name; for a gated data set run `hf auth login`."
-    )
-
-
-def data_files(place: Path) -> list[Path]:
-    """A folder's files in order of name. Of a data set that is saved in splits, those of train."""
+    The subfolders in `exclude`, models, and the stores and outputs of any run are not data.
+    """
     if not place.is_dir():
         return [place]
     if (place / "dataset_dict.json").exists() and (place / "train").is_dir():
         place = place / "train"
-    files = [
-        file
-        for file in sorted(place.rglob("*"))
-        if file.is_file()
-        and file.name.lower() not in _METADATA
-        and not file.name.startswith("cache-")
-        and not any(part.startswith((".", "__")) for part in file.relative_to(place).parts)
-    ]
+    excluded, files = {folder.resolve() for folder in exclude}, []
+    for parent, folders, names in os.walk(place):
+        written = _OUTPUTS if _holds_output(Path(parent)) else set()
+        paths = [Path(parent, n) for n in (*folders, *names) if n not in written]
+        paths = [path for path in paths if not _NOT_DATA.match(path.name)]
+        files += [path for path in paths if path.is_file() and path.suffix != ".gguf"]
+        folders[:] = [
+            path.name
+            for path in paths
+            if path.is_dir() and path.resolve() not in excluded and not _is_store_or_model(path)
+        ]
+    if _is_store(place):
+        files = [file for file in files if not _STORED.match(file.relative_to(place).as_posix())]
     if not files:
         raise UserError(f"The folder {place} holds no data. Check the path.")
-    return files
+    return sorted(files)
+
+
+def _holds_output(folder: Path) -> bool:
+    for path in (folder / name for name in (*_RESULTS, "sensitivity.parquet")):
+        if path.is_file():
+            with path.open("rb") as file:
+                if path.suffix == ".parquet" or b'"format": "bitbudget-' in file.read(100):
+                    return True
+    return False
+
+
+def _is_store(folder: Path) -> bool:
+    return any(folder.glob(f"digests/{'[0-9a-f]' * 20}"))
+
+
+def _is_store_or_model(folder: Path) -> bool:
+    is_model = (folder / "config.json").exists() and any(folder.glob("*.safetensors"))
+    return is_model or _is_store(folder)
+
+
+def data_digest(path: str, digest_file: Callable[[Path], str], exclude: Collection[Path]) -> str:
+    """Names the data in a run's provenance: local data by its bytes, and a hub's by its name."""
+    place = locate(path)
+    if place is None:
+        return digest(path)
+    if place.is_file():
+        return digest_file(place)
+    files = data_files(place, exclude)
+    return digest({file.relative_to(place).as_posix(): digest_file(file) for file in files})

@@ -28,6 +28,9 @@ _MARKS = (
 _TITLE_LINES = 20  # within which a header must come
 _CELL_LINES = 1000  # of a quoted cell in TSV
 _NO_ROW = re.compile(r"[\s,;]*|sep=.\s*")  # blank, or Excel's hint
+_COLUMN_NAME = re.compile(r"|(?!\d)[^\s:]+( [^\s:]+){0,2}|unnamed: \d+")
+_WRAPPERS = ("data", "rows", "records", "items", "examples", "train")
+_LARGE_OBJECT = 1 << 20  # characters, past which wrapped rows are read one at a time
 _AS_UTF8 = "Save it as UTF-8."
 
 
@@ -48,27 +51,40 @@ def open_text(path: Path) -> Iterator[IO[str]]:
         raise UserError(f"{path} is damaged ({error}). Copy or download it again.") from None
 
 
-def is_table(path: Path) -> bool:
-    return suffix(path) in _READERS
-
-
 def rows_of(path: Path, names: Collection[str] = ()) -> Iterator[Any]:
-    """Each a mapping, a text or a list of messages. A header is known by one of the `names`."""
-    reader: Any = _READERS[suffix(path)]
-    return reader(path, names) if reader is _separated_rows else reader(path)
+    """Each a mapping, a text or a list of messages. `names` are those of fields that hold text."""
+    if suffix(path) in (".csv", ".tsv"):
+        yield from _separated_rows(path, names)
+    elif suffix(path) in (".json", ".jsonl", ".ndjson"):
+        for row in _json_rows(path, names):
+            if wrapper := _wrapper(row, names):
+                yield from row[wrapper]
+            elif row != {}:
+                yield row
+    else:
+        yield from _arrow_rows(path)
 
 
-def _json_rows(path: Path) -> Iterator[Any]:
+def _wrapper(row: Any, names: Collection[str]) -> str | None:
+    """The key of the rows, in a value such as {"data": [rows]}."""
+    if not isinstance(row, dict) or any(name.lower() in names for name in row):
+        return None
+    return next((key for key in _WRAPPERS if isinstance(row.get(key), list)), None)
+
+
+def _json_rows(path: Path, names: Collection[str]) -> Iterator[Any]:
     """One array, or any sequence of values, such as JSON Lines."""
     decoder, text, at, rows, in_array = json.JSONDecoder(), "", 0, 0, None
     with open_text(path) as file:
-        ended = closed = False
+        ended = closed = wrapped = False
         while True:
             while at < len(text) and (
                 text[at].isspace() or text[at] in ("\ufeff,]" if in_array else "\ufeff")
             ):
                 closed |= text[at] == "]"
                 at += 1
+            if closed and wrapped:
+                return
             if in_array is None and at < len(text):
                 # A list at the start of a line of JSON Lines is a row: a conversation.
                 in_array = text[at] == "[" and not _is_conversation(decoder, text, at)
@@ -77,27 +93,37 @@ def _json_rows(path: Path) -> Iterator[Any]:
             try:
                 value, end = decoder.raw_decode(text, at)
             except (ValueError, RecursionError) as error:
-                if ended and at == len(text):
+                size = len(text) - at
+                if ended and not size:
                     if in_array and not closed:
                         raise UserError(
                             f"{path} ends before its list does. Copy it again."
                         ) from None
                     return
-                if (
-                    ended
-                    or len(text) - at > MAX_ROW_CHARACTERS
-                    or isinstance(error, RecursionError)
-                ):
+                if ended or size > MAX_ROW_CHARACTERS or isinstance(error, RecursionError):
                     reason = getattr(error, "msg", "it is nested too deeply")
                     raise UserError(
                         f"Row {rows + 1} of {path} is not valid JSON ({reason}), or is past the "
                         f"limit of {MAX_ROW_CHARACTERS:,} characters. Mend it."
                     ) from None
-                more = file.read(max(_CHUNK, len(text) - at))
+                is_large = not (in_array or rows) and size > _LARGE_OBJECT
+                if is_large and (start := _wrapped_rows_start(text, names)):
+                    at, in_array, wrapped = start, True, True
+                    continue
+                more = file.read(max(_CHUNK, size))
                 text, at, ended = text[at:] + more, 0, not more
                 continue
             at, rows = end, rows + 1
             yield value
+
+
+def _wrapped_rows_start(text: str, names: Collection[str]) -> int | None:
+    """Where the rows start in the first part of {"data": [rows]}."""
+    for match in islice(re.finditer(rf'"({"|".join(_WRAPPERS)})"\s*:\s*\[', text), 20):
+        with contextlib.suppress(ValueError):  # it closes only if the key is the outer object's
+            if _wrapper(json.loads(text[: match.end()] + "]}"), names):
+                return match.end()
+    return None
 
 
 def _is_conversation(decoder: json.JSONDecoder, text: str, at: int) -> bool:
@@ -114,12 +140,11 @@ def _separated_rows(path: Path, names: Collection[str]) -> Iterator[dict[str, st
         lines = iter(lambda: file.readline(MAX_ROW_CHARACTERS), "")
         top = list(islice(lines, _TITLE_LINES))
         filled = [i for i, line in enumerate(top) if not _NO_ROW.fullmatch(line)]
-        cells = ({c.strip('" \n').lower() for c in re.split("[,;\t|]", top[i])} for i in filled)
-        named = [i for i, own in zip(filled, cells, strict=True) if own & set(names)]
         if not filled:
             return
-        first = top[skipped := (named or filled)[0]]
-        delimiter = max("\t,;|" if suffix(path) == ".tsv" else ",;\t|", key=first.count)
+        delimiters = "\t,;|" if suffix(path) == ".tsv" else ",;\t|"
+        skipped = next((i for i in filled if _is_header(top[i:], delimiters, names)), filled[0])
+        delimiter = max(delimiters, key=top[skipped].count)
         rest, number = chain(top[skipped:], lines), 0
         options: Any = {"delimiter": delimiter, "strict": True, "skipinitialspace": True}
         rows = _tab_rows(rest) if delimiter == "\t" else csv.reader(rest, **options)
@@ -136,6 +161,22 @@ def _separated_rows(path: Path, names: Collection[str]) -> Iterator[dict[str, st
                 f"Cannot read row {number + 1} of {path}: {error}. The first line must name the "
                 "columns, and a field that holds the separator must be quoted."
             ) from None
+
+
+def _is_header(lines: list[str], delimiters: str, names: Collection[str]) -> bool:
+    """Whether the first line names columns. A title is narrower than the table, or is a phrase."""
+    reader = csv.reader(lines, delimiter=max(delimiters, key=lines[0].count))
+    header, *rows = ([cell.strip(' "').lower() for cell in row] for row in reader)
+    if set(header) & set(names):
+        return True
+    following = next(filter(any, rows), [])
+    while header and not header[-1]:  # a spreadsheet pads its titles
+        header.pop()
+    if any(following[len(header) :]):
+        return False
+    if len(header) == 1:
+        return header[0].isidentifier() and not re.search(f"[{delimiters}]", "".join(following))
+    return all(_COLUMN_NAME.fullmatch(cell) for cell in header)
 
 
 def _tab_rows(lines: Iterator[str]) -> Iterator[list[str]]:
@@ -160,20 +201,15 @@ def _arrow_rows(path: Path) -> Iterator[dict[str, Any]]:
     try:
         with pa.memory_map(str(path)) as file:
             if suffix(path) == ".parquet":
-                batches = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False).iter_batches(
-                    64
-                )
-            else:  # as `save_to_disk` writes it
+                parquet = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+                batches = parquet.iter_batches(64)
+            elif file.read_at(6, 0) == b"ARROW1":  # the file format, which Feather is too
+                reader = pa.ipc.open_file(file)
+                batches = map(reader.get_batch, range(reader.num_record_batches))
+            else:  # the stream format, as `save_to_disk` writes it
                 batches = pa.ipc.open_stream(file)
             for batch in batches:
                 for start in range(0, len(batch), 64):
                     yield from batch.slice(start, 64).to_pylist()
     except (pa.ArrowException, OSError) as error:
         raise UserError(f"{path} is damaged ({gist(error)}). Copy or download it again.") from None
-
-
-_READERS = {
-    **dict.fromkeys((".json", ".jsonl", ".ndjson"), _json_rows),
-    **dict.fromkeys((".csv", ".tsv"), _separated_rows),
-    **dict.fromkeys((".parquet", ".arrow"), _arrow_rows),
-}

@@ -1,47 +1,72 @@
 """Rows of tokens for a causal language model."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from pipeline.data.arrays import array_rows, holds_arrays
-from pipeline.data.documents import Document, documents
+from pipeline.data.arrays import array_batches, holds_arrays
+from pipeline.data.documents import documents
+from pipeline.data.sources import Example, Source, open_source
 from pipeline.errors import UserError
 
 _SPARE_TOKENS = 64  # so that the place where reading stopped cannot change a token that is used
 FEWER_ROWS = "lower data.samples, data.search_samples and data.report_samples"
 
 
-def text_rows(
-    place: Path, tokenizer: Any, rows: int, length: int, column: str | None = None
-) -> Tensor:
+def text_rows(place: Path, tokenizer: Any, rows: int, length: int) -> Tensor:
     """The data's first tokens as [rows, length]."""
-    if not holds_arrays(place):
-        return packed_rows(documents(place, tokenizer, column), tokenizer, rows, length, place)
-    found = array_rows(place, "input_ids", rows * length)
-    ids = found["input_ids"]
-    if ids.is_floating_point() or (ids < 0).any():
-        raise UserError(f"{place} must hold token ids: integers from 0.")
-    ids = ids[found["attention_mask"].bool()] if "attention_mask" in found else ids.flatten()
-    _check_enough(place, len(ids), rows, length, rows * length)
-    return ids[: rows * length].view(rows, length)
+    source = open_source(str(place), None)
+    return packed_rows(causal_examples(source, tokenizer), source, tokenizer, rows, length)[0]
+
+
+def causal_examples(source: Source, tokenizer: Any, seed: int = 0) -> Iterator[Example]:
+    """Each holds a text or, from arrays, a list of token ids."""
+    if not holds_arrays(source):
+        for document in documents(source, "causal-lm", tokenizer, seed):
+            text = document.text + ("\n\n" if document.whole and not document.chat else "")
+            if text.strip():
+                source.show(document.text)
+            yield Example("".join(text.split()), text, whole=document.whole)
+        return
+    for batch in array_batches(source, "input_ids"):
+        ids = batch["input_ids"]
+        if ids.is_floating_point() or (ids < 0).any():
+            raise UserError(f"{source.name} must hold token ids: integers from 0.")
+        mask = batch.get("attention_mask", torch.ones_like(ids)).bool()
+        for row, real in zip(torch.atleast_2d(ids), torch.atleast_2d(mask), strict=True):
+            tokens = row[real].tolist()
+            source.show(content := "".join(f"{token}," for token in tokens))
+            yield Example(content, tokens, whole=ids.dim() > 1 and len(ids) > 1)
 
 
 def packed_rows(
-    texts: Iterable[Document], tokenizer: Any, rows: int, length: int, origin: Any
-) -> Tensor:
-    """Texts of any length run on into each other, so there is no padding and none is dropped.
+    examples: Iterator[Example], source: Source, tokenizer: Any, rows: int, length: int
+) -> tuple[Tensor, list[Example]]:
+    """[rows, length], and the examples that they hold.
 
-    Where the tokenizer starts a text with a special token, each row starts with exactly one.
+    Texts of any length run on into each other, so there is no padding and none is dropped. Where
+    the tokenizer starts a text with a special token, each row starts with exactly one.
     """
-    start = [tokenizer.bos_token_id] if adds_bos(tokenizer) else []
-    body = length - len(start)
-    ids = _first_tokens(iter(texts), tokenizer, rows * body, without=start)
-    _check_enough(origin, len(ids), rows, length, rows * body)
-    return torch.tensor([start + ids[i : i + body] for i in range(0, rows * body, body)])
+    start = [tokenizer.bos_token_id] if adds_bos(tokenizer) and not holds_arrays(source) else []
+    body, used = length - len(start), []
+    ids: list[int] = []
+    if holds_arrays(source):
+        while len(ids) < rows * body and (example := next(examples, None)):
+            ids += example.value
+            used.append(example)
+    else:
+        ids, used = _first_tokens(examples, tokenizer, rows * body, without=start)
+    if len(ids) < rows * body:
+        raise UserError(
+            f"{source.name} holds {len(ids):,} tokens, and {rows} rows of {length} need "
+            f"{rows * body:,}. Give more text; or {FEWER_ROWS}, or data.length; or leave data.path "
+            "out to let the model write its own."
+        )
+    return torch.tensor([start + ids[i : i + body] for i in range(0, rows * body, body)]), used
 
 
 def adds_bos(tokenizer: Any) -> bool:
@@ -49,29 +74,24 @@ def adds_bos(tokenizer: Any) -> bool:
     return bos is not None and tokenizer("a").input_ids[:1] == [bos]
 
 
-def _check_enough(origin: Any, found: int, rows: int, length: int, needed: int) -> None:
-    if found < needed:
-        raise UserError(
-            f"{origin} holds {found:,} tokens, and {rows} rows of {length} need {needed:,}. Give "
-            f"more text; or {FEWER_ROWS}, or data.length; or leave data.path out to let the model "
-            "write its own."
-        )
-
-
 def _first_tokens(
-    texts: Iterator[Document], tokenizer: Any, count: int, without: list[int]
-) -> list[int]:
+    examples: Iterator[Example], tokenizer: Any, count: int, without: list[int]
+) -> tuple[list[int], list[Example]]:
     """At least `count` tokens if the texts have them, reading little more than they take."""
-    pieces: list[str] = []
+    read: list[Example] = []
     size, wanted = 0, 5 * (count + _SPARE_TOKENS)
     while True:
-        for document in texts:
-            pieces.append(document.text + "\n\n" * (document.whole and not document.chat))
-            if (size := size + len(pieces[-1])) >= wanted:
+        for example in examples:
+            read.append(example)
+            if (size := size + len(example.value)) >= wanted:
                 break
-        text = "".join(pieces)[:wanted]
+        text = "".join(example.value for example in read)[:wanted]
         ids = tokenizer(text, add_special_tokens=False, verbose=False).input_ids
         ids = [token for token in ids if token not in without]
         if size < wanted or len(ids) >= count + _SPARE_TOKENS:
-            return ids
+            break
         wanted *= 2
+    # The texts that start before the surplus. Decoding may lose characters, which errs to more.
+    surplus = tokenizer.decode(ids[count + _SPARE_TOKENS :])
+    starts = accumulate((len(example.value) for example in read), initial=0)
+    return ids, [e for e, at in zip(read, starts, strict=False) if at < len(text) - len(surplus)]

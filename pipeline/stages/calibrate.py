@@ -1,6 +1,6 @@
 """Stage 1: split the text three ways, and take each layer's input statistics from the first."""
 
-from collections.abc import Callable
+import hashlib
 from pathlib import Path
 from typing import Any, Literal
 
@@ -9,10 +9,7 @@ from torch import Tensor
 
 from pipeline.algorithms import devices
 from pipeline.console import log, progress
-from pipeline.data.examples import example_rows
-from pipeline.data.places import locate
 from pipeline.data.sampled import sampled_rows, waves
-from pipeline.data.text import text_rows
 from pipeline.errors import UserError
 from pipeline.files import digest, read_json, write_json
 from pipeline.models import whole
@@ -21,6 +18,7 @@ from pipeline.models.divergence import Reference
 from pipeline.models.module import ModuleSource
 from pipeline.models.network import spans
 from pipeline.models.source import Source
+from pipeline.models.tasks import IGNORED, with_answers
 from pipeline.resume import block_file, forget_progress, resumable
 from pipeline.stages.run import Run
 from pipeline.tensorfiles import load_tensor, load_tensors, save_tensors
@@ -28,16 +26,17 @@ from pipeline.tensorfiles import load_tensor, load_tensors, save_tensors
 VERSION = 1
 TOKENS, STATISTICS, STATES = "tokens.safetensors", "statistics.json", "states"
 _BATCH_TOKENS, _BATCH_IMAGES = 1024, 4
+_ANSWERED_AT_ONCE = 32
 
 
 def key(run: Run) -> str:
     data = run.config.data.model_dump(exclude={"path", "report_path"}, exclude_none=True)
-    text = run.text_id or ("sampled", run.config.seed)
+    text: list[Any] = [] if run.config.data.path else ["sampled", run.config.seed]
+    for fields in run.splits.rows.values():
+        text += [(k, hashlib.sha256(v.numpy()).hexdigest()) for k, v in fields.items()]
     held_whole = [] if isinstance(run.source, Source) else [run.task, run.config.seed]
     gpu = [] if devices.current.passes == devices.CPU else ["gpu"]  # its sums differ a little
-    return digest(
-        VERSION, run.model_id, text, data, run.precision, *held_whole, *run.report_id, *gpu
-    )
+    return digest(VERSION, run.model_id, text, data, run.precision, *held_whole, *gpu)
 
 
 def execute(run: Run) -> Path:
@@ -81,25 +80,12 @@ def reference(run: Run, split: Literal["search", "report"]) -> Any:
     return Reference(network, ids, load_tensor(folder / "states.safetensors", STATES))
 
 
-def _splits(run: Run, read: Callable[[str | None, int], dict[str, Tensor]]) -> dict[str, Tensor]:
-    """`<split>/<field>`, from a function that gives the first rows of a path."""
+def _tokens(run: Run, source: Source, folder: Path) -> dict[str, Tensor]:
     data = run.config.data
+    tokens = {split: fields["input_ids"] for split, fields in run.splits.rows.items()}
     counts = {"fit": data.samples, "search": data.search_samples, "report": data.report_samples}
-    parts = [(data.report_path, {"report": counts.pop("report")})] if data.report_path else []
-    found: dict[str, Tensor] = {}
-    for path, sizes in [*parts, (data.path, counts)]:
-        for field, rows in read(path, sum(sizes.values())).items():
-            pieces = rows.split([*sizes.values()])
-            found |= {f"{split}/{field}": p.clone() for split, p in zip(sizes, pieces, strict=True)}
-    return found
-
-
-def _tokens(run: Run, source: Source, folder: Path, path: str | None, rows: int) -> Tensor:
-    data = run.config.data
-    if path:
-        ids = text_rows(locate(path), source.tokenizer, rows, data.length, data.column)
-    else:
-        sizes = list(waves(source, rows, data.length))
+    if counts := {split: count for split, count in counts.items() if split not in tokens}:
+        sizes = list(waves(source, sum(counts.values()), data.length))
         files = [folder / f"sampled-{wave}.safetensors" for wave in range(len(sizes))]
         for wave, file in enumerate(files):
             if not file.exists():
@@ -107,26 +93,33 @@ def _tokens(run: Run, source: Source, folder: Path, path: str | None, rows: int)
                 what = f"writing text, part {wave + 1} of {len(files)}"
                 part = sampled_rows(source, sizes[wave], data.length, seed, run.precision, what)
                 save_tensors(file, {"ids": part})
-        ids = torch.cat([load_tensor(file, "ids") for file in files])
+        parts = torch.cat([load_tensor(file, "ids") for file in files]).split([*counts.values()])
+        tokens |= {split: part.clone() for split, part in zip(counts, parts, strict=True)}
+    ids = torch.cat(list(tokens.values()))
     if int(ids.max()) >= source.embedding.rows:
         raise UserError(
             f"The tokenizer gives id {int(ids.max())}, but the embedding has "
             f"{source.embedding.rows} rows. Use the tokenizer that belongs to this model."
         )
-    return ids
+    return tokens
+
+
+def _answered(model: Any, rows: dict[str, Tensor]) -> dict[str, Tensor]:
+    answers: list[Tensor] = []
+    for start in progress(range(0, len(rows["input_ids"]), _ANSWERED_AT_ONCE), "writing answers"):
+        batch = {name: field[start : start + _ANSWERED_AT_ONCE] for name, field in rows.items()}
+        answers += with_answers(model, batch)["labels"]
+    return rows | {"labels": torch.nn.utils.rnn.pad_sequence(answers, True, IGNORED)}
 
 
 def _calibrate_whole(run: Run, source: ModuleSource, folder: Path) -> None:
     """Both passes at once, for a model that is held whole."""
     data = run.config.data
-
-    def read(path: str | None, rows: int) -> dict[str, Tensor]:
-        place = locate(path) if path else None
-        return example_rows(
-            source, run.task, place, rows, data.length, data.column, run.config.seed
-        )
-
-    examples = _splits(run, read)
+    examples: dict[str, Tensor] = {}
+    for split, rows in run.splits.rows.items():
+        if run.task == "seq2seq" and "labels" not in rows:
+            rows = _answered(source.model, rows)
+        examples |= {f"{split}/{name}": field for name, field in rows.items()}
     save_tensors(folder / TOKENS, examples)
     log.info(f"calibrate: {data.samples} examples")
     fit = progress(_batches(examples, "fit"), "calibrate")
@@ -148,8 +141,7 @@ def _write_statistics(folder: Path, tokens: int, layers: dict[str, dict[str, Any
 
 def _calibrate(run: Run, source: Source, folder: Path) -> None:
     network = source.network(precision=run.precision)
-    splits = _splits(run, lambda path, rows: {"": _tokens(run, source, folder, path, rows)})
-    tokens = {name.removesuffix("/"): ids for name, ids in splits.items()}
+    tokens = _tokens(run, source, folder)
     save_tensors(folder / TOKENS, tokens)
     ids, kept = tokens["fit"], run.config.data.gradient_samples
     log.info(f"calibrate: {ids.numel():,} tokens in {run.precision}")

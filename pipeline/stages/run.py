@@ -11,8 +11,9 @@ from pipeline.allocate.limits import Limits
 from pipeline.allocate.plan import Assignment, Plan
 from pipeline.allocate.table import Table
 from pipeline.config import Config
-from pipeline.console import megabytes
-from pipeline.data.places import data_files, locate
+from pipeline.console import log, megabytes
+from pipeline.data.places import data_digest
+from pipeline.data.splits import DataOptions, Splits, read_report_split, read_splits
 from pipeline.errors import UserError
 from pipeline.files import digest
 from pipeline.formats.inputs import InputFormat
@@ -76,13 +77,27 @@ class Run:
         return [self._data_digest(path)] if (path := self.config.data.report_path) else []
 
     def _data_digest(self, path: str) -> str:
-        place = locate(path)
-        if place.is_file():
-            return self.store.content_digest(place)
-        files = data_files(place)
-        return digest(
-            {f.relative_to(place).as_posix(): self.store.content_digest(f) for f in files}
-        )
+        return data_digest(path, self.store.content_digest, self._not_data)
+
+    @property
+    def _not_data(self) -> tuple[Path, ...]:
+        return self.store.root, Path(self.config.output), self.checkpoint.folder
+
+    @cached_property
+    def splits(self) -> Splits:
+        """Without those that the model writes itself."""
+        data = self.config.data.model_dump(exclude={"gradient_samples"})
+        options = DataOptions(**data, seed=self.config.seed, exclude=self._not_data)
+        read = read_splits
+        if isinstance(self.source, Source) and not options.path:
+            if not options.report_path:
+                return Splits({}, [], "Data: text that the model writes itself")
+            read = read_report_split
+        visual = self.task == "image-classification"
+        preprocessor = load_image_processor(self.checkpoint) if visual else self.tokenizer
+        splits = read(options, self.task, preprocessor, self.source.model.config)
+        log.info(splits.description)
+        return splits
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -92,7 +107,7 @@ class Run:
     @property
     def notes(self) -> list[str]:
         """What is known, before any work, to go otherwise than one might expect."""
-        notes = [*self.target.notes, *self.choices.notes]
+        notes = [*self.target.notes, *self.choices.notes, *self.splits.notes]
         if not self.config.data.path and not isinstance(self.source, Source):
             notes.append(
                 "With no data.path, stand-in examples are used, which are unlike this model's "
@@ -243,8 +258,7 @@ class Run:
             load_image_processor(self.checkpoint)
         else:
             _ = self.tokenizer
-        for path in filter(None, (data.path, data.report_path)):
-            data_files(locate(path))
+        _ = self.splits
         _ = self.given_table
         plan = self.given_plan
         self.check_reach(self.target.file_bytes(plan.layers) if plan else self.choices.reach()[0])

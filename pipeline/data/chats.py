@@ -1,0 +1,93 @@
+"""Conversations in their common layouts, rendered by the model's own template."""
+
+import contextlib
+import json
+from typing import Any
+
+from pipeline.data.sources import Source
+from pipeline.errors import UserError, gist
+
+_ROLES = {"human": "user", "observation": "tool"}
+_ROLES |= dict.fromkeys(("gpt", "bot", "model", "function_call"), "assistant")
+
+
+def is_turns(value: Any) -> bool:
+    first = value[0] if isinstance(value, list) and value else None
+    return isinstance(first, dict) and bool(first.keys() & {"role", "from", "content"})
+
+
+def turns_of(value: Any, role: str) -> list[Any]:
+    """A field is turns already, or what `role` says."""
+    return value if is_turns(value) else [{"role": role, "content": as_text(value)}]
+
+
+def history_turns(history: Any) -> list[Any]:
+    """Turns, or pairs of what the user and the assistant said."""
+    if not (isinstance(history, list) and all(isinstance(pair, list) for pair in history)):
+        return turns_of(history, "user")
+    return [
+        {"role": role, "content": text}
+        for pair in history
+        for role, text in zip(("user", "assistant"), pair, strict=False)
+    ]
+
+
+def as_text(value: Any) -> str:
+    if isinstance(value, list):
+        return "\n".join(map(as_text, value))
+    return (
+        json.dumps(value, ensure_ascii=False, default=str)
+        if isinstance(value, dict)
+        else str(value)
+    )
+
+
+def render(turns: list[Any], tools: Any, tokenizer: Any, source: Source) -> str:
+    if not getattr(tokenizer, "chat_template", None):
+        raise UserError(
+            f"{source.name} holds conversations, but the model has no chat template. Use its "
+            "instruction-tuned variant, or give plain text."
+        )
+    try:
+        messages, tools = [_message(turn, source) for turn in turns], _parsed(tools) or None
+        text = tokenizer.apply_chat_template(messages, tools=tools, tokenize=False)
+    except Exception as error:  # a template raises what it likes
+        raise UserError(
+            f"A conversation in {source.name} does not suit the model's template ({gist(error)}). "
+            "Each turn needs `role` and `content`, or `from` and `value`."
+        ) from None
+    source.record("template", "the model's chat template")
+    given = {name for message in messages for name in message} - {"role", "content"}
+    template = tokenizer.get_chat_template(tools=tools)
+    if ignored := [
+        name for name in (given | {"tools"} if tools else given) if name not in template
+    ]:
+        source.note("fields that the model's chat template ignores", *sorted(ignored))
+    return text
+
+
+def _message(turn: dict[str, Any], source: Source) -> dict[str, Any]:
+    """Parquet gives each turn the keys of all the others, as nulls."""
+    message = {name: value for name, value in turn.items() if value not in (None, [])}
+    role = str(message.pop("from", None) or message["role"]).lower()
+    content = message.pop("value", None) or message.get("content", "")
+    if isinstance(content, list):
+        parts = [part.get("text") if isinstance(part, dict) else part for part in content]
+        if None in parts:
+            source.note("the parts of turns that are not text are left out")
+        content = "".join(filter(None, parts))
+    if "function_call" in message:
+        message["tool_calls"] = [{"type": "function", "function": message.pop("function_call")}]
+    if "tool_calls" in message:
+        message["tool_calls"] = _parsed(message["tool_calls"])
+        for call in message["tool_calls"]:
+            function = call.get("function") or call
+            function["arguments"] = _parsed(function.get("arguments") or {})
+    return message | {"role": _ROLES.get(role, role), "content": as_text(content)}
+
+
+def _parsed(value: Any) -> Any:
+    """Templates take tools and arguments as objects, and data sets often store them as JSON."""
+    with contextlib.suppress(TypeError, ValueError):
+        return json.loads(value)
+    return value

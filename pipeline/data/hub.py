@@ -1,0 +1,33 @@
+"""The rows of a data set on the Hugging Face hub, streamed by `datasets`."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from pipeline.data.places import HUB_NAME
+from pipeline.errors import UserError
+
+
+def hub_rows(path: str, decode_images: bool) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each row with the full name of its split. `datasets` runs no script of a data set's."""
+    import datasets
+
+    match = HUB_NAME.fullmatch(path)
+    assert match
+    name, configuration, split, revision = match.groups()
+    try:
+        splits = datasets.load_dataset(
+            name, configuration or None, revision=revision, streaming=True
+        )
+        split = split or (next(iter(splits)) if len(splits) == 1 else "train")
+        if split not in splits:
+            raise ValueError(f"It has no split {split}. Its splits are: {', '.join(splits)}.")
+        origin = f"{name}:{splits[split].config_name}:{split}@{revision or 'main'}"
+        for row in splits[split].decode(decode_images) if splits[split].features else splits[split]:
+            yield origin, row
+    except Exception as error:  # the hub client and its HTTP library raise many unrelated types
+        reason = " ".join(str(error).partition("Example of usage")[0].split())
+        raise UserError(
+            f"The data {path} does not exist here, and the Hugging Face hub does not serve it "
+            f"({reason}). Check the path, or write owner/name:configuration:split@revision. For a "
+            "gated data set run `hf auth login`."
+        ) from None

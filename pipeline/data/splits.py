@@ -1,0 +1,107 @@
+"""The fit, search and report splits of the user's data, or of stand-ins for it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from pipeline.data.examples import padded_rows, separate_examples
+from pipeline.data.overlap import repeats_last, unseen
+from pipeline.data.sources import Example, Source, open_source
+from pipeline.data.text import FEWER_ROWS, causal_examples, packed_rows
+from pipeline.errors import UserError
+
+Rows = dict[str, Tensor]  # the keyword arguments of `forward`, each [rows, ...]
+
+
+@dataclass(frozen=True)
+class DataOptions:
+    path: str | None
+    report_path: str | None
+    column: str | None
+    samples: int
+    search_samples: int
+    report_samples: int
+    length: int
+    seed: int
+    exclude: tuple[Path, ...] = ()  # folders that are never data
+
+
+@dataclass(frozen=True)
+class Splits:
+    rows: dict[str, Rows]  # by split
+    notes: list[str]  # for the log and the report
+    description: str  # for the log alone, since it quotes the data
+
+
+def read_splits(options: DataOptions, task: str, preprocessor: Any, config: Any) -> Splits:
+    """`preprocessor` is the model's tokenizer or image processor. No path gives stand-ins."""
+    reader = _Reader(options, task, preprocessor, config)
+    sources = [source := open_source(options.path, options.column, options.exclude)]
+    counts = {"fit": options.samples, "search": options.search_samples}
+    if options.report_path:
+        sources.append(report := open_source(options.report_path, options.column, options.exclude))
+        source.leave_out_copies(report.files)
+    else:
+        counts["report"] = options.report_samples
+    rows, used = reader.take(repeats_last(reader.examples(source), source), source, counts)
+    contents = [example.content for example in used if example.whole]
+    if len(set(contents)) < len(contents):
+        source.note(
+            "there are too few different examples, so the splits repeat each other's, and figures "
+            "from them are not those of unseen data. Give more varied data"
+        )
+    if options.report_path:
+        examples = unseen(reader.examples(report), used, report)
+        rows |= reader.take(examples, report, {"report": options.report_samples})[0]
+    notes = [note for source in sources for note in source.notes()]
+    return Splits(rows, notes, "\n".join(source.description() for source in sources))
+
+
+def read_report_split(options: DataOptions, task: str, preprocessor: Any, config: Any) -> Splits:
+    """`report_path` alone, for a model that writes its other splits itself."""
+    alone = replace(options, path=options.report_path, report_path=None)
+    return read_splits(replace(alone, samples=0, search_samples=0), task, preprocessor, config)
+
+
+@dataclass(frozen=True)
+class _Reader:
+    options: DataOptions
+    task: str
+    preprocessor: Any
+    config: Any
+
+    def examples(self, source: Source) -> Iterator[Example]:
+        length, seed = self.options.length, self.options.seed
+        if self.task == "causal-lm":
+            return causal_examples(source, self.preprocessor, seed)
+        return separate_examples(source, self.task, self.preprocessor, self.config, length, seed)
+
+    def take(
+        self, examples: Iterator[Example], source: Source, counts: dict[str, int]
+    ) -> tuple[dict[str, Rows], list[Example]]:
+        """The first rows, dealt to the splits in order, and the examples that they hold."""
+        counts = {split: count for split, count in counts.items() if count}
+        total = sum(counts.values())
+        try:
+            if self.task == "causal-lm":
+                ids, used = packed_rows(
+                    examples, source, self.preprocessor, total, self.options.length
+                )
+                parts = zip(counts, ids.split(list(counts.values())), strict=True)
+                return {split: {"input_ids": part.clone()} for split, part in parts}, used
+            if len(used := list(islice(examples, total))) < total:
+                raise UserError(
+                    f"{source.name} holds {len(used):,} examples, and {total:,} are needed. Give "
+                    f"more, or {FEWER_ROWS}."
+                )
+        except UserError as error:  # what was left out may be the cause
+            raise UserError("\n".join([str(error), *source.notes()])) from None
+        rows, remaining = {}, iter(used)
+        for split, count in counts.items():
+            own = list(islice(remaining, count))
+            rows[split] = padded_rows(own, source, self.task, self.preprocessor, self.config)
+        return rows, used
