@@ -21,8 +21,11 @@ def hub_rows(path: str, decode_images: bool) -> Iterator[tuple[str, dict[str, An
         split = split or (next(iter(splits)) if len(splits) == 1 else "train")
         if split not in splits:
             raise ValueError(f"It has no split {split}. Its splits are: {', '.join(splits)}.")
-        origin = f"{name}:{splits[split].config_name}:{split}@{revision or 'main'}"
-        for row in splits[split].decode(decode_images) if splits[split].features else splits[split]:
+        rows = splits[split]
+        origin = f"{name}:{rows.config_name}:{split}@{revision or 'main'}"
+        if rows.features and not decode_images:
+            rows = rows.decode(False)  # audio and video would need libraries of their own
+        for row in rows:
             yield origin, row
     except Exception as error:  # the hub client and its HTTP library raise many unrelated types
         reason = " ".join(str(error).partition("Example of usage")[0].split())
