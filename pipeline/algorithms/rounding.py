@@ -86,8 +86,9 @@ def encode(weight: Tensor, scheme: Scheme, feedback: Feedback, search: bool = Tr
     """Round float32 `weight` [rows, cols]. Groups are static: fixed before any column moves."""
     weight = weight.contiguous()
     qparams = scheme.fit(weight, feedback.importance if search else None)
-    if not isinstance(scheme, GridScheme):  # the kernels feed errors forward on grids only
+    if scheme.is_float:
         return Encoded(scheme, scheme.nearest(weight, qparams), qparams)
+    assert isinstance(scheme, GridScheme), "the kernels feed errors forward one weight at a time"
     scale, offset = (side.T.contiguous().to(feedback.device) for side in scheme.grid(qparams))
     group_of = feedback.order // (weight.shape[1] // len(scale))
     codes = _sweep(weight, scheme, feedback, _BLOCK, lambda at, _: (group_of[at], scale, offset))

@@ -108,15 +108,13 @@ class Scheme(ABC):
         return torch.cat([arrays[name].contiguous().view(-1).view(torch.uint8) for name in layout])
 
     def unpack(self, blob: Tensor, rows: int, cols: int) -> Encoded:
-        size = self.size_bytes(rows, cols)
-        if not self.fits(cols) or (blob.dtype, blob.shape) != (torch.uint8, (size,)):
-            raise UserError(f"The stored bytes are not a {rows} x {cols} matrix in {self.name}.")
         layout = self.layout(rows, cols)
-        parts = zip(layout.items(), blob.split(_sizes(layout)), strict=True)
-        # A copy is aligned for its type.
-        arrays = {
-            name: part.clone().view(dtype).view(shape) for (name, (dtype, shape)), part in parts
-        }
+        sizes = _sizes(layout)
+        if not self.fits(cols) or (blob.dtype, blob.shape) != (torch.uint8, (sum(sizes),)):
+            raise UserError(f"The stored bytes are not a {rows} x {cols} matrix in {self.name}.")
+        arrays = {}
+        for (name, (dtype, shape)), part in zip(layout.items(), blob.split(sizes), strict=True):
+            arrays[name] = part.clone().view(dtype).view(shape)  # a copy is aligned for its type
         return self.from_arrays(arrays, rows, cols)
 
 
@@ -202,12 +200,9 @@ class GridScheme(Scheme):
 
     def errors(self, weight: Tensor, importance: Tensor, candidates: list[QParams]) -> Tensor:
         """Weighted squared error of nearest rounding, [candidates, rows, groups]."""
-        grids = (
-            torch.stack(side).numpy() for side in zip(*map(self.grid, candidates), strict=True)
-        )
-        return torch.from_numpy(
-            grid_errors(weight.numpy(), importance.numpy(), self.levels, *grids)
-        )
+        scales, offsets = zip(*map(self.grid, candidates), strict=True)
+        grids = (self.levels, torch.stack(scales).numpy(), torch.stack(offsets).numpy())
+        return torch.from_numpy(grid_errors(weight.numpy(), importance.numpy(), *grids))
 
     def best_of(
         self, weight: Tensor, importance: Tensor, candidates: list[QParams], **shared: Tensor

@@ -151,12 +151,10 @@ class Transformers(Target):
                 raise UserError(
                     "quantize.kv_cache=fp8 needs a k_proj in every block. Leave it out."
                 )
-            self.cache_scales = [
-                f"{k.removesuffix('k_proj')}{side}_scale" for k in keys for side in "kv"
-            ]
-        self._fixed_slots = self._untouched_slots() | dict.fromkeys(
-            self.cache_scales, ("BF16", (1,))
-        )
+            owners = [key.removesuffix(".k_proj") for key in keys]
+            self.cache_scales = [f"{owner}.{side}_scale" for owner in owners for side in "kv"]
+        self._fixed_slots = self._untouched_slots()
+        self._fixed_slots |= dict.fromkeys(self.cache_scales, ("BF16", (1,)))
 
     def defaults(self) -> list[Scheme]:
         # Halving fp32 is a choice; turning fp16 into bf16 would only lose bits.
@@ -286,10 +284,8 @@ def _layout(layer: Layer, scheme: Scheme) -> dict[str, Slot]:
     # A tied table is stored once, but each of its modules needs the scale.
     slots |= {f"{module}.weight_scale": own["scale"] for module in layer.modules}
     if "zero" in own:
-        slots[f"{weight}_zero_point"] = (
-            "I8" if scheme.shares_range else "I32",
-            own["zero"][1][::-1],
-        )
+        transposed = own["zero"][1][::-1]
+        slots[f"{weight}_zero_point"] = ("I8" if scheme.shares_range else "I32", transposed)
     if "input_scale" in own:
         slots[f"{layer.name}.input_scale"] = own["input_scale"]
     return slots

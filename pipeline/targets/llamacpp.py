@@ -80,7 +80,8 @@ class GgufFile(Stored):
         config.tie_word_embeddings = "output.weight" not in self._tensors
         vars(config).pop("quantization_config", None)
         built = empty_model(config, None, self.path)
-        stops = [self._field(f"tokenizer.ggml.{kind}_token_id") for kind in ("eos", "eot", "eom")]
+        kinds = ("eos", "eot", "eom", "fim_pad")  # llama.cpp stops at each
+        stops = [self._field(f"tokenizer.ggml.{kind}_token_id") for kind in kinds]
         built.generation_config.eos_token_id = [i for i in stops if i is not None] or None
         return built
 
