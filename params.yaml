@@ -66,6 +66,7 @@ device: auto
 threads: null
 output: output
 store: .bitbudget
+store_limit: null
 dry_run: false
 stop_after: evaluate
 repeat: null

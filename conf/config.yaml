@@ -84,6 +84,7 @@ device: auto # or cpu, cuda, cuda:1
 threads: null # by default every core, or an equal share in a parallel sweep
 output: output
 store: .bitbudget # cache, studies and the default MLflow database
+store_limit: null # or store.limit=20GB: of kept Hessians; by default twice the source, or 5GB
 dry_run: false # print layers, schemes, sizes and estimates, and stop
 stop_after: evaluate # or calibrate, sensitivity, search, quantize
 repeat: null # the id of an MLflow run to repeat

@@ -150,6 +150,7 @@ class Config(_Section):
     threads: PositiveInt | None
     output: str
     store: str
+    store_limit: Annotated[NonNegativeInt, BeforeValidator(parse_size)] | None = None
     dry_run: bool
     stop_after: Stage
     repeat: str | None
@@ -229,7 +230,7 @@ def unknown_key(key: str) -> str:
 
 
 def _explain(problem: Any) -> str:
-    key = ".".join(map(str, problem["loc"]))
+    key = ".".join(map(str, problem["loc"])).replace("store_limit", "store.limit")
     if problem["type"] == "extra_forbidden":
         return unknown_key(key)
     if problem["type"] == "missing":

@@ -9,7 +9,7 @@ import math
 import mmap
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -34,6 +34,15 @@ def spill_to(folder: Path | None, limit_bytes: int = 0) -> None:
     _spilling.folder, _spilling.threshold = folder, limit_bytes // _MAPPED_SHARE
 
 
+@contextlib.contextmanager
+def spilling_ends() -> Iterator[None]:
+    """For a library call, which must leave its caller's process as it was."""
+    try:
+        yield
+    finally:
+        spill_to(None)
+
+
 def empty(*shape: int, dtype: torch.dtype = torch.float32, cold: bool = False) -> Tensor:
     """`cold` says that it is one of many, so that it is mapped whatever its size."""
     size, folder = math.prod(shape) * dtype.itemsize, _spilling.folder
@@ -47,9 +56,26 @@ def empty(*shape: int, dtype: torch.dtype = torch.float32, cold: bool = False) -
         return torch.frombuffer(mmap.mmap(file.fileno(), size), dtype=dtype).view(shape)
 
 
-def floats(tensor: Tensor, cold: bool = False) -> Tensor:
+def floats(tensor: Tensor) -> Tensor:
     """A contiguous float32 copy."""
-    return empty(*tensor.shape, cold=cold).copy_(tensor.detach())
+    return empty(*tensor.shape).copy_(tensor.detach())
+
+
+def zeros(shapes: Sequence[Sequence[int]], device: torch.device | None = None) -> list[Tensor]:
+    """Float32 tensors that are many or large. They share one mapping, since each takes a file."""
+    sizes = [math.prod(shape) for shape in shapes]
+    if _spilling.folder and (device is None or device.type == "cpu"):
+        flat = empty(sum(sizes), cold=True)  # a new file reads as zeros
+    else:
+        flat = torch.zeros(sum(sizes), device=device)
+    return [part.view(*shape) for part, shape in zip(flat.split(sizes), shapes, strict=True)]
+
+
+def spill(tensor: Tensor) -> None:
+    """Move a tensor that is one of many into a mapped file, in place."""
+    in_memory = tensor.is_cpu and tensor.untyped_storage().resizable()
+    if _spilling.folder and in_memory and tensor.nbytes > _spilling.threshold // _MAPPED_SHARE:
+        tensor.data = empty(*tensor.shape, dtype=tensor.dtype, cold=True).copy_(tensor)
 
 
 def chunks(shape: Sequence[int], values: int = _CHUNK_VALUES) -> list[slice]:

@@ -1,5 +1,6 @@
 """The command line: checked and tidied before Hydra reads it, and written out again."""
 
+import re
 import shlex
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -28,6 +29,7 @@ _OPEN_MAPS = ("search.pins.", "hardware.ns_per_weight.")
 _LOCAL_KEYS = (
     "output",
     "store",
+    "store_limit",
     "repeat",
     "cluster.address",
     "cluster.studies",
@@ -52,6 +54,8 @@ def config_from(overrides: list[str], launch_folder: Path | None = None) -> Conf
 
 
 def _tidy(argument: str, own_folder: bool) -> str:
+    # `store` is the folder, so in YAML it cannot also be a section.
+    argument = re.sub(r"^\+*store\.limit=", "store_limit=", argument)
     written, _, value = argument.partition("=")
     key = written.lstrip("+~")
     if key.startswith("hydra"):

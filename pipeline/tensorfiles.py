@@ -1,11 +1,13 @@
 """Named tensors on disk, as safetensors: atomic, and never pickled."""
 
 import contextlib
+import hashlib
 import json
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote, unquote
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -150,3 +152,41 @@ def tensor_names(path: Path) -> list[str]:
 
 def load_tensor(path: Path, name: str) -> Tensor:
     return load_tensors(path, name)[name]
+
+
+def tensors_digest(batches: Sequence[Mapping[str, Tensor]]) -> str:
+    sha256 = hashlib.sha256()
+    for name, tensor in (item for batch in batches for item in sorted(batch.items())):
+        sha256.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
+        sha256.update(tensor.contiguous().view(torch.uint8).numpy().data)
+    return sha256.hexdigest()[:20]
+
+
+class TensorFolder(MutableMapping[str, dict[str, Tensor]]):
+    """A dict of named tensors whose entries are files, which several processes can fill."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def _file(self, name: str) -> Path:
+        return self._folder / f"{quote(name, safe='@+')}.safetensors"
+
+    def __contains__(self, name: object) -> bool:
+        return self._file(str(name)).exists()
+
+    def __getitem__(self, name: str) -> dict[str, Tensor]:
+        if name not in self:
+            raise KeyError(name)
+        return load_tensors(self._file(name))
+
+    def __setitem__(self, name: str, tensors: dict[str, Tensor]) -> None:
+        save_tensors(self._file(name), tensors)
+
+    def __delitem__(self, name: str) -> None:
+        self._file(name).unlink()
+
+    def __iter__(self) -> Iterator[str]:
+        return (unquote(file.stem) for file in self._folder.glob("*.safetensors"))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)

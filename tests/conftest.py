@@ -14,7 +14,9 @@ import tiny
 from hypothesis import settings
 
 from pipeline.overrides import config_from
-from pipeline.stages.job import open_run, run_job
+from pipeline.stages import chain
+from pipeline.stages.inputs import open_inputs
+from pipeline.stages.job import find_model, prepare, run_job
 
 os.environ.pop("MLFLOW_TRACKING_URI", None)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
@@ -40,7 +42,16 @@ class Project:
         return config_from(self.overrides(*extra))
 
     def open(self, *extra):
-        return open_run(self.config(*extra))
+        config = self.config(*extra)
+        return open_inputs(config, find_model(config))
+
+    def calibrated(self, *extra):
+        return chain.calibrate_stage(self.open(*extra))
+
+    def stages(self, last, *extra):
+        """Each stage's folder in the store. The output folder is not written."""
+        config = self.config(*extra)
+        return chain.run_stages(prepare(config, find_model(config)), last).folders
 
     def compress(self, *extra):
         run_job(self.config(*extra))

@@ -18,29 +18,32 @@ OWN_SHARE = 0.8  # the rest is the Hessian of all rows, which covers contexts th
 
 
 def cluster_rows(
-    weight: Tensor, inputs: Tensor, stakes: Tensor, count: int, generator: torch.Generator
+    weight: Tensor, inputs: Tensor, importance: Tensor, count: int, generator: torch.Generator
 ) -> Tensor:
     """Each row's cluster: k-means on how its output varies over `inputs` [tokens, cols].
 
-    Rows with high `stakes` draw more clusters to them.
+    Rows with high `importance` draw more clusters to them.
     """
     values, vectors = torch.linalg.eigh(gram(inputs).double() / len(inputs))
-    mean, root = stakes @ weight / stakes.sum(), (vectors * values.clamp(min=0).sqrt()).float()
+    mean, root = (
+        importance @ weight / importance.sum(),
+        (vectors * values.clamp(min=0).sqrt()).float(),
+    )
     points, chunks = memory.empty(*weight.shape), memory.chunks(weight.shape)
     for rows in chunks:
         points[rows] = normalize(matmul(weight[rows] - mean, root))
-    centres = points[torch.multinomial(stakes, min(count, len(points)), generator=generator)]
+    centres = points[torch.multinomial(importance, min(count, len(points)), generator=generator)]
     for _ in range(_ROUNDS):
         cluster = matmul(points, centres.T).argmax(1)
         totals = torch.zeros_like(centres)
         for rows in chunks:
-            totals.index_add_(0, cluster[rows], points[rows] * stakes[rows, None])
+            totals.index_add_(0, cluster[rows], points[rows] * importance[rows, None])
         centres = normalize(totals)
     return cluster
 
 
-def cluster_hessian(inputs: Tensor, stakes: Tensor) -> Tensor:
-    """The mean of x xᵀ over `inputs`, weighted by the cluster's `stakes` [tokens]."""
-    tokens, factors = sample_rows(stakes, _TOKENS)
-    weights = stakes[tokens] * factors / stakes.sum().clamp(min=1e-30)
+def cluster_hessian(inputs: Tensor, importance: Tensor) -> Tensor:
+    """The mean of x xᵀ over `inputs`, weighted by the cluster's `importance` [tokens]."""
+    tokens, factors = sample_rows(importance, _TOKENS)
+    weights = importance[tokens] * factors / importance.sum().clamp(min=1e-30)
     return gram(inputs[tokens] * weights[:, None].sqrt())

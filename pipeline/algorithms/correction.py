@@ -1,21 +1,52 @@
 """Let a layer make up for the errors of the layers before it."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 
+from pipeline.algorithms.blocks import BlockProblem
 from pipeline.algorithms.linalg import matmul
 from pipeline.algorithms.rounding import typical
+from pipeline.formats.schemes import Encoded
 
 _BANDS = 16
 
 
+def correct(block: BlockProblem, rounded: Mapping[str, Encoded]) -> dict[str, Encoded]:
+    """Refit the block's last layer, so that the block's output is the original's again.
+
+    That takes the layer to be added to the output. The new rounding is kept only if it helps.
+    """
+    name = block.last_layer
+    if name not in rounded:
+        return {}
+    weight, curvature = block.weight(name), block.curvatures[name]
+    outputs, x = block.run({}, name)
+    if (len(x), len(curvature.sizes), len(weight)) != (len(outputs), *outputs.shape):
+        return {}
+    weights, rows = curvature.token_weights, curvature.rows
+    misses = block.expected - outputs
+    unrounded = misses - matmul(x, (weight - rounded[name].decode()).T)
+    change = regress(x, unrounded, weights, curvature.hessian, rows, block.options.damping)
+    solver = curvature.solver(block.options, block.device)
+    refitted = {name: solver.solve(weight + change, rounded[name].scheme)}
+    left = block.expected - block.run(refitted, None)[0]
+    return refitted if weights @ left.square() @ rows < weights @ misses.square() @ rows else {}
+
+
 def regress(
-    inputs: Tensor, misses: Tensor, stakes: Tensor, hessian: Tensor, rows: Tensor, damping: float
+    inputs: Tensor,
+    misses: Tensor,
+    token_weights: Tensor,
+    hessian: Tensor,
+    rows: Tensor,
+    damping: float,
 ) -> Tensor:
     """The change of weights [rows, cols] that best predicts `misses` from `inputs`.
 
     `inputs` is [tokens, cols], `misses` [tokens, rows], and `hessian` their mean x xᵀ under the
-    tokens' `stakes`. Plain least squares would add about as much noise as it removes error. So
+    `token_weights`. Plain least squares would add about as much noise as it removes error. So
     each half of the tokens is fitted alone, and within each band of the Hessian's eigenvectors
     the fit is shrunk to the share on which the halves agree, with outputs weighted by `rows`.
     """
@@ -25,7 +56,7 @@ def regress(
     scaled = (hessian + ridge * torch.eye(len(hessian))) / size / size[:, None]
     values, vectors = torch.linalg.eigh(scaled)
     whitening = vectors / values.clamp(min=1e-4).sqrt() / size[:, None]
-    weighted, middle = misses * (stakes / len(inputs))[:, None], len(inputs) // 2
+    weighted, middle = misses * (token_weights / len(inputs))[:, None], len(inputs) // 2
     first, second = (
         matmul(matmul(weighted[half].T, inputs[half]), whitening)
         for half in (slice(middle), slice(middle, None))

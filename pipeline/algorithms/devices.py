@@ -2,7 +2,6 @@
 
 import importlib.util
 import warnings
-from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
@@ -15,26 +14,22 @@ from pipeline.errors import UserError, gist
 CPU = torch.device("cpu")
 
 
-@dataclass
-class Devices:
-    passes: torch.device = CPU
-    rounding: torch.device = CPU
-
-
-current = Devices()  # for the whole process, as the number of threads is
-
-
-def choose(name: str) -> Devices:
-    """`auto`, `cpu`, `cuda` or `cuda:N`. Rounding on a GPU needs numba-cuda."""
+def choose(name: str) -> torch.device:
+    """`auto`, `cpu`, `cuda` or `cuda:N`."""
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
-        return Devices()
+        return CPU
     device = torch.device("cuda" if name == "auto" else name)
     if (device.index or 0) >= (count := torch.cuda.device_count()):
         raise UserError(
             f"device={name}, but torch finds {count} GPUs. Install a CUDA build of torch, or use "
             "device=auto."
         )
-    return Devices(device, CPU if kernel_problem(device) else device)
+    return device
+
+
+def for_rounding(device: torch.device) -> torch.device:
+    """Rounding on a GPU needs numba-cuda."""
+    return CPU if device == CPU or kernel_problem(device) else device
 
 
 @cache
@@ -51,10 +46,6 @@ def kernel_problem(device: torch.device) -> str:
     except Exception as error:  # a driver, toolkit or NumPy that does not match fails in many ways
         return f"numba-cuda does not work here ({gist(error)}). {remedy}"
     return ""
-
-
-def use(devices: Devices) -> None:
-    vars(current).update(vars(devices))
 
 
 def holds(device: torch.device, size_bytes: int) -> bool:

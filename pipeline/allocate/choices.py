@@ -210,7 +210,7 @@ def _fixed(
 
 def check_assignment(target: Target, schemes: Assignment, origin: str) -> None:
     """Refuse a saved or edited plan that the target could not write."""
-    known = [layer.name for layer in target.source.layers]
+    known = dict.fromkeys(layer.name for layer in target.source.layers)
     if strangers := [name for name in schemes if name not in known]:
         name = strangers[0]
         raise UserError(f"{origin} names {name}, which is no layer.{suggestion(name, known)}")

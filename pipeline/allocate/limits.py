@@ -4,7 +4,10 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from pipeline.models.divergence import Divergence, standard_error
+from pipeline.console import megabytes
+from pipeline.errors import UserError
+from pipeline.models.divergence import Divergence
+from pipeline.models.model import Model
 
 # Two standard errors of the gap between the search split and a report split of the same size.
 _MARGIN = 2 * math.sqrt(2)
@@ -27,14 +30,28 @@ class Limits:
         rise = None if self.max_perplexity_rise is None else math.log1p(self.max_perplexity_rise)
         return min((limit for limit in (self.max_kl, rise) if limit is not None), default=None)
 
+    def check_reach(self, smallest: int, model: Model, cache_bytes: int = 0) -> None:
+        for setting, allowed in self.sizes.items():
+            if allowed >= smallest:
+                continue
+            figures = f"{8 * smallest / model.parameters:.2f} bits a weight"
+            figures += f", ratio {model.size_bytes / smallest:.2f}"
+            if "memory" in setting:
+                figures += f", {megabytes(smallest + cache_bytes)} with the attention cache"
+            raise UserError(
+                f"{setting} allows {max(allowed, 0):,} bytes, but the smallest possible file has "
+                f"{smallest:,} ({figures}). Raise the budget; skip, pin or protect fewer layers; "
+                "or give narrower schemes, in a list or in the plan."
+            )
+
     def strain(self, measured: Divergence) -> float:
         """The loss with its margin, as a share of the quality limits. At most 1 passes."""
         kl, shares = float(measured.kl.mean()), [0.0]
         if self.max_kl is not None:
-            shares.append((kl + _MARGIN * standard_error(measured.kl)) / self.max_kl)
+            shares.append((kl + _MARGIN * measured.standard_error(measured.kl)) / self.max_kl)
         if self.max_perplexity_rise is not None:
             rise = measured.loss - measured.original_loss
-            high = max(kl, float(rise.mean())) + _MARGIN * standard_error(rise)
+            high = max(kl, float(rise.mean())) + _MARGIN * measured.standard_error(rise)
             shares.append(high / math.log1p(self.max_perplexity_rise))
         return max(shares)
 
@@ -49,3 +66,17 @@ class Limits:
             if limit is not None and not metrics[name] <= limit:
                 found.append(f"{name} is {metrics[name]:.4g}, above objective.max_{name}={limit:g}")
         return found
+
+
+def size_limits(
+    model: Model, max_bytes: int | None, ratio: float | None, bits: float | None, prefix: str = ""
+) -> dict[str, int]:
+    """For `Limits.sizes`. `prefix` is what the user writes before these names."""
+    sizes = {}
+    if max_bytes:
+        sizes[f"{prefix}max_bytes={max_bytes}"] = math.floor(max_bytes)
+    if ratio:
+        sizes[f"{prefix}ratio={ratio:g}"] = math.floor(model.size_bytes / ratio)
+    if bits:
+        sizes[f"{prefix}bits={bits:g}"] = math.floor(bits * model.parameters / 8)
+    return sizes

@@ -7,8 +7,7 @@ multipliers on predicted KL, and the knapsack turns each set into a plan that fi
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from optuna.distributions import BaseDistribution, FloatDistribution
@@ -20,20 +19,23 @@ from pipeline.allocate.plan import Assignment, names
 from pipeline.allocate.problem import HIGH_PRECISION_BITS, Multipliers, Price, Problem
 from pipeline.allocate.study import Outcome, Parameters, run_study
 from pipeline.formats.registry import parse_scheme
-from pipeline.models.divergence import Divergence, standard_error
+from pipeline.models.divergence import Divergence
 from pipeline.models.layers import Layer
 
-_BASELINES = ("knapsack", "uniform")
+_LABELS = ("knapsack", "uniform", "corrected", "sampled")  # of the slots, the last for all the rest
+_BASELINES = 2
 _PROBE_BITS = 4
 _OFFSET = 0.4  # the sampler's reach around a multiplier, in natural logarithms
 _SIZING_STEPS = 5
 
 
-class Judge(Protocol):
+class Scorer(Protocol):
     """Measures plans on the search split."""
 
-    def glance(self, schemes: Assignment) -> Divergence:
-        """On its first rows only."""
+    def prepare(self, *plans: Assignment) -> None:
+        """These are about to be measured."""
+
+    def first_rows(self, schemes: Assignment) -> Divergence: ...
 
     def measure(self, schemes: Assignment) -> Divergence: ...
 
@@ -44,20 +46,21 @@ class Judge(Protocol):
 @dataclass
 class Search:
     problem: Problem
-    judge: Judge
+    scorer: Scorer
     trials: int  # besides the two baselines; 0 takes the plain knapsack's plan unmeasured
     seed: int
     journal: Callable[..., Journal]  # where a study is kept, from whatever sets it apart
+    _corrections: dict[str, float] = field(default_factory=dict, init=False)
 
     def choose(self, limits: Limits, price: Price | None) -> tuple[Assignment, list[FrozenTrial]]:
         most = limits.max_bytes or self.problem.largest
         if price or limits.quality_nats is None:
             plan, trials = self._improve(most, price, limits.cost_weight)
-            if limits.quality_nats is None or limits.strain(self.judge.measure(plan)) <= 1:
+            if limits.quality_nats is None or limits.strain(self.scorer.measure(plan)) <= 1:
                 return plan, trials
         sized = self._smallest_within(limits, most)
         plan, trials = self._improve(self.problem.size(sized))
-        strain, sized_strain = (limits.strain(self.judge.measure(p)) for p in (plan, sized))
+        strain, sized_strain = (limits.strain(self.scorer.measure(p)) for p in (plan, sized))
         return plan if strain <= sized_strain else sized, trials
 
     def frontier(self, points: int) -> list[FrozenTrial]:
@@ -67,17 +70,22 @@ class Search:
         even = max(2, math.ceil(2 * points / 3))  # evenly spread; the sampler places the rest
         given = [self._point(1) | {"size": step / (even - 1)} for step in range(even)]
 
-        def evaluate(slot: int, point: Parameters, earlier: list[FrozenTrial]) -> Outcome:
+        def plan_at(point: Parameters) -> Assignment:
             size = round(low * (high / low) ** point["size"])
-            plan = problem.solve(size, self._multipliers(point))
-            kl = float(self.judge.measure(plan).kl.mean())
+            return problem.solve(size, self._multipliers(point))
+
+        def prepare(points: dict[int, Parameters]) -> None:
+            self.scorer.prepare(*map(plan_at, points.values()))
+
+        def evaluate(slot: int, point: Parameters, earlier: list[FrozenTrial]) -> Outcome:
+            plan = plan_at(point)
+            kl = float(self.scorer.measure(plan).kl.mean())
             return Outcome([problem.size(plan), kl], self._describe("frontier", plan, kl))
 
         space = self._space() | {"size": FloatDistribution(0, 1)}
         best: list[FrozenTrial] = []
-        trials = run_study(
-            self.journal("frontier", points), 2, space, given, points, self.seed, evaluate
-        )
+        journal = self.journal("frontier", points)
+        trials = run_study(journal, 2, space, given, points, self.seed, evaluate, prepare)
         for trial in sorted(trials, key=lambda trial: trial.values):
             if not best or trial.values[1] < best[-1].values[1]:
                 best.append(trial)
@@ -86,7 +94,7 @@ class Search:
     def _improve(
         self, size_bytes: int, price: Price | None = None, price_id: Any = None
     ) -> tuple[Assignment, list[FrozenTrial]]:
-        problem, judge = self.problem, self.judge
+        problem, scorer = self.problem, self.scorer
         plain = problem.solve(size_bytes, price=price)
         uniform = problem.uniform(problem.size(plain) if price else size_bytes)
         if not self.trials:
@@ -97,19 +105,24 @@ class Search:
         def cost(plan: Assignment) -> float:
             return sum(price(x, plan[x.name]) for x in problem.layers) if price else 0.0
 
-        def evaluate(slot: int, point: Parameters, earlier: list[FrozenTrial]) -> Outcome:
-            label = (*_BASELINES, "corrected")[slot] if slot <= len(_BASELINES) else "sampled"
+        def plan_at(slot: int, point: Parameters) -> tuple[str, Assignment]:
+            label = _LABELS[min(slot, len(_LABELS) - 1)]
             if label == "uniform":
-                label, plan = ("uniform", uniform[1]) if uniform else ("knapsack", plain)
-            else:
-                plan = problem.solve(size_bytes, self._multipliers(point), price)
+                return ("uniform", uniform[1]) if uniform else ("knapsack", plain)
+            return label, problem.solve(size_bytes, self._multipliers(point), price)
+
+        def prepare(points: dict[int, Parameters]) -> None:
+            scorer.prepare(*(plan_at(*item)[1] for item in points.items()))
+
+        def evaluate(slot: int, point: Parameters, earlier: list[FrozenTrial]) -> Outcome:
+            label, plan = plan_at(slot, point)
             if label in ("uniform", "sampled") and (leader := _leader(earlier)):
                 rival = plan_of(leader)
-                gap = float((judge.glance(plan).kl - judge.glance(rival).kl).mean())
+                gap = float((scorer.first_rows(plan).kl - scorer.first_rows(rival).kl).mean())
                 if gap + cost(plan) - cost(rival) > 0:
                     kl = max(leader.user_attrs["kl"] + gap, 0.0)
-                    return Outcome([kl + cost(plan)], self._describe(label, plan, kl), culled=True)
-            kl = float(judge.measure(plan).kl.mean())
+                    return Outcome([kl + cost(plan)], self._describe(label, plan, kl), pruned=True)
+            kl = float(scorer.measure(plan).kl.mean())
             return Outcome([kl + cost(plan)], self._describe(label, plan, kl))
 
         trials = run_study(
@@ -117,17 +130,21 @@ class Search:
             1,
             self._space(),
             [self._point(0), {}, self._point(1)],
-            len(_BASELINES) + self.trials,
+            _BASELINES + self.trials,
             self.seed,
             evaluate,
+            prepare,
         )
         leader = _leader(trials)
         assert leader is not None
         best = plan_of(leader)
         # The best of several noisy trials looks better than it is, so a small lead is no reason
         # to leave the plain knapsack.
-        gap = judge.measure(best).kl - judge.measure(plain).kl
-        convincing = float(gap.mean()) + cost(best) - cost(plain) < -2 * standard_error(gap)
+        measured = scorer.measure(best)
+        gap = measured.kl - scorer.measure(plain).kl
+        convincing = float(gap.mean()) + cost(best) - cost(plain) < -2 * measured.standard_error(
+            gap
+        )
         return best if convincing else plain, trials
 
     def _smallest_within(self, limits: Limits, most_bytes: int) -> Assignment:
@@ -138,7 +155,7 @@ class Search:
         aim, passing = 0.7 * limits.quality_nats, []
         for _ in range(_SIZING_STEPS):
             plan = problem.smallest_below(aim, most_bytes, multipliers)
-            strain = limits.strain(self.judge.measure(plan))
+            strain = limits.strain(self.scorer.measure(plan))
             if strain <= 1:
                 passing.append(plan)
             if 0.9 <= strain <= 1:
@@ -146,12 +163,11 @@ class Search:
             aim *= 0.95 / max(strain, 0.25)
         return min(passing, key=problem.size, default=problem.solve(most_bytes, multipliers))
 
-    @cached_property
-    def _corrections(self) -> dict[str, float]:
+    def _measure_corrections(self) -> dict[str, float]:
         """Measured over predicted KL, by layer, from one probe plan that serves every budget."""
         probe = self.problem.narrowest(_PROBE_BITS)
         predicted = {name: self.problem.predict({name: scheme}) for name, scheme in probe.items()}
-        return corrections(self.problem.layers, predicted, self.judge.attribute(probe))
+        return corrections(self.problem.layers, predicted, self.scorer.attribute(probe))
 
     def _space(self) -> dict[str, BaseDistribution]:
         kinds = dict.fromkeys(layer.kind for layer in self.problem.layers)
@@ -162,6 +178,8 @@ class Search:
         return dict.fromkeys(self._space(), 0.0) | {"correction": float(correction)}
 
     def _multipliers(self, point: Parameters) -> Multipliers:
+        if point["correction"] and not self._corrections:
+            self._corrections = self._measure_corrections()
         layers = self.problem.layers
         last = max(layer.block or 0 for layer in layers) or 1
         multipliers = {}

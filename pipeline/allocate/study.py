@@ -5,6 +5,7 @@ trial to the journal only when it has finished. A killed process therefore leave
 and its slot is free again at once.
 """
 
+import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,6 +21,7 @@ from pipeline.console import progress
 Parameters = dict[str, float]
 
 VERSION = 1
+WAVE = 5  # slots whose points are proposed together, so that work for them can be shared
 _LESS = optuna.study.StudyDirection.MINIMIZE
 
 
@@ -27,7 +29,7 @@ _LESS = optuna.study.StudyDirection.MINIMIZE
 class Outcome:
     values: Sequence[float]
     attributes: dict[str, Any] = field(default_factory=dict)
-    culled: bool = False  # then `values` are estimates from part of the data
+    pruned: bool = False  # then `values` are estimates from part of the data
 
 
 def run_study(
@@ -38,11 +40,12 @@ def run_study(
     count: int,
     seed: int,
     evaluate: Callable[[int, Parameters, list[FrozenTrial]], Outcome],
+    prepare: Callable[[dict[int, Parameters]], None] | None = None,
 ) -> list[FrozenTrial]:
     """Trials for slots 0 to `count`: first the `given` points, then the sampler's.
 
     `evaluate` gets the slot, its parameters, and the finished trials of earlier slots. It returns
-    `goals` values, each to be minimized.
+    `goals` values, each to be minimized. `prepare` first gets the open slots of each wave.
     """
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     path = journal.path
@@ -59,20 +62,15 @@ def run_study(
             slots = {trial.user_attrs["slot"]: trial for trial in study.get_trials(deepcopy=False)}
         return {slot: slots[slot] for slot in sorted(slots) if slot < below}
 
-    def fill(slot: int) -> None:
+    def fill(slot: int, parameters: Parameters) -> None:
         earlier = finished(slot + 1)
         if slot in earlier:
             return
-        history = list(earlier.values())
-        if slot < len(given):
-            parameters = given[slot]
-        else:
-            parameters = _propose(goals, space, history, seed + slot)
-        outcome = evaluate(slot, parameters, history)
+        outcome = evaluate(slot, parameters, list(earlier.values()))
         trial = optuna.trial.create_trial(
-            state=TrialState.PRUNED if outcome.culled else TrialState.COMPLETE,
+            state=TrialState.PRUNED if outcome.pruned else TrialState.COMPLETE,
             values=list(outcome.values),
-            intermediate_values={0: outcome.values[0]} if outcome.culled else {},
+            intermediate_values={0: outcome.values[0]} if outcome.pruned else {},
             params=parameters,
             distributions={name: space[name] for name in parameters},
             user_attrs={"slot": slot, **outcome.attributes},
@@ -80,14 +78,19 @@ def run_study(
         with journal.guarded():
             study.add_trial(trial)
 
-    # First take the slots that nobody holds, then wait for the rest.
-    for timeout in (0, -1):
-        for slot in progress(range(count), "search, trials"):
-            try:
-                with FileLock(f"{path}.{slot}.lock", timeout=timeout):
-                    fill(slot)
-            except Timeout:
-                continue
+    for start in range(0, count, WAVE):
+        history, done = list(finished(start).values()), finished(count)
+        points = {
+            slot: given[slot] if slot < len(given) else _propose(goals, space, history, seed + slot)
+            for slot in range(start, min(start + WAVE, count))
+            if slot not in done
+        }
+        if points and prepare:
+            prepare(points)
+        for timeout in (0, -1):  # first take the slots that nobody holds, then wait for the rest
+            for slot in progress(points, "search, trials"):
+                with contextlib.suppress(Timeout), FileLock(f"{path}.{slot}.lock", timeout=timeout):
+                    fill(slot, points[slot])
     return list(finished(count).values())
 
 

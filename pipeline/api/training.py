@@ -1,27 +1,29 @@
 """Quantization-aware training: `simulate`, then `distil` or your own loop, then `export`."""
 
-import copy
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from pipeline.algorithms.fake import fitted
 from pipeline.allocate.choices import Constraints, find_choices
 from pipeline.allocate.plan import Plan
+from pipeline.api.inputs import take_batches, with_answers
 from pipeline.api.result import Result
-from pipeline.api.session import prepared, take_batches
 from pipeline.console import Listener, reporting_to
+from pipeline.engine import distillation
+from pipeline.engine.quantize import Export, plan_for
+from pipeline.engine.simulation import encodings, origin, simulated
 from pipeline.errors import UserError
 from pipeline.formats.inputs import InputQuantizer
 from pipeline.formats.registry import parse_scheme
+from pipeline.formats.schemes import Encoded
 from pipeline.models import tasks
-from pipeline.models.module import ModuleSource
+from pipeline.models.layers import Layer
+from pipeline.models.model import Model
 from pipeline.targets.native import Native
-from pipeline.training import distillation
-from pipeline.training.simulation import encodings, origin, simulated
 
 
 def simulate(
@@ -37,10 +39,12 @@ def simulate(
     if isinstance(model, Result):
         if plan is not None:
             raise UserError("A result has its own plan. Give the original model with another.")
-        return simulated(model.source, model.encoded)
+        source, export = model.source, model.export
+        starts = {layer.name: export.encoded(layer) for layer in source.layers}
+        return simulated(source, starts, export.target).to(source.home)
     if plan is None:
         raise UserError('simulate needs a plan, or a scheme such as "int3-channel-asym".')
-    source = ModuleSource(model, task if task == "auto" else tasks.task_of(model, task, None))
+    source = Model.from_module(model, task if task == "auto" else tasks.task_of(model, task, None))
     if isinstance(plan, Plan):
         if strangers := plan.layers.keys() - {layer.name for layer in source.layers}:
             raise UserError(
@@ -60,7 +64,7 @@ def simulate(
             raise UserError("Static activations need calibrating: simulate a result of `compress`.")
         start = fitted(source.weight(layer), scheme.weights)
         starts[layer.name] = replace(start, inputs=InputQuantizer(form) if form else None)
-    return simulated(source, starts)
+    return simulated(source, starts).to(source.home)
 
 
 def distil(
@@ -80,15 +84,15 @@ def distil(
     In a process group, as under torchrun, the ranks share the batches, and `compression` holds
     the settings of `pipeline.gradients.attach`: by default ten times fewer bytes.
     """
-    if not (isinstance(steps, int) and steps > 0 and rate > 0):
+    if not (isinstance(steps, int) and 0 < steps < 2**32 and rate > 0):
         raise UserError(f"steps={steps} and rate={rate} must both be positive.")
-    source, batches = origin(model), take_batches(data, max_batches)
+    (source, _), batches = origin(model), take_batches(data, max_batches)
     if source.task == "auto":  # a plain module's task shows only in its labels
-        source.task = tasks.task_of(source.model, "auto", batches[0])
+        source.task = tasks.task_of(source.module, "auto", batches[0])
     with reporting_to(progress):
         return distillation.distil(
             model,
-            prepared(source, batches),
+            with_answers(source, batches),
             steps,
             rate,
             loss=loss,
@@ -100,7 +104,29 @@ def distil(
 @torch.no_grad()
 def export(model: nn.Module) -> Result:
     """Exactly what the simulated model computes in eval mode, ready to save."""
-    source, state = origin(model), model.state_dict()
-    trained = copy.deepcopy(source.model)
-    trained.load_state_dict({k: state[k] for k in trained.state_dict() if k in state}, strict=False)
-    return Result(ModuleSource(trained.to(source.device), source.task), encodings(model))
+    source, target = origin(model)
+    module = source.rebuilt(source, torch.float32)
+    # A rounded bias is trained under the name that its parametrization gives it.
+    state = {
+        k.replace("parametrizations.bias.original", "bias"): v
+        for k, v in model.state_dict().items()
+    }
+    module.load_state_dict({k: state[k] for k in module.state_dict() if k in state}, strict=False)
+    trained = Model.from_module(module, source.task)
+    trained.checkpoint, trained.home = source.checkpoint, source.home
+    target = type(target)(trained, target.options) if target else Native(trained)
+    weights = _Trained(trained, encodings(model))
+    schemes = {layer.name: weights.encoded(layer).whole_scheme for layer in trained.layers}
+    return Result(trained, Export(target, plan_for(target, schemes), weights))
+
+
+@dataclass(frozen=True)
+class _Trained:
+    model: Model
+    layers: Mapping[str, Encoded]
+
+    def encoded(self, layer: Layer) -> Encoded:
+        return self.layers.get(layer.name) or self.model.encoded(layer)
+
+    def tensor(self, name: str) -> Tensor:
+        return self.model.tensor(name)

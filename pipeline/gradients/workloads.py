@@ -1,5 +1,6 @@
 """Two small training jobs to try compression on."""
 
+import importlib.util
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,6 +38,8 @@ class Workload:
 
 def digit_images() -> tuple[tuple[Tensor, Tensor], tuple[Tensor, Tensor]]:
     """scikit-learn's digits (Alpaydin and Kaynak, 1998) as [n, 1, 8, 8]: train and validation."""
+    if importlib.util.find_spec("sklearn") is None:
+        raise UserError("The digits come with scikit-learn. Run: pip install scikit-learn")
     from sklearn.datasets import load_digits
 
     data = load_digits()

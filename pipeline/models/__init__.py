@@ -1,1 +1,1 @@
-"""Finding a model and its layers, and the passes that run it a block at a time."""
+"""A model: its checkpoint, its layers and blocks, its task, and a copy of it that runs."""

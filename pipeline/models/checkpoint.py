@@ -4,6 +4,7 @@ import shutil
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
@@ -66,6 +67,12 @@ def find_checkpoint(name: str, revision: str | None = None) -> Checkpoint:
     if not folder.is_dir():
         folder = _download(name, revision)
         commit = folder.name
+    if (folder / "adapter_config.json").exists():
+        raise UserError(
+            f"{name} holds an adapter, which cannot be applied here. Merge it with peft's "
+            "`merge_and_unload()` and save the result in a new folder; or, for a base model that "
+            "lies beside it, move adapter_config.json away."
+        )
     if not (folder / "config.json").is_file():
         raise UserError(f"{name} has no config.json. Give a Hugging Face model's folder or name.")
     shards = _shards(name, folder)
@@ -125,3 +132,32 @@ def _headers(shards: tuple[Path, ...]) -> dict[str, StoredTensor]:
         except SafetensorError as error:
             raise UserError(f"{shard} is damaged ({error}). Download or copy it again.") from None
     return tensors
+
+
+def load_tokenizer(checkpoint: Checkpoint) -> Any:
+    from transformers import AutoTokenizer
+
+    remedy = "Save the model's tokenizer into its folder."
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
+    except Exception as error:  # tokenizers raises bare Exceptions
+        raise UserError(
+            f"Cannot load the tokenizer of {checkpoint.name} ({gist(error)}). {remedy}"
+        ) from None
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # built from no files at all
+        raise UserError(f"{checkpoint.name} has no tokenizer files. {remedy}")
+    return tokenizer
+
+
+def load_image_processor(checkpoint: Checkpoint) -> Any:
+    try:
+        from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
+        return AutoImageProcessor.from_pretrained(
+            checkpoint.folder, backend="pil", trust_remote_code=False
+        )
+    except Exception as error:
+        raise UserError(
+            f"Cannot load the image processor of {checkpoint.name} ({gist(error)}). Save its "
+            "preprocessor_config.json into its folder."
+        ) from None

@@ -4,13 +4,15 @@ import inspect
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer
 
-from pipeline.console import progress
-from pipeline.models.fisher import draw
+from pipeline.algorithms import devices
+from pipeline.console import log, progress
+from pipeline.models.model import Model, Weights
 from pipeline.models.network import Network
+from pipeline.models.products import Precision
 
 
 class _Preallocated(DynamicLayer):
@@ -43,21 +45,43 @@ def cache_argument(model: Any) -> str:
     return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
 
+def whole_network(
+    model: Model, weights: Weights | nn.Module | None = None, precision: Precision = "fp32"
+) -> Network:
+    """With every weight in memory: the GPU's, if they fit."""
+    device = model.device
+    if not devices.holds(device, 4 * model.parameters):
+        log.warning("The whole model does not fit the GPU, so it writes text on the CPU.")
+        device = devices.CPU
+    return Network(model, weights, precision, device).hold_all()
+
+
 @torch.no_grad()
+def next_logits(network: Network, ids: Tensor, cache: DynamicCache) -> Tensor:
+    """[rows, vocabulary], after `ids` [rows, n], which are added to the cache."""
+    options = {cache_argument(network.module): cache, "use_cache": True, "logits_to_keep": 1}
+    with network.running():
+        return network.module(ids.to(network.device), **options).logits[:, -1].float().cpu()
+
+
 def continue_rows(
     network: Network, prompts: Tensor, length: int, generator: torch.Generator | None, what: str
 ) -> Tensor:
     """Extend `prompts` [rows, n] to `length`: at temperature 1, or greedily with no generator."""
-    forward = network.whole()
-    cache = DynamicCache(config=network.model.config)
+    cache = DynamicCache(config=network.module.config)
     cache.layers = [
         _Preallocated(length) if type(layer) is DynamicLayer else layer for layer in cache.layers
     ]
-    options = {cache_argument(network.model): cache, "use_cache": True}
     pieces = [prompts]
     for _ in progress(range(length - prompts.shape[1]), what):
-        output = forward(pieces[-1], logits_to_keep=1, **options)
-        logits = output.logits[:, -1].float().cpu()
-        chosen = logits.argmax(-1) if generator is None else draw(logits.softmax(-1), generator)
+        logits = next_logits(network, pieces[-1], cache)
+        chosen = logits.argmax(-1) if generator is None else _draw(logits.softmax(-1), generator)
         pieces.append(chosen[:, None])
     return torch.cat(pieces, 1)
+
+
+def _draw(probabilities: Tensor, generator: torch.Generator) -> Tensor:
+    """One index a row. `torch.multinomial` draws a number for every column, and is far slower."""
+    edges = probabilities.cumsum(-1)
+    points = torch.rand(len(edges), 1, generator=generator) * edges[:, -1:]
+    return torch.searchsorted(edges, points, right=True)[:, 0].clamp(max=edges.shape[1] - 1)

@@ -1,8 +1,8 @@
-"""The matrices of a model that can be quantized."""
+"""The matrices of a model that can be quantized, and the blocks that hold them."""
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from pipeline.errors import UserError
 from pipeline.formats.schemes import FLOAT_SCHEMES, FloatScheme
 
+_NUMBERED = re.compile(r"(.+?)\.(\d+)\.(.+)")  # a stack of blocks, a place in it, and the rest
+
 
 @dataclass(frozen=True)
 class Layer:
@@ -18,7 +20,7 @@ class Layer:
 
     name: str  # of its module; or of its parameter, and then its expert's number
     kind: str  # the name without its block's prefix, such as "mlp.up_proj"
-    block: int | None
+    block: int | None  # its block's place in their stack
     rows: int
     cols: int
     original: FloatScheme  # how the source stores it
@@ -40,7 +42,9 @@ class Layer:
     @property
     def modules(self) -> tuple[str, ...]:
         """Every module that uses the matrix: two for a tied embedding."""
-        return (self.name, *([self.head] if self.head and self.lookup else []), *self.aliases)
+        if self.head and self.lookup:
+            return (self.name, self.head, *self.aliases)
+        return (self.name, *self.aliases)
 
     @property
     def product(self) -> str | None:
@@ -72,6 +76,14 @@ class Layer:
         )
 
 
+@dataclass(frozen=True)
+class Block:
+    """A module whose layers are loaded, measured and rounded together."""
+
+    name: str
+    layers: tuple[Layer, ...]
+
+
 def is_conv1d(module: nn.Module) -> bool:
     """transformers' Conv1D, known by name so that other models need not import transformers."""
     return type(module).__name__ == "Conv1D" and hasattr(module, "nf")
@@ -79,13 +91,48 @@ def is_conv1d(module: nn.Module) -> bool:
 
 def find_layers(model: nn.Module) -> tuple[Layer, ...]:
     """Linear, Conv1D, Conv2d, embeddings, attention's input projection and fused experts."""
-    found: dict[tuple[int, int | None], Layer] = {}
+    by_weight: dict[tuple[int, int | None], Layer] = {}
     for prefix, module in model.named_modules():
         for own_name, parameter in module.named_parameters(recurse=False):
             for layer in _layers_of(prefix, module, own_name, parameter):
                 key = (id(parameter), layer.expert)
-                found[key] = _shared(found[key], layer) if key in found else layer
-    return tuple(found.values())
+                by_weight[key] = _shared(by_weight[key], layer) if key in by_weight else layer
+    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
+    matches = [_NUMBERED.fullmatch(layer.name) for layer in by_weight.values()]
+    one_stack = len({match[1] for match in matches if match}) == 1
+    layers = []
+    for layer, match in zip(by_weight.values(), matches, strict=True):
+        if match:
+            kind = match[3] if one_stack else f"{match[1]}.*.{match[3]}"
+            layer = replace(layer, kind=kind, block=int(match[2]))
+        if layer.owns_input and model.get_submodule(layer.name) is head:
+            layer = replace(layer, head=layer.name)
+        layers.append(layer)
+    return tuple(layers)
+
+
+def find_blocks(model: nn.Module, layers: Sequence[Layer]) -> list[Block]:
+    """The members of a `ModuleList` that transformers marks as safe to run a second time.
+
+    A matrix that is also used outside its block belongs to none.
+    """
+    names: list[str] = []
+    for prefix, module in model.named_modules():
+        if isinstance(module, nn.ModuleList) and not prefix.startswith(tuple(names)):
+            names += [f"{prefix}.{k}." for k, child in module.named_children() if _is_block(child)]
+    owners: dict[int, set[str | None]] = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        block = next(filter(name.startswith, names), None)
+        owners.setdefault(id(parameter), set()).add(block)
+    members: dict[str | None, list[Layer]] = {}
+    for layer in layers:
+        block, *others = owners[id(model.get_parameter(layer.parameter))]
+        members.setdefault(None if others else block, []).append(layer)
+    return [Block(name[:-1], tuple(members[name])) for name in names if name in members]
+
+
+def _is_block(module: nn.Module) -> bool:
+    return any(kind.__name__ == "GradientCheckpointingLayer" for kind in type(module).__mro__)
 
 
 def _shared(first: Layer, second: Layer) -> Layer:
@@ -108,17 +155,18 @@ def _layers_of(prefix: str, module: nn.Module, own_name: str, weight: Tensor) ->
     if weight.dtype not in FLOAT_SCHEMES:
         raise UserError(f"{parameter} is {weight.dtype}. Start from bf16, fp16 or fp32 weights.")
     transposed = is_conv1d(module) or (fused and getattr(module, "is_transposed", False))
-    shape = weight.shape[fused:]
-    rows, cols = (shape[0], math.prod(shape[1:]))[:: -1 if transposed else 1]
+    shape = weight.shape[1:] if fused else weight.shape
+    rows, cols = shape[0], math.prod(shape[1:])
+    if transposed:
+        rows, cols = cols, rows
     # Attention multiplies by its output projection's weight without calling that module.
     called = usual and prefix and type(module).__name__ != "NonDynamicallyQuantizableLinear"
     for expert in range(len(weight)) if fused else [None]:
         name = prefix if usual and prefix else parameter + (f".{expert}" if fused else "")
-        numbered = re.search(r"\.(\d+)\.", name)
         yield Layer(
             name=name,
-            kind=name.replace(numbered[0], ".*.", 1) if numbered else name,
-            block=int(numbered[1]) if numbered else None,
+            kind=name,
+            block=None,
             rows=rows,
             cols=cols,
             original=FLOAT_SCHEMES[weight.dtype],

@@ -1,102 +1,138 @@
-"""Hugging Face models of any task, their tokenizers and image processors."""
+"""From a Hugging Face checkpoint to a Model. Only transformers' own classes are built."""
 
+import re
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from accelerate import init_empty_weights
+from torch import Tensor, nn
 
-from pipeline.console import silenced
 from pipeline.errors import UserError, gist
-from pipeline.files import read_json
+from pipeline.files import digest, file_digest
 from pipeline.models.checkpoint import Checkpoint
-from pipeline.models.module import ModuleSource
+from pipeline.models.layers import Layer, find_layers
+from pipeline.models.model import Model, state_of, with_tensors
+from pipeline.models.tasks import task_of
+from pipeline.models.weights import ShardReader
 
-_CLASSES = {
-    "causal-lm": "AutoModelForCausalLM",
-    "seq2seq": "AutoModelForSeq2SeqLM",
-    "text-classification": "AutoModelForSequenceClassification",
-    "image-classification": "AutoModelForImageClassification",
-}
-_ENDINGS = {
-    "ForSequenceClassification": "text-classification",
-    "ForImageClassification": "image-classification",
-    "ForConditionalGeneration": "seq2seq",
+_AUTO_CLASSES = {
+    "causal-lm": "MODEL_FOR_CAUSAL_LM_MAPPING",
+    "seq2seq": "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING",
+    "text-classification": "MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING",
+    "image-classification": "MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING",
 }
 
 
-def declared_task(checkpoint: Checkpoint) -> str:
-    """By the class that saved the model."""
-    try:
-        name = str(read_json(checkpoint.folder / "config.json")["architectures"][0])
-    except (UserError, LookupError, TypeError):
-        name = ""
-    return next((task for end, task in _ENDINGS.items() if name.endswith(end)), "causal-lm")
+def open_checkpoint(
+    checkpoint: Checkpoint, task: str = "auto", sha256: Callable[[Path], str] = file_digest
+) -> Model:
+    """`sha256` may remember the digests of files that have not changed."""
+    module = _skeleton(checkpoint, task)
+    shards = ShardReader(checkpoint, module)
+    _untie_different_tables(module, shards)
+    state, tensors = module.state_dict(keep_vars=True), {}
+    for name in shards.empty:  # a tied tensor may be stored under any of its names
+        tensors.setdefault(id(state[name]), name)
+    stored = {name: tensors[id(t)] for name, t in state.items() if id(t) in tensors}
+    for name, tensor in state_of(module).items():
+        if name not in stored and isinstance(tensor, nn.Parameter):
+            raise UserError(
+                f"The weights of {checkpoint.name} lack {name}, which {type(module).__name__} "
+                "needs. Use a complete checkpoint, and leave model.task to `auto`."
+            )
+        if name in stored and (shape := shards.empty[stored[name]].shape) != tensor.shape:
+            raise UserError(
+                f"{name} has shape {tuple(shape)}, but config.json asks for "
+                f"{tuple(tensor.shape)}. Use the config that belongs to these weights."
+            )
 
+    def read(name: str) -> Tensor:
+        """A buffer that the checkpoint lacks keeps the value that its class gives it."""
+        return shards.read(stored[name]) if name in stored else state[name]
 
-def load_whole(checkpoint: Checkpoint, task: str) -> ModuleSource:
-    if "quantization_config" in read_json(checkpoint.folder / "config.json"):
-        raise UserError(f"{checkpoint.name} is already quantized. Start from the original model.")
-    options = {"trust_remote_code": False, "use_safetensors": True, "output_loading_info": True}
-    try:
-        with silenced(), torch.random.fork_rng(devices=[]):
-            loader = getattr(transformers, _CLASSES[task])
-            model, report = loader.from_pretrained(checkpoint.folder, **options)
-    except Exception as error:  # config validation raises types of its own
-        raise UserError(
-            f"transformers cannot build {checkpoint.name} for {task} without remote code "
-            f"({gist(error)}). Check model.task, or use `pipeline.compress` in Python."
-        ) from None
-    if missing := sorted(report["missing_keys"]):
-        raise UserError(f"The weights of {checkpoint.name} lack {missing[0]}. Check model.task.")
-    return ModuleSource(model, "classification" if "-class" in task else task, checkpoint)
-
-
-def empty_model(config: Any, architecture: str | None, origin: object) -> Any:
-    """A transformers model with its buffers and no weights. Only stock classes are built."""
-    try:
-        with init_empty_weights(include_buffers=False), torch.random.fork_rng(devices=[]):
-            if architecture is None:
-                model = transformers.AutoModelForCausalLM.from_config(
-                    config, dtype=torch.float32, trust_remote_code=False
-                )
-            else:
-                model = getattr(transformers, architecture)._from_config(
-                    config, dtype=torch.float32
-                )
-    except Exception as error:
-        raise UserError(
-            f"transformers cannot build the model in {origin} ({gist(error)}). Build it yourself, "
-            "and pass it as `model=`."
-        ) from None
-    model.tie_weights()
+    skeleton = with_tensors(module, {name: shards.empty[key] for name, key in stored.items()})
+    task, layers = task_of(skeleton, "auto", None), list(find_layers(skeleton))
+    if task == "causal-lm":
+        layers = [layer for layer in layers if not _holds_positions(layer)]
+    model = Model(skeleton, layers, read, task, checkpoint)
+    model.size_bytes = checkpoint.size_bytes
+    model.weights_id = digest([sha256(shard) for shard in checkpoint.shards])
+    if unused := shards.unused:
+        listed = ", ".join(unused[:8]) + (f" and {len(unused) - 8} more" if unused[8:] else "")
+        model.notes.append(
+            f"{type(module).__name__} does not load these tensors, so the export lacks them: "
+            f"{listed}."
+        )
     return model
 
 
-def load_tokenizer(checkpoint: Checkpoint) -> Any:
-    remedy = "Save the model's tokenizer into its folder."
+def _holds_positions(layer: Layer) -> bool:
+    """The runtimes of language models want a table of positions in floating point."""
+    return layer.lookup and bool(re.search(r"pos|wpe", layer.name.rpartition(".")[2]))
+
+
+def _skeleton(checkpoint: Checkpoint, task: str) -> Any:
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(
-            checkpoint.folder, trust_remote_code=False
-        )
-    except Exception as error:  # tokenizers raises bare Exceptions
+        config = transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+    except Exception as error:  # config validation raises types of its own
         raise UserError(
-            f"Cannot load the tokenizer of {checkpoint.name} ({gist(error)}). {remedy}"
+            f"transformers cannot read the config of {checkpoint.name} without remote code "
+            f"({gist(error)}). Mend it, or load the model yourself and call `pipeline.compress`."
         ) from None
-    if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # built from no files at all
-        raise UserError(f"{checkpoint.name} has no tokenizer files. {remedy}")
-    return tokenizer
+    if getattr(config, "quantization_config", None):
+        raise UserError(f"{checkpoint.name} is already quantized. Start from the original model.")
+    return empty_model(config, _class_name(config, task, checkpoint.name), checkpoint.name)
 
 
-def load_image_processor(checkpoint: Checkpoint) -> Any:
-    try:
-        from transformers.models.auto.image_processing_auto import AutoImageProcessor
-
-        return AutoImageProcessor.from_pretrained(
-            checkpoint.folder, backend="pil", trust_remote_code=False
+def _class_name(config: Any, task: str, origin: str) -> str:
+    """The class that saved the model, unless the task asks for another."""
+    kind, saved = type(config), str((config.architectures or [""])[0])
+    if task == "auto":
+        is_encoder = config.is_encoder_decoder or kind in transformers.MODEL_FOR_MASKED_LM_MAPPING
+        is_decoder = kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not is_encoder
+        # A decoder that was saved without its head may still have one, tied to its embedding.
+        if hasattr(transformers, saved) and not (is_decoder and saved.endswith("Model")):
+            return saved
+        task = "causal-lm"
+    classes = getattr(transformers, _AUTO_CLASSES[task])
+    if task == "causal-lm" and kind not in classes:
+        classes = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    if kind not in classes:
+        raise UserError(
+            f"transformers has no {task} class for {origin}, a {config.model_type} model. Check "
+            "model.task, and `architectures` in its config.json."
         )
+    names = [c.__name__ for c in classes[kind]] if isinstance(classes[kind], tuple) else []
+    return saved if saved in names else names[0] if names else classes[kind].__name__
+
+
+def _untie_different_tables(module: Any, shards: ShardReader) -> None:
+    """As transformers does, where a checkpoint stores two values for tensors that are tied."""
+    first_names: dict[int, str] = {}
+    for name, parameter in list(module.named_parameters(remove_duplicate=False)):
+        if name not in shards.empty:
+            continue
+        first = first_names.setdefault(id(parameter), name)
+        if first != name and not torch.equal(shards.read(first), shards.read(name)):
+            owner, _, attribute = name.rpartition(".")
+            setattr(module.get_submodule(owner), attribute, nn.Parameter(parameter.detach()))
+
+
+def empty_model(config: Any, architecture: str | None, origin: object) -> Any:
+    """A transformers model with its buffers and no weights. By default a causal language model."""
+    try:
+        with init_empty_weights(include_buffers=False), torch.random.fork_rng(devices=[]):
+            kind = getattr(transformers, architecture or _class_name(config, "causal-lm", "it"))
+            if kind.config_class is not type(config):  # the text half of a larger model
+                config = config.get_text_config()
+            model = kind._from_config(config, dtype=torch.float32)
     except Exception as error:
         raise UserError(
-            f"Cannot load the image processor of {checkpoint.name} ({gist(error)}). Save its "
-            "preprocessor_config.json into its folder."
+            f"transformers cannot build the model in {origin} ({gist(error)}). Build it yourself, "
+            "and pass it to `pipeline.compress`, or to `pipeline.load` as `model=`."
         ) from None
+    model.tie_weights()
+    return model

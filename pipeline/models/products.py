@@ -8,22 +8,21 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from pipeline.algorithms import devices
 from pipeline.algorithms.linalg import matmul, prefers_numpy
 
 Precision = Literal["fp32", "bf16"]
 
 
-def native_precision() -> Precision:
+def native_precision(device: torch.device) -> Precision:
     """bf16 where the processor has it. Emulated, it is several times slower than fp32."""
-    if devices.current.passes.type == "cuda":
+    if device.type == "cuda":
         return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
     features = torch.cpu.get_capabilities()
     return "bf16" if features.get("avx512_bf16") or features.get("amx_bf16") else "fp32"
 
 
 def fast_products(
-    precision: Precision = "fp32", device: torch.device = devices.CPU
+    precision: Precision, device: torch.device
 ) -> contextlib.AbstractContextManager[Any]:
     if precision == "bf16":
         return torch.autocast(device.type, torch.bfloat16)
@@ -37,13 +36,13 @@ class _FrozenProduct(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, matrix: Tensor) -> Tensor:
-        ctx.matrix = matrix
+        ctx.save_for_backward(matrix)
         return matmul(x.flatten(0, -2), matrix).unflatten(0, x.shape[:-1]).detach()
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
-        (gradient,) = gradients
-        return matmul(gradient.flatten(0, -2), ctx.matrix.T).unflatten(0, gradient.shape[:-1]), None
+        (gradient,), (matrix,) = gradients, ctx.saved_tensors
+        return matmul(gradient.flatten(0, -2), matrix.T).unflatten(0, gradient.shape[:-1]), None
 
 
 class _NumpyProducts(TorchFunctionMode):

@@ -1,11 +1,13 @@
-"""See each product of a model's weights, with its input and its output's gradient.
+"""See each product of a network's weights, with its input and perhaps its output's gradient.
 
-Products are caught as torch calls and known by their weight's address. So tied weights, the
-slices of fused experts and attention's own projections are all seen, with or without a module.
+Products are caught as torch calls, and known by the tensor that they multiply with. So tied
+weights, the slices of fused experts and attention's own projections are all seen, with or without
+a module of their own.
 """
 
+from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -13,65 +15,74 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode, redispatch_function
 
+from pipeline.algorithms.linalg import matmul
 from pipeline.models.layers import Layer
-from pipeline.models.module import ModuleSource
+from pipeline.models.network import Network
 
+_MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
 # The places of the input and of the weight among a call's arguments.
 _PLACES: dict[Any, tuple[int, int]] = {
     **dict.fromkeys((functional.linear, functional.conv2d, functional.embedding), (0, 1)),
-    **dict.fromkeys((torch.matmul, Tensor.matmul, Tensor.__matmul__), (0, 1)),
+    **dict.fromkeys(_MATMULS, (0, 1)),
     torch.addmm: (1, 2),
 }
 
 
 @dataclass(frozen=True)
 class Product:
-    layer: Layer
-    input: Tensor  # as the call got it: ids for a lookup, images for a convolution
-    lookup: bool
-    convolution: tuple[Any, ...] | None  # kernel size, stride, padding, dilation, groups
+    """One call that uses a layer. A place is a token, or a position of a convolution's kernel."""
 
-    def columns(self, x: Tensor) -> Tensor:
-        """A tensor shaped as the input, as [products, cols]. A group's patch is one product."""
+    layer: Layer
+    call: tuple[int, int]  # the batch, and how often the layer has been used in it before
+    input: Tensor  # as the call got it: ids for a lookup, images for a convolution
+    lookup: bool = False
+    convolution: tuple[Any, ...] | None = None  # kernel size, stride, padding, dilation, groups
+    gradient: Tensor | None = None  # float32 [places, rows], in a backward pass
+
+    def columns(self, x: Tensor | None = None) -> Tensor:
+        """The input, or a tensor of its shape, as float32 [places, groups, cols]."""
+        x = (self.input if x is None else x).float()
         if self.convolution is None:
-            return x.reshape(-1, self.layer.cols)
-        kernel, stride, padding, dilation, _ = self.convolution
+            return x.reshape(-1, 1, self.layer.cols)
+        kernel, stride, padding, dilation, groups = self.convolution
         if padding == "same":
             spans = [d * (k - 1) for d, k in zip(_pair(dilation), kernel, strict=True)]
             x = functional.pad(x, [n for s in reversed(spans) for n in (s // 2, s - s // 2)])
         padding = 0 if isinstance(padding, str) else padding
         patches = functional.unfold(x, kernel, dilation, padding, stride)
-        return patches.transpose(-1, -2).reshape(-1, self.layer.cols)
+        return patches.mT.reshape(-1, groups, self.layer.cols)
 
-    def gradients(self, g: Tensor) -> Tensor:
-        """The output's gradient as [places, groups, rows of a group]."""
-        if self.convolution is None:
-            return g.reshape(-1, 1, g.shape[-1])
-        return g.movedim(-3, -1).reshape(
-            -1, self.convolution[4], self.layer.rows // self.convolution[4]
-        )
+    def outputs(self, matrix: Tensor, every: int = 1) -> Tensor:
+        """What another matrix would give, as [places, rows]: at each place, or at every nth."""
+        if self.lookup:
+            return matrix[self.input.flatten()[::every]]
+        x = self.columns()
+        x = x[min(every, len(x)) - 1 :: every] if len(x) else x
+        if x.shape[1] == 1:
+            return matmul(x[:, 0], matrix.T)
+        return torch.einsum("pgc,grc->pgr", x, matrix.unflatten(0, (x.shape[1], -1))).flatten(1)
 
 
 def _pair(value: Any) -> tuple[int, int]:
     return (value, value) if isinstance(value, int) else (value[0], value[-1])
 
 
+Visit = Callable[[Product], None]
+
+
 class Tap(TorchFunctionMode):
-    """Calls `visit` for each product as `backward` reaches it."""
+    """Calls `visit` for each product of one batch: as it is made, or as `backward` reaches it."""
 
-    def __init__(self, source: ModuleSource, visit: Callable[[Product, Tensor], None]) -> None:
+    def __init__(self, network: Network, batch: int, visit: Visit, backward: bool = False) -> None:
         super().__init__()
-        self._visit, self._layers = visit, {}
-        for layer in source.layers:
-            weight = source.model.get_parameter(layer.parameter)
-            part = weight if layer.expert is None else weight[layer.expert]
-            self._layers[part.data_ptr(), part.numel()] = layer
-        # Added to every product, so that one gradient leads through all of them.
-        self._anchor = torch.zeros((), requires_grad=True)
+        self._network, self._batch, self.visit = network, batch, visit
+        self._uses: Counter[str] = Counter()
+        # Every product depends on it, so that a gradient passes through all of them.
+        self._anchor = torch.zeros((), requires_grad=True) if backward else None
 
-    def backward(self, objective: Tensor) -> None:
-        if objective.requires_grad:
-            torch.autograd.grad(objective, self._anchor, allow_unused=True)
+    def product(self, layer: Layer, x: Tensor, **kind: Any) -> Product:
+        self._uses[layer.name] += 1
+        return Product(layer, (self._batch, self._uses[layer.name] - 1), x, **kind)
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -83,18 +94,50 @@ class Tap(TorchFunctionMode):
         if func not in _PLACES or len(args) <= _PLACES[func][1]:
             return output
         x, weight = (args[place] for place in _PLACES[func])
-        if not (layer := self._layers.get((weight.data_ptr(), weight.numel()))):
+        axis = -1  # of the output, that runs along the layer's rows
+        if func in _MATMULS and self._layer(x) and weight.dim() > 1:  # as in `weight @ x`
+            x, weight, axis = weight.mT, x, -2
+        if not (layer := self._layer(weight)):
             return output
-        convolution = None
         if func is functional.conv2d:
             options = {"stride": 1, "padding": 0, "dilation": 1, "groups": 1}
             options |= dict(zip(options, args[3:], strict=False)) | (kwargs or {})
             names = ("stride", "padding", "dilation", "groups")
-            convolution = (weight.shape[2:], *(options[name] for name in names))
-        elif func is not functional.embedding and x.shape[-1] != layer.cols:
-            return output  # the matrix is used the other way round
-        product = Product(layer, x.detach(), func is functional.embedding, convolution)
-        output = output + self._anchor
-        if output.requires_grad:
-            output.register_hook(lambda g: self._visit(product, g))
-        return output
+            convolution, axis = (weight.shape[2:], *(options[name] for name in names)), -3
+            product = self.product(layer, x, convolution=convolution)
+        elif func is functional.embedding or x.shape[-1] == layer.cols:
+            product = self.product(layer, x, lookup=func is functional.embedding)
+        else:  # the matrix is used the other way round
+            return output
+        if self._anchor is None:
+            self.visit(product)
+            return output
+        empty = replace(product, input=torch.empty(0))
+        return _Watched.apply(output, x.data, self._anchor, empty, axis, self.visit)
+
+    def _layer(self, weight: Tensor) -> Layer | None:
+        parameter = weight if weight._base is None else weight._base
+        layers = self._network.loaded.get(id(parameter))
+        if not layers or weight.numel() != layers[0].parameters:
+            return None
+        return layers[(weight.storage_offset() - parameter.storage_offset()) // weight.numel()]
+
+
+class _Watched(torch.autograd.Function):
+    """Passes an output on, and reports its gradient.
+
+    The input is saved through autograd, which can then drop it and compute it again.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, output: Tensor, x: Tensor, anchor: Tensor, *about: Any) -> Tensor:
+        ctx.save_for_backward(x)
+        ctx.about = about
+        return output.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        (product, axis, visit), (x,) = ctx.about, ctx.saved_tensors
+        by_place = gradients[0].movedim(axis, -1).float()
+        visit(replace(product, input=x, gradient=by_place.reshape(-1, by_place.shape[-1])))
+        return gradients[0], None, None, None, None, None

@@ -1,18 +1,18 @@
-"""How a model is called on a batch, and which of its outputs are predictions."""
+"""Task: which of a model's outputs are predictions, and how far apart two of them are."""
 
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from pipeline.errors import UserError, suggestion
 
-TASKS = ("causal-lm", "seq2seq", "classification", "regression")
-IGNORED = -100  # a label that is padding
+IGNORED = -100  # a label that is padding, or not known
 _LABEL_KEYS = ("labels", "label")
 _ANSWER_TOKENS = 32
 
@@ -21,12 +21,138 @@ Loss = Callable[[Any, Any], Tensor]  # the model's output and the batch
 
 @dataclass(frozen=True)
 class Predictions:
-    values: Tensor  # float32 [predictions, width]: logits, or any numbers for a regression
-    labels: Tensor | None
-    output: Any  # as the model returned it
+    """What a model gives for one batch, padding left out."""
+
+    values: Tensor  # float32 [predictions, width]: logits, a regression's numbers, or head inputs
+    labels: Tensor  # [predictions]
+    rows: Tensor  # [predictions]: the example that each belongs to
+    positions: int  # how many there were, with the padding
 
 
-def task_of(model: nn.Module, task: str, batch: Any) -> str:
+class Classification:
+    def select(self, values: Tensor, inputs: dict[str, Any], labels: Any) -> Predictions:
+        """`values` are [examples, ..., width], and `inputs` the model's keyword arguments."""
+        if values.dim() == 1 or values.shape[-1] == 1:  # one logit, for two classes
+            logit = values if values.dim() == 1 else values[..., 0]
+            values = torch.stack([torch.zeros_like(logit), logit], -1)
+            labels = labels.reshape(logit.shape) if _count(labels) == logit.numel() else None
+        return _unpadded(values, inputs.get("attention_mask"), labels)
+
+    def divergence(self, original: Tensor, changed: Tensor) -> Tensor:
+        """KL in nats, for each prediction."""
+        p, q = original.log_softmax(-1), changed.log_softmax(-1)
+        # The last term keeps a NaN in `changed` from passing for a masked class.
+        return (p.exp() * (p - q)).nan_to_num(0, torch.inf, 0).sum(-1) + 0 * q.amax(-1)
+
+    def compare(self, original: Tensor, changed: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
+        """The first fields of a `Divergence`. With no label, the original's choice stands in."""
+        p, q = original.log_softmax(-1), changed.log_softmax(-1)
+        # numpy's argmax is vectorized and torch's is not.
+        top, original_top = (torch.from_numpy(x.numpy().argmax(-1)) for x in (q, p))
+        answers = labels.where(labels >= 0, original_top)[:, None]
+        loss, original_loss = (-x.gather(1, answers)[:, 0] for x in (q, p))
+        masked = p.isneginf() if p.min().isneginf() else None
+        terms = q.neg_().add_(p).mul_(p.exp_())
+        kl = (terms if masked is None else terms.masked_fill_(masked, 0)).sum(-1).clamp(min=0)
+        return kl, loss, original_loss, top, original_top
+
+    def gradient(self, original: Tensor, changed: Tensor) -> Tensor:
+        """Of `divergence`, with respect to `changed`."""
+        return changed.softmax(-1).sub_(original.softmax(-1))
+
+    def probe(self, values: Tensor, generator: torch.Generator) -> Tensor:
+        """A random gradient whose covariance is the curvature of `divergence`."""
+        p = values.softmax(-1)
+        noise = p.sqrt().mul_(_signs(values, generator))
+        return noise.sub_(p.mul_(noise.sum(-1, keepdim=True)))
+
+
+class CausalLanguageModel(Classification):
+    def select(self, values: Tensor, inputs: dict[str, Any], labels: Any) -> Predictions:
+        ids, mask = inputs.get("input_ids"), inputs.get("attention_mask")
+        real = torch.ones_like(values[..., 0], dtype=torch.bool) if mask is None else mask.bool()
+        has_next = real & real.roll(-1, 1)
+        has_next[:, -1] = False
+        return _unpadded(values, has_next, None if ids is None else ids.roll(-1, 1))
+
+
+class SequenceToSequence(Classification):
+    def select(self, values: Tensor, inputs: dict[str, Any], labels: Any) -> Predictions:
+        mask = inputs.get("decoder_attention_mask") if labels is None else labels != IGNORED
+        return _unpadded(values, mask, labels)
+
+
+class Regression(Classification):
+    def select(self, values: Tensor, inputs: dict[str, Any], labels: Any) -> Predictions:
+        mask = inputs.get("attention_mask")
+        if values.dim() == 3 and mask is not None and mask.shape == values.shape[:2]:
+            return _unpadded(values, mask, None)
+        return _unpadded(values.reshape(len(values) if values.dim() else 1, -1), None, None)
+
+    def divergence(self, original: Tensor, changed: Tensor) -> Tensor:
+        """Half the mean squared difference."""
+        return 0.5 * (changed - original).square().mean(1)
+
+    def compare(self, original: Tensor, changed: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
+        return self.divergence(original, changed), *torch.zeros(4, len(labels))
+
+    def gradient(self, original: Tensor, changed: Tensor) -> Tensor:
+        return (changed - original) / changed.shape[1]
+
+    def probe(self, values: Tensor, generator: torch.Generator) -> Tensor:
+        return _signs(values, generator) / values.shape[1] ** 0.5
+
+
+TASKS = {
+    "causal-lm": CausalLanguageModel(),
+    "seq2seq": SequenceToSequence(),
+    "classification": Classification(),
+    "regression": Regression(),
+}
+
+
+def predict(model: nn.Module, task: str, batch: Any, call: Any = None) -> tuple[Predictions, Any]:
+    """The predictions, and the output as it was returned. `call` stands in for the model."""
+    args, kwargs, labels = split(model, batch)
+    if task == "seq2seq" and labels is not None:
+        kwargs = kwargs | {"labels": labels}  # the decoder's input is made from them
+    output = (call or model)(*args, **kwargs)
+    inputs = {"input_ids": args[0], **kwargs} if args else kwargs
+    return TASKS[task].select(values_of(output).float(), inputs, labels), output
+
+
+def values_of(output: Any) -> Tensor:
+    """The logits, or else the first floating-point tensor."""
+    logits = output.get("logits") if isinstance(output, Mapping) else None
+    leaves = tree_leaves(output if logits is None else logits)
+    if tensors := [x for x in leaves if isinstance(x, Tensor) and x.is_floating_point()]:
+        return next((tensor for tensor in tensors if tensor.dim()), tensors[0])
+    raise UserError("The model returned no floating-point tensor. Wrap it so that it does.")
+
+
+def _unpadded(values: Tensor, mask: Tensor | None, labels: Any) -> Predictions:
+    shape, device = values.shape[:-1], values.device
+    if not isinstance(labels, Tensor) or labels.shape != shape:  # not a class for each prediction
+        labels = torch.full(shape, IGNORED, device=device)
+    if mask is None or mask.shape != shape:
+        mask = torch.ones(shape, device=device)
+    kept = mask.bool()
+    return Predictions(values[kept], labels[kept].long(), kept.nonzero()[:, 0], shape.numel())
+
+
+def _count(labels: Any) -> int:
+    return labels.numel() if isinstance(labels, Tensor) else 0
+
+
+def _signs(like: Tensor, generator: torch.Generator) -> Tensor:
+    """±1 at random, as int8. Drawing a byte for every eight is several times quicker."""
+    count = like.numel()
+    drawn = torch.randint(256, (-(-count // 8),), generator=generator, dtype=torch.uint8)
+    bits = torch.from_numpy(np.unpackbits(drawn.numpy(), count=count))
+    return bits.view(torch.int8).mul_(2).sub_(1).view(like.shape)
+
+
+def task_of(model: Any, task: str, batch: Any) -> str:
     if task != "auto":
         task = "classification" if task.endswith("-classification") else task
         if task not in TASKS:
@@ -34,9 +160,11 @@ def task_of(model: nn.Module, task: str, batch: Any) -> str:
                 f"Unknown task {task!r}.{suggestion(task, TASKS)} Use {', '.join(TASKS)}."
             )
         return task
-    if hasattr(model, "can_generate") and model.can_generate():  # type: ignore[operator]
-        return "seq2seq" if model.config.is_encoder_decoder else "causal-lm"  # type: ignore[union-attr]
-    if "Classification" in type(model).__name__ or "MaskedLM" in type(model).__name__:
+    if hasattr(model, "can_generate") and model.can_generate():
+        return "seq2seq" if model.config.is_encoder_decoder else "causal-lm"
+    if "MaskedLM" in type(model).__name__:
+        return "classification"
+    if "Classification" in type(model).__name__:
         one_number = getattr(getattr(model, "config", None), "num_labels", 2) == 1
         return "regression" if one_number else "classification"
     labels = split(model, batch)[2]
@@ -81,57 +209,3 @@ def with_answers(model: Any, batch: Any) -> Any:
         ended = torch.isin(labels, torch.tensor([] if stops is None else stops))
         labels = labels.masked_fill(ended.cumsum(1) - ended.long() > 0, IGNORED)
     return kwargs if labels is None else kwargs | {"labels": labels.contiguous()}
-
-
-def predict(model: nn.Module, task: str, batch: Any, call: Any = None) -> Predictions:
-    """`call` stands in for the model, as a wrapper does. Padding is left out."""
-    args, kwargs, labels = split(model, batch)
-    if task == "seq2seq" and labels is not None:
-        kwargs = kwargs | {"labels": labels}  # the decoder's input is made from them
-    output = (call or model)(*args, **kwargs)
-    values, mask = _values(output).float(), kwargs.get("attention_mask")
-    if not isinstance(labels, Tensor) or task == "regression":
-        labels = None
-    if task == "causal-lm":
-        ids = args[0] if args else kwargs.get("input_ids")
-        real = torch.ones_like(values[..., 0], dtype=torch.bool) if mask is None else mask.bool()
-        kept = real[:, :-1] & real[:, 1:]
-        return Predictions(values[:, :-1][kept], None if ids is None else ids[:, 1:][kept], output)
-    if task == "seq2seq":
-        mask = kwargs.get("decoder_attention_mask") if labels is None else labels != IGNORED
-    if labels is not None and labels.shape != values.shape[:-1]:
-        labels = None  # not one class for each prediction
-    if values.dim() == 3 and mask is not None and mask.shape == values.shape[:2]:
-        kept = mask.bool()
-        return Predictions(values[kept], None if labels is None else labels[kept], output)
-    if task == "regression":
-        return Predictions(values.reshape(len(values) if values.dim() else 1, -1), None, output)
-    if values.dim() == 1 or values.shape[-1] == 1:  # one logit, for two classes
-        values = torch.stack([torch.zeros_like(values), values], -1)
-    return Predictions(values.flatten(0, -2), None if labels is None else labels.flatten(), output)
-
-
-def _values(output: Any) -> Tensor:
-    logits = output.get("logits") if isinstance(output, Mapping) else None
-    found = [logits] if logits is not None else tree_leaves(output)
-    if tensors := [x for x in found if isinstance(x, Tensor) and x.is_floating_point()]:
-        return next((tensor for tensor in tensors if tensor.dim()), tensors[0])
-    raise UserError("The model returned no floating-point tensor. Wrap it so that it does.")
-
-
-def divergences(task: str, original: Tensor, changed: Tensor) -> Tensor:
-    """For each prediction: KL in nats, or for a regression half the mean squared difference."""
-    if task == "regression":
-        return 0.5 * (changed - original).square().mean(1)
-    p, q = original.log_softmax(-1), changed.log_softmax(-1)
-    return (p.exp() * (p - q)).nan_to_num(0, torch.inf, 0).sum(-1) + 0 * q.amax(-1)
-
-
-def probe(task: str, values: Tensor, generator: torch.Generator) -> Tensor:
-    """A random gradient at the predictions whose covariance is the curvature of `divergences`."""
-    signs = torch.randint(2, values.shape, generator=generator, dtype=torch.int8) * 2 - 1
-    if task == "regression":
-        return signs / values.shape[1] ** 0.5
-    p = values.detach().softmax(-1)
-    noise = p.sqrt() * signs
-    return noise - p * noise.sum(-1, keepdim=True)

@@ -43,14 +43,17 @@ class Findings:
                 "bits": f"{m['bits']:.2f}",
                 "KL": f"{m['kl']:.4g} ± {m['kl_stderr']:.2g}",
                 "KL p99": f"{m['kl_p99']:.3g}",
-                "top-1": f"{m['top1']:.1%}",
             }
+            | ({"top-1": f"{m['top1']:.1%}"} if "top1" in m else {})
             | ({score: format(m[score], form)} if score in m else {})
             for name, m in measured.items()
         ]
         bits = 8 * original["bytes"] / original["parameters"]
-        plain = ["original", f"{original['bytes']:,}", "1.00", f"{bits:.2f}", "0", "0", "100.0%"]
-        plain += [format(original[score], form)] if score in original else []
+        plain = ["original", f"{original['bytes']:,}", "1.00", f"{bits:.2f}", "0", "0"]
+        if "top1" in metrics:
+            plain.append("100.0%")
+        if score in original:
+            plain.append(format(original[score], form))
         rows.append(dict(zip(rows[0], plain, strict=True)))
         return pd.DataFrame(rows)
 
@@ -65,10 +68,11 @@ class Findings:
 
     def verdict(self) -> str:
         m = self.metrics
-        text = (
-            f"{megabytes(m['bytes'])}, {m['ratio']:.2f} times smaller, with KL {m['kl']:.3g} and "
-            f"the original's top choice {m['top1']:.1%} of the time."
-        )
+        text = f"{megabytes(m['bytes'])}, {m['ratio']:.2f} times smaller, with KL {m['kl']:.3g}"
+        if "top1" in m:
+            text += f" and the original's top choice {m['top1']:.1%} of the time."
+        else:
+            text += ", which for this model's outputs is half their mean squared difference."
         if (uniform := m["uniform"]) and uniform["kl"] > 0:
             share = m["kl"] / uniform["kl"]
             return f"{text} That is {share:.0%} of the KL of the best uniform plan that fits."

@@ -15,7 +15,7 @@ from pipeline import console, manifest
 from pipeline.config import Stage, parse_config, resolved
 from pipeline.errors import UserError, exit_code_of
 from pipeline.files import json_text
-from pipeline.stages.job import check_tracking, enforce_gate, open_run, prepare
+from pipeline.stages.job import check_tracking, enforce_gate, find_model, prepare
 
 MANIFESTS = Path("manifests")
 
@@ -29,24 +29,24 @@ def run_stage(name: Any) -> None:
         manifest.check(MANIFESTS, f"{file}.json", [f"{file}.json"])
     if name == "inputs":
         check_tracking(config)
-    run = open_run(config)
+    inputs = prepare(config, find_model(config))
     from pipeline.stages import chain, output
+    from pipeline.tensorfiles import tensors_digest
 
-    prepare(run)
     if name == "inputs":
         saved = [path for path in (config.sensitivity.table, config.search.plan) if path]
-        contents = [run.store.content_digest(Path(path)) for path in saved]
-        _write("inputs", {"model": run.model_id, "text": [run.text_id, *run.report_id]})
-        _write("saved", contents)
+        text = tensors_digest(list(inputs.splits.rows.values()))
+        _write("inputs", {"model": inputs.model_key, "text": text})
+        _write("saved", [inputs.store.content_digest(Path(path)) for path in saved])
         return
-    seconds = chain.advance(run, name)
+    results = chain.run_stages(inputs, name)
     if name == "evaluate":
-        findings, _ = output.conclude(run, seconds)
+        findings, _ = output.conclude(inputs, results)
         _write("metrics", findings.scalars())
-        output.track(run, findings, started)
+        output.track(config, findings, started)
         enforce_gate(findings.metrics, config.output)
     else:
-        _write(name, {"key": chain.STAGES[name].key(run)})
+        _write(name, {"key": results.folders[name].name})
 
 
 def _write(name: str, value: Any) -> None:

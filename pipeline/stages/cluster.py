@@ -3,20 +3,16 @@
 Each task can be run again without harm, so Ray simply repeats those of a worker that dies.
 """
 
-import functools
 import importlib.util
 import os
 import uuid
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pipeline import console
 from pipeline.config import Config
 from pipeline.errors import UserError, gist
-
-if TYPE_CHECKING:
-    from pipeline.stages.run import Run
 
 _RETRIES = 5
 _PASSED_ON = ("MLFLOW_", "PG")  # how workers find the tracking server and log in to PostgreSQL
@@ -95,27 +91,6 @@ def gather(tasks: Sequence[Any], what: str) -> list[Any]:
         raise OSError(f"the Ray cluster lost a task: {gist(error)}") from None
 
 
-def spread(run: "Run", work: Callable[["Run", Any], None], items: Sequence[Any], what: str) -> None:
-    """Have the cluster do `work(run, item)` for each item. With no cluster, nothing is done.
-
-    So it only ever gets ahead of the caller, which then finds the results in the store.
-    """
-    if run.config.cluster.address:
-        tasks = [submit(run.config, run.threads, _on_run, work, item) for item in items]
-        gather(tasks, f"{what}, on the cluster")
-
-
 def _task(work: Callable[..., Any], *arguments: Any) -> Any:
     console.configure()
     return work(*arguments)
-
-
-def _on_run(config: Config, work: Callable[["Run", Any], None], item: Any) -> None:
-    work(_opened(config.model_dump_json()), item)
-
-
-@functools.lru_cache(maxsize=1)
-def _opened(config: str) -> "Run":
-    from pipeline.stages.job import open_run
-
-    return open_run(Config.model_validate_json(config))

@@ -1,121 +1,213 @@
-"""A pass for quantized activations: static scales from the observers, and predicted errors."""
+"""From a config to the plain values that the stages work on, each checked before any work."""
 
-import contextlib
-from collections.abc import Callable, Iterator
-from functools import partial
+import math
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
-import torch
-from torch import Tensor
-from transformers import DynamicCache
-
-from pipeline.algorithms.observers import Observer
-from pipeline.console import progress
-from pipeline.files import digest, read_json, write_json
-from pipeline.formats.schemes import bracket
-from pipeline.models import whole
-from pipeline.models.curvature import Curvature
-from pipeline.models.generation import cache_argument
-from pipeline.models.input_errors import Found, InputErrors
-from pipeline.models.layers import Layer
-from pipeline.models.module import ModuleSource
-from pipeline.models.source import Source
-from pipeline.models.subject import Subject
-from pipeline.stages import calibrate, smoothing
-from pipeline.stages.run import Run
-from pipeline.tensorfiles import load_tensor
-
-VERSION = 1
-_FILE = "inputs.json"
-_CACHE_ROWS = 8
-
-
-def key(run: Run) -> str:
-    static = any(form.static for form in run.input_formats)
-    observer = static and run.config.calibrate.observer
-    return digest(VERSION, smoothing.key(run), [form.name for form in run.input_formats], observer)
+from pipeline import machine
+from pipeline.algorithms import devices
+from pipeline.algorithms.linalg import use_threads
+from pipeline.allocate.choices import Choices, Constraints, check_assignment, find_choices
+from pipeline.allocate.hardware import Hardware
+from pipeline.allocate.limits import Limits, size_limits
+from pipeline.allocate.plan import Assignment, Plan
+from pipeline.allocate.table import Table
+from pipeline.config import Config, Objective
+from pipeline.console import megabytes
+from pipeline.data.places import data_digest
+from pipeline.data.splits import DataOptions, Splits
+from pipeline.engine import estimates
+from pipeline.engine.search import SearchOptions
+from pipeline.engine.splits import read_data, workload
+from pipeline.errors import UserError
+from pipeline.files import digest
+from pipeline.formats.registry import parse_scheme
+from pipeline.models.checkpoint import Checkpoint
+from pipeline.models.model import Model
+from pipeline.models.pretrained import open_checkpoint
+from pipeline.models.products import Precision, native_precision
+from pipeline.sizes import DEFAULT_BITS
+from pipeline.stages.store import Store
+from pipeline.targets.base import Target, TargetOptions
+from pipeline.targets.registry import TARGETS
 
 
-def measured(run: Run, source: Subject, curvature: Curvature) -> Found:
-    """`source` and `curvature` are the smoothed ones."""
-    if not run.input_formats:
-        return {}
-
-    def build(folder: Path) -> None:
-        errors = InputErrors(run.input_formats, run.config.calibrate.observer)
-        if isinstance(source, ModuleSource):
-            batches = calibrate.batches(run, "fit")
-            passes = partial(progress, batches, "calibrate, activations")
-            count = whole.measure_inputs(source, passes, errors, run.config.seed)
-        else:
-            assert isinstance(source, Source)
-            count = _blockwise(run, source, curvature, errors)
-        write_json(folder / _FILE, errors.results(source, curvature, count))
-
-    return read_json(run.store.build("inputs", key(run), build) / _FILE)
-
-
-@contextlib.contextmanager
-def _watching(
-    model: Any, layers: list[Layer], see: Callable[[Layer, Tensor], None]
-) -> Iterator[None]:
-    with contextlib.ExitStack() as hooks:
-        for layer in layers:
-            hook = partial(lambda layer, module, args: see(layer, args[0]), layer)
-            hooks.enter_context(model.get_submodule(layer.name).register_forward_pre_hook(hook))
-        yield
+@dataclass(frozen=True)
+class Inputs:
+    config: Config
+    store: Store
+    model: Model
+    model_key: str  # of its weights, config and tokenizer
+    data: DataOptions
+    data_sha256: str | None
+    splits: Splits
+    target: Target
+    choices: Choices
+    limits: Limits
+    search: SearchOptions
+    table: Table | None  # a saved one, in place of measuring
+    work: estimates.Workload
+    precision: Precision
+    threads: int
+    notes: list[str]  # what is known, before any work, to go otherwise than one might expect
 
 
-@torch.no_grad()
-def _blockwise(run: Run, source: Source, curvature: Curvature, errors: InputErrors) -> int:
-    """Ranges come from the whole fit split, and errors from the rows that have gradients."""
-    ids, kept = (
-        load_tensor(calibrate.execute(run) / calibrate.TOKENS, "fit"),
-        run.config.data.gradient_samples,
+def open_inputs(config: Config, checkpoint: Checkpoint, sharers: int = 1) -> Inputs:
+    """It also sets the process's threads and spilling. `sharers` jobs share the memory."""
+    use_threads(threads := min(config.threads or machine.cores(), machine.cores()))
+    device, store = devices.choose(config.device), Store(Path(config.store))
+    model = open_checkpoint(checkpoint, config.model.task, store.content_digest)
+    described_by = [*checkpoint.folder.glob("README.md"), checkpoint.folder / "config.json"]
+    files = {f.name: store.content_digest(f) for f in (*described_by, *checkpoint.companions)}
+    target, search = _target(config, model), config.search
+    constraints = Constraints(
+        schemes=None if search.schemes is None else list(map(parse_scheme, search.schemes)),
+        bits=search.bits,
+        skip=search.skip,
+        pins={pattern: parse_scheme(name) for pattern, name in (search.pins or {}).items()},
+        hardware=config.hardware,
+        activations=config.quantize.activations,
     )
-    network = source.network(precision=run.precision)
-    states = network.enter(ids if errors.needs_ranges else ids[:kept])
-    waiting: dict[str, Tensor] = {}  # |g|² of the tokens that a layer has yet to see
+    choices = find_choices(target, constraints)
+    plan = _saved_plan(search.plan, target, config.hardware) if search.plan else None
+    if table := Table.load(Path(path)) if (path := config.sensitivity.table) else None:
+        _refuse_another_model(table, str(path), model)
+    data = DataOptions(
+        **config.data.model_dump(exclude={"gradient_samples"}),
+        seed=config.seed,
+        exclude=(store.root, Path(config.output), checkpoint.folder),
+    )
+    splits = read_data(model, data)
+    options = SearchOptions(
+        search.trials, search.frontier, search.protect_above, config.hardware, config.seed, plan
+    )
+    work = workload(model, splits, data, config.data.gradient_samples)
+    work = _with_search(work, config, len(target.defaults()))
+    limit = (config.memory.limit or machine.available_bytes()) // sharers
+    estimates.place(model, work, device, limit, store.root)
 
-    def add(layer: Layer, x: Tensor) -> None:
-        count = x.shape[:-1].numel()
-        sizes, waiting[layer.name] = waiting[layer.name][:count], waiting[layer.name][count:]
-        errors.add(layer, x, sizes)
-
-    for block in progress(range(source.depth), "calibrate, activations"):
-        layers, weighted = source.layers_in(block), states[:kept]
-        if errors.needs_ranges:
-            weighted = weighted.clone()
-            with _watching(source.model, layers, errors.observe):
-                network.advance(block, states)
-        waiting |= {layer.name: curvature.gradient_sizes(layer) for layer in layers}
-        with _watching(source.model, layers, add):
-            network.advance(block, weighted)
-    if source.head.owns_input:
-        contexts = torch.cat([network.head_inputs(row) for row in states[:kept]])
-        errors.observe(source.head, contexts)
-        errors.add(source.head, contexts, curvature.gradient_sizes(source.head))
-    return ids[:kept].numel()
-
-
-@torch.no_grad()
-def cache_scales(run: Run, source: Subject) -> dict[str, Tensor]:
-    """For an FP8 attention cache. Its keys are seen after their rotation."""
-    if not (names := run.target.cache_scales):
-        return {}
-    ids = load_tensor(calibrate.execute(run) / calibrate.TOKENS, "fit")[:_CACHE_ROWS]
-    forward, observers = source.network().whole(), [Observer("maxabs", "fp8") for _ in names]
-    for row in progress(ids, "calibrate, attention cache"):
-        cache = DynamicCache()
-        forward(
-            row[None], logits_to_keep=1, use_cache=True, **{cache_argument(source.model): cache}
+    notes = [*model.notes, *target.notes, *choices.notes, *splits.notes]
+    if not data.path and splits.rows.get("fit"):
+        notes.append(
+            "With no data.path, stand-in examples are used, which are unlike this model's "
+            "real inputs. Give your own for a better result and figures that apply to you."
         )
-        sides = [side for layer in cache.layers for side in (layer.keys, layer.values)]
-        for name, observer, side in zip(names, observers, sides, strict=True):
-            observer.observe(side, name)
-    # Twice the peak that was seen: room costs a floating-point code no precision.
-    scales = bracket(2 * torch.tensor([observer.scale for observer in observers]), torch.bfloat16)[
-        1
-    ]
-    return {name: scale.clone() for name, scale in zip(names, scales[:, None], strict=True)}
+    if model.streamed:
+        notes.append(
+            "The model is streamed. So evaluate reads the file a block at a time, with our own "
+            "reader for compressed-tensors, and leaves out speed and sample generations."
+        )
+    if devices.for_rounding(device) != device:
+        notes.append(f"Rounding runs on the CPU. {devices.kernel_problem(device)}")
+    precision = config.calibrate.precision
+    return Inputs(
+        config=config,
+        store=store,
+        model=model,
+        model_key=digest(model.weights_id, type(model.module).__name__, files),
+        data=data,
+        data_sha256=data.path and data_digest(data.path, store.content_digest, data.exclude),
+        splits=splits,
+        target=target,
+        choices=choices,
+        limits=_limits(config.objective, config.hardware, target, has_plan=bool(plan)),
+        search=options,
+        table=table,
+        work=work,
+        precision=native_precision(device) if precision == "auto" else precision,
+        threads=threads,
+        notes=notes,
+    )
+
+
+def _target(config: Config, model: Model) -> Target:
+    options = TargetOptions(
+        config.target.tensor_parallel,
+        config.target.device,
+        fp8_cache=config.quantize.kv_cache == "fp8",
+        int8_biases=config.quantize.bias == "int8",
+    )
+    return TARGETS[config.target.name](model, options)
+
+
+def _with_search(work: estimates.Workload, config: Config, schemes: int) -> estimates.Workload:
+    search, data = config.search, config.data
+    plans, roundings, sweeps = search.frontier, 1 + min(search.frontier, 8) / 2, 2
+    if search.trials:  # two baselines, the probe (worth three), and trials that are mostly pruned
+        plans, roundings, sweeps = plans + 6 + search.trials // 2, roundings + 1.3, 3
+    rows = data.search_samples * plans + data.report_samples * 3
+    return replace(
+        work,
+        measured=rows * work.fit // data.samples,
+        roundings=roundings + 0.7 * config.evaluate.uniform,
+        sweeps=sweeps,
+        predictions=schemes * config.sensitivity.rows,
+        refines=config.quantize.correction,
+        trains=bool(config.quantize.train_steps),
+    )
+
+
+def cache_bytes(target: Target, context: int) -> int:
+    """Of the attention cache, in the target's runtime."""
+    return target.cache_value_bytes * target.source.cache_values * context
+
+
+def _limits(
+    objective: Objective, hardware: Hardware | None, target: Target, has_plan: bool
+) -> Limits:
+    model, bits = target.source, objective.bits
+    if not has_plan and not objective.model_dump(exclude={"context"}, exclude_none=True):
+        bits = DEFAULT_BITS
+    sizes = size_limits(model, objective.max_bytes, objective.ratio, bits, "objective.")
+    if objective.max_perplexity_rise and model.task not in ("causal-lm", "seq2seq"):
+        raise UserError("This model has no perplexity. Use objective.max_kl.")
+    if objective.memory_mb and not target.stays_packed:
+        raise UserError(
+            "objective.memory_mb cannot be met by shrinking the file: transformers expands "
+            "the weights when it runs them. Use target=vllm or target=native."
+        )
+    memories = {"objective": objective.memory_mb, "hardware": hardware and hardware.memory_mb}
+    for section, memory_mb in memories.items():
+        if not isinstance(memory_mb, float):
+            continue
+        setting = f"{section}.memory_mb={memory_mb:g} at objective.context={objective.context}"
+        room = math.floor(memory_mb * 1e6) - cache_bytes(target, objective.context)
+        if target.stays_packed:
+            sizes[setting] = room
+        elif room < model.size_bytes:
+            raise UserError(
+                f"transformers expands the weights to {megabytes(model.size_bytes)}, which is "
+                f"past {setting}. Use target=vllm or target=native."
+            )
+    return Limits(sizes, objective.max_kl, objective.max_perplexity_rise, objective.cost_weight)
+
+
+def _saved_plan(path: str, target: Target, hardware: Hardware | None) -> Assignment:
+    plan, model = Plan.load(Path(path)), target.source
+    _refuse_another_model(plan, path, model)
+    # A plan may list as untouched a matrix that is now a layer, or the other way round.
+    schemes = {x.name: x.original for x in model.layers if x.parameter in plan.untouched}
+    schemes |= {k: s for k, s in plan.layers.items() if f"{k}.weight" not in model.untouched}
+    try:
+        check_assignment(target, schemes, path)
+    except UserError:
+        if plan.target != target.name:
+            raise UserError(f"{path} is a plan for target={plan.target}. Set that.") from None
+        raise
+    untouched = target.untouched()
+    edited = any(untouched.get(name, s) != s for name, s in plan.untouched.items())
+    if edited and plan.target == target.name:
+        raise UserError(f"In {path}, only `layers` can be edited. Restore `untouched`.")
+    for layer in model.layers:
+        scheme = schemes[layer.name]
+        if hardware and scheme != layer.original and not hardware.runs(scheme):
+            raise UserError(f"{hardware.name} does not run {scheme.name}, which {path} uses.")
+    return {layer.name: schemes[layer.name] for layer in model.layers}
+
+
+def _refuse_another_model(saved: Plan | Table, path: str, model: Model) -> None:
+    if saved.weights_id != model.weights_id:
+        raise UserError(
+            f"{path} was made for another model ({saved.model}): its weights differ from "
+            f"those of {model.name}. Give that model, or leave the file out."
+        )

@@ -7,36 +7,18 @@ from typing import TYPE_CHECKING, Any
 from pipeline.config import Config
 from pipeline.console import log
 from pipeline.errors import GateError
-from pipeline.machine import cores
 from pipeline.models.checkpoint import Checkpoint, find_checkpoint
 from pipeline.stages.unchanged import Memo
 
 if TYPE_CHECKING:
-    from pipeline.stages.run import Run
+    from pipeline.stages.inputs import Inputs
 
 Receipt = dict[str, Any]  # a finished job's MLflow run id and metrics
 
 
-def _find_model(config: Config) -> Checkpoint:
+def find_model(config: Config) -> Checkpoint:
     assert config.model.path
     return find_checkpoint(config.model.path, config.model.revision)
-
-
-def open_run(config: Config, checkpoint: Checkpoint | None = None, sharers: int = 1) -> "Run":
-    """Also sets the process's threads, device and spilling. `sharers` jobs share the memory."""
-    checkpoint = checkpoint or _find_model(config)
-    from pipeline import memory
-    from pipeline.algorithms import devices
-    from pipeline.algorithms.linalg import use_threads
-    from pipeline.stages import estimates
-    from pipeline.stages.run import Run
-
-    use_threads(threads := min(config.threads or cores(), cores()))
-    devices.use(devices.choose(config.device))
-    run, limit = Run(config, checkpoint, threads), estimates.memory_limit(config) // sharers
-    run.streamed = estimates.must_stream(run, limit)
-    memory.spill_to(run.store.root if run.streamed else None, limit)
-    return run
 
 
 def check_tracking(config: Config) -> None:
@@ -45,23 +27,30 @@ def check_tracking(config: Config) -> None:
     Tracker(Path(config.store), config.tracking.experiment).check()
 
 
-def prepare(run: "Run", sharers: int = 1) -> None:
+def prepare(config: Config, checkpoint: Checkpoint, sharers: int = 1) -> "Inputs":
     """Refuse what cannot work, and say what will not be as asked, before the heavy work."""
-    from pipeline.stages import cluster, estimates, output, tasks
+    from pipeline.allocate.journals import database
+    from pipeline.stages import checks, cluster, output, tasks
+    from pipeline.stages.inputs import open_inputs
 
-    run.check()
-    output.check(run)
-    tasks.check(run)
-    estimates.check_memory(run, sharers)
-    estimates.check_disk(run)
-    if run.config.cluster.address:
-        cluster.check(run.config)
-    if url := run.config.cluster.studies:
-        from pipeline.allocate.journals import database
-
-        database(url, run.store.root)
-    for note in run.notes:
+    inputs = open_inputs(config, checkpoint, sharers)
+    log.info(inputs.splits.description)
+    if config.dry_run:
+        print(checks.describe(inputs))
+        checks.check_settings(inputs)
+        return inputs
+    checks.check_memory(inputs, sharers)
+    checks.check_settings(inputs)
+    checks.check_disk(inputs)
+    output.check(config, checkpoint.folder, inputs.target.file)
+    tasks.check(config.evaluate, inputs.model)
+    if config.cluster.address:
+        cluster.check(config)
+    if url := config.cluster.studies:
+        database(url, inputs.store.root)
+    for note in inputs.notes:
         log.warning(note)
+    return inputs
 
 
 def run_job(config: Config, sharers: int = 1, receipt: Receipt | None = None) -> None:
@@ -72,7 +61,7 @@ def run_job(config: Config, sharers: int = 1, receipt: Receipt | None = None) ->
 
         repeated = Repeat(config)
         config = repeated.config
-    checkpoint = _find_model(config)
+    checkpoint = find_model(config)
     memo = Memo(config, checkpoint)
     if receipt is None and not repeated and (saved := memo.recall()):
         log.info("Nothing has changed since this run, so its output stands.")
@@ -83,24 +72,22 @@ def run_job(config: Config, sharers: int = 1, receipt: Receipt | None = None) ->
         return
     if config.stop_after == "evaluate" and not config.dry_run:
         check_tracking(config)
-    run = open_run(config, checkpoint, sharers)
-    from pipeline.stages import chain, dry_run, output
-
+    inputs = prepare(config, checkpoint, sharers)
     if config.dry_run:
-        print(dry_run.describe(run))
-        run.check()
         return
-    prepare(run, sharers)
+    from pipeline.stages import chain, output
+
     if repeated:
-        repeated.check_inputs(run)
-    seconds = chain.advance(run, config.stop_after)
+        repeated.check_data(inputs.data_sha256)
+    results = chain.run_stages(inputs, config.stop_after)
     if config.stop_after != "evaluate":
-        output.write_partial(run, config.stop_after)
+        output.publish(inputs, results, config.stop_after, {})
+        log.info(f"Stopped after {config.stop_after}. Results are in {config.output}")
         return
-    findings, table = output.conclude(run, seconds)
+    findings, table = output.conclude(inputs, results)
     receipt = {} if receipt is None else receipt
     receipt["metrics"] = findings.metrics
-    receipt["run_id"], pointer = output.track(run, findings, started)
+    receipt["run_id"], pointer = output.track(config, findings, started)
     memo.keep(f"{table}\n{pointer}", findings.metrics)  # only now, so that a rerun can log it
     enforce_gate(findings.metrics, config.output)
     if repeated:

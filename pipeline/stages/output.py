@@ -3,168 +3,163 @@
 import importlib.metadata
 import platform
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
 from pipeline import __version__, manifest, outputs
-from pipeline.algorithms import devices
-from pipeline.config import Stage
+from pipeline.allocate.plan import Plan
+from pipeline.allocate.table import Table
+from pipeline.config import Config, Stage
 from pipeline.console import log
+from pipeline.engine.splits import data_task
 from pipeline.errors import UserError
-from pipeline.files import json_text
+from pipeline.files import json_text, read_json
 from pipeline.formats.lowbit import lowbit_warning
 from pipeline.overrides import command_for
 from pipeline.report import card, page, summary
 from pipeline.report.findings import Findings
 from pipeline.report.tracking import Tracker
-from pipeline.stages import calibrate, evaluate, quantize, search, sensitivity
-from pipeline.stages.run import Run
+from pipeline.stages.chain import PLAN, STATISTICS, SUMMARY, TABLE, Results
+from pipeline.stages.inputs import Inputs, cache_bytes
 
 METRICS, REPORT = "metrics.json", "report.html"
-_SCORES = ("perplexity", "accuracy")
 _LIBRARIES = ("torch", "transformers", "compressed-tensors", "gguf", "numba", "optuna", "mlflow")
 
 
-def check(run: Run) -> None:
+def check(config: Config, source: Path, export: str) -> None:
     """Writing must destroy nothing but an earlier run's output."""
-    output, source = Path(run.config.output), run.checkpoint.folder
-    model = output / run.target.file
-    if source == output or source.is_relative_to(model) or run.store.root.is_relative_to(model):
+    output, store = Path(config.output), Path(config.store)
+    if source == output or any(path.is_relative_to(output / export) for path in (source, store)):
         raise UserError(f"output={output} would overwrite the model or the store. Choose another.")
-    manifest.check_folder(run.store.root)
-    config = run.config
-    outputs.check(
-        output, config.stop_after, run.target.file, bool(config.search.frontier), _kept(run)
-    )
+    manifest.check_folder(store)
+    frontier = bool(config.search.frontier)
+    outputs.check(output, config.stop_after, export, frontier, _kept(config, source))
 
 
-def write_partial(run: Run, last: Stage) -> None:
+def _kept(config: Config, source: Path) -> list[Path]:
+    read = (source, config.sensitivity.table, config.search.plan)
+    return outputs.inputs_to_keep(Path(config.output), read, bool(config.search.frontier))
+
+
+def publish(inputs: Inputs, results: Results, last: Stage, texts: dict[str, str]) -> None:
     """What the stages up to `last` have made."""
-    outputs.publish(Path(run.config.output), last, _results(run, last), _kept(run))
-    log.info(f"Stopped after {last}. Results are in {run.config.output}")
+    names = {"sensitivity": [TABLE], "search": [PLAN, "frontier"], "quantize": [inputs.target.file]}
+    if last == "calibrate":
+        names = {"calibrate": [STATISTICS]}
+    made = [
+        folder / name for stage, folder in results.folders.items() for name in names.get(stage, [])
+    ]
+    contents = {path.name: path for path in made if path.exists()}
+    assert inputs.model.checkpoint
+    kept = _kept(inputs.config, inputs.model.checkpoint.folder)
+    outputs.publish(Path(inputs.config.output), last, {**contents, **texts}, kept)
 
 
-def conclude(run: Run, seconds: dict[str, float]) -> tuple[Findings, str]:
+def conclude(inputs: Inputs, results: Results) -> tuple[Findings, str]:
     """Write the output folder. Also returns what it printed."""
-    output, findings = Path(run.config.output), _findings(run, seconds)
-    card_name = "model/README.md" if run.target.file == "model" else "model-card.md"
+    output, export = Path(inputs.config.output), inputs.target.file
+    findings = gather_findings(inputs, results)
     texts = {
-        card_name: card.render(findings),
+        "model/README.md" if export == "model" else "model-card.md": card.render(findings),
         REPORT: page.render(findings),
         METRICS: json_text(findings.metrics),
     }
-    outputs.publish(output, "evaluate", {**_results(run, "evaluate"), **texts}, _kept(run))
-    print(table := summary.render(findings, output / run.target.file, output / REPORT), flush=True)
+    publish(inputs, results, "evaluate", texts)
+    print(table := summary.render(findings, output / export, output / REPORT), flush=True)
     return findings, table
 
 
-def track(run: Run, findings: Findings, started: float) -> tuple[str, str]:
+def track(config: Config, findings: Findings, started: float) -> tuple[str, str]:
     """Log the written output to MLflow. Returns the run's id and what it printed."""
-    output = Path(run.config.output)
-    tracker = Tracker(run.store.root, run.config.tracking.experiment)
-    artifacts = [output / name for name in (search.PLAN, sensitivity.FILE, METRICS, REPORT)]
+    tracker = Tracker(Path(config.store), config.tracking.experiment)
+    artifacts = [Path(config.output, name) for name in (PLAN, TABLE, METRICS, REPORT)]
     run_id = tracker.log_run(findings, artifacts, started)
     print(pointer := f"MLflow run {run_id}. {tracker.how_to_open()}", flush=True)
     return run_id, pointer
 
 
-def _kept(run: Run) -> list[Path]:
-    config = run.config
-    inputs = (run.checkpoint.folder, config.sensitivity.table, config.search.plan)
-    return outputs.inputs_to_keep(Path(config.output), inputs, bool(config.search.frontier))
-
-
-def _results(run: Run, last: Stage) -> dict[str, Path]:
-    if last == "calibrate":
-        return {calibrate.STATISTICS: calibrate.execute(run) / calibrate.STATISTICS}
-    results = {sensitivity.FILE: sensitivity.execute(run) / sensitivity.FILE}
-    if last != "sensitivity":
-        searched = search.execute(run)
-        results[search.PLAN] = searched / search.PLAN
-        if (searched / search.FRONTIER).is_dir():
-            results[search.FRONTIER] = searched / search.FRONTIER
-    if last in ("quantize", "evaluate"):
-        results[run.target.file] = quantize.written(run)
-    return results
-
-
-def _findings(run: Run, seconds: dict[str, float]) -> Findings:
-    plan, searched, evaluated = search.plan(run), search.summary(run), evaluate.evaluation(run)
-    result, table = evaluated["result"], sensitivity.table(run)
-    metrics = {"format": "bitbudget-metrics", "version": 1, **result["metrics"]}
-    metrics["original"] = {
-        "bytes": run.checkpoint.size_bytes,
-        "parameters": run.source.parameters,
-        **{k: metrics.pop(f"original_{k}") for k in _SCORES if k in metrics},
-    }
-    metrics["uniform"] = None
-    if uniform := evaluated["uniform"]:
-        own = {k: v for k, v in uniform["metrics"].items() if not k.startswith("original_")}
-        metrics["uniform"] = {"scheme": searched["uniform"], **own}
-    if run.target.stays_packed:
-        metrics["memory_mb"] = (metrics["bytes"] + run.cache_bytes) / 1e6
-    if "latency_ms" in searched:
-        metrics["predicted_latency_ms"] = searched["latency_ms"]
-    breaches = run.limits.breaches(metrics)
-    metrics |= {
-        "budget_bytes": run.limits.max_bytes,
-        "gate": {"passed": not breaches, "breaches": breaches},
-        "tasks": evaluated["tasks"],
-        "runtime": evaluated["runtime"],
-        "task": run.task,
-        "file": run.target.file,
-        "sha256": result["sha256"],
-    }
-
-    statistics, facts, predicted = calibrate.statistics(run), quantize.facts(run), table.predicted()
-    sensitivities, rounded, rows = table.by_layer("sensitivity"), facts["layers"], []
-    notes = [*searched["notes"], *facts["notes"], *evaluated["notes"]]
+def gather_findings(inputs: Inputs, results: Results) -> Findings:
+    config, model, folders = inputs.config, inputs.model, results.folders
+    searched, written, evaluated = (
+        read_json(folders[stage] / SUMMARY) for stage in ("search", "quantize", "evaluate")
+    )
+    plan, metrics = Plan.load(folders["search"] / PLAN), _metrics(inputs, searched, evaluated)
+    notes = [*searched["notes"], *written["notes"], *evaluated["notes"]]
     notes += lowbit_warning(plan.layers.values(), metrics["kl"], "quantize.train_steps")
-    for layer in run.source.layers:
+    if skipped := [x.name for x in model.layers if any(map(x.matches, config.search.skip))]:
+        notes.append(f"Skipped as asked: {', '.join(skipped)}.")
+    notes += [note for note in model.notes if note not in inputs.notes]  # from checking it
+    for note in notes:
+        log.warning(note)
+    metrics["notes"] = [*inputs.notes, *notes]
+
+    table, rows = Table.load(folders["sensitivity"] / TABLE), []
+    sensitivities, predicted = table.by_layer("sensitivity"), table.predicted()
+    statistics = read_json(folders["calibrate"] / STATISTICS)["layers"]
+    for layer in model.layers:
         name, scheme = layer.name, plan.layers[layer.name]
-        if fallback := rounded[name].pop("fallback"):
-            notes.append(f"{name} {fallback}.")
+        size = inputs.target.tensor_bytes(layer, scheme)
         rows.append(
             {"layer": name, "kind": layer.kind, "block": layer.block, "scheme": scheme.name}
-            | {"parameters": layer.parameters, "bytes": run.target.tensor_bytes(layer, scheme)}
-            | {"bits": 8 * run.target.tensor_bytes(layer, scheme) / layer.parameters}
+            | {"parameters": layer.parameters, "bytes": size, "bits": 8 * size / layer.parameters}
             | {
                 "sensitivity": sensitivities[name],
                 "predicted_kl": predicted.get((name, scheme.name)),
             }
-            | result["layers"][name]
-            | rounded[name]
+            | evaluated["layers"][name]
             | {f"input_{k}": statistics[name][k] for k in ("min", "max", "mean", "std")}
         )
-    if skipped := [
-        x.name for x in run.source.layers if any(map(x.matches, run.config.search.skip))
-    ]:
-        notes.append(f"Skipped as asked: {', '.join(skipped)}.")
-    for note in notes:
-        log.warning(note)
-    metrics["notes"] = [*run.notes, *notes]
-
-    config = run.config
-    pinned = config.model.model_copy(update={"revision": run.checkpoint.revision})
-    config = config.model_copy(update={"model": pinned, "threads": run.threads})
+    assert model.checkpoint
+    pinned = config.model.model_copy(update={"revision": model.checkpoint.revision})
+    config = config.model_copy(update={"model": pinned, "threads": inputs.threads})
     return Findings(
         metrics=metrics,
         layers=pd.DataFrame(rows).astype({"block": "Int64"}),
         search=searched,
-        worst_tokens=result["worst_tokens"],
-        generations=result["generations"],
+        worst_tokens=evaluated["worst_tokens"],
+        generations=evaluated["generations"],
         config=config.model_dump(),
         command=command_for(config),
         provenance={
-            "model": run.checkpoint.name,
-            "model_revision": run.checkpoint.revision or "a local folder",
-            "weights_id": run.weights_id,
-            "data_sha256": run.text_id or "no data was given",
-            "precision": run.precision,
-            "device": str(devices.current.passes),
+            "model": model.name,
+            "model_revision": model.checkpoint.revision or "a local folder",
+            "weights_id": model.weights_id,
+            "data_sha256": inputs.data_sha256 or "no data was given",
+            "precision": inputs.precision,
+            "device": str(model.device),
             "bitbudget": __version__,
             "python": platform.python_version(),
             **{name: importlib.metadata.version(name) for name in _LIBRARIES},
         },
-        seconds=seconds,
+        seconds=results.seconds,
     )
+
+
+def _metrics(inputs: Inputs, searched: dict[str, Any], evaluated: dict[str, Any]) -> dict[str, Any]:
+    model, target = inputs.model, inputs.target
+    metrics = {"format": "bitbudget-metrics", "version": 1, **evaluated["metrics"]}
+    metrics["original"] = {
+        "bytes": model.size_bytes,
+        "parameters": model.parameters,
+        **{k: metrics.pop(f"original_{k}") for k in ("perplexity", "accuracy") if k in metrics},
+    }
+    metrics["uniform"] = None
+    if uniform := evaluated["uniform"]:
+        own = {k: v for k, v in uniform.items() if not k.startswith("original_")}
+        metrics["uniform"] = {"scheme": searched["uniform"], **own}
+    if target.stays_packed:
+        cache = cache_bytes(target, inputs.config.objective.context)
+        metrics["memory_mb"] = (metrics["bytes"] + cache) / 1e6
+    if "latency_ms" in searched:
+        metrics["predicted_latency_ms"] = searched["latency_ms"]
+    breaches = inputs.limits.breaches(metrics)
+    return metrics | {
+        "budget_bytes": inputs.limits.max_bytes,
+        "gate": {"passed": not breaches, "breaches": breaches},
+        "tasks": evaluated["tasks"],
+        "runtime": evaluated["runtime"],
+        "task": data_task(model) if model.task == "classification" else model.task,
+        "file": target.file,
+        "sha256": evaluated["sha256"],
+    }

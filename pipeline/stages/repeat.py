@@ -1,18 +1,16 @@
 """`repeat=RUN_ID`: make an MLflow run's file again, from its logged config and plan."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from omegaconf import OmegaConf
 
 from pipeline.config import Config, defaults, parse_config
 from pipeline.console import log
+from pipeline.data.places import locate
 from pipeline.errors import GateError, UserError
 from pipeline.files import digest, read_json
 from pipeline.report.tracking import Tracker
-
-if TYPE_CHECKING:
-    from pipeline.stages.run import Run
 
 
 class Repeat:
@@ -32,13 +30,14 @@ class Repeat:
             "search": {"plan": str(folder / "plan.json")},
             "sensitivity": {"table": None},
             "tracking": asked.tracking.model_dump(),
-            **asked.model_dump(include={"output", "store", "cluster"}),
+            **asked.model_dump(include={"output", "store", "store_limit", "cluster"}),
         }
         merged: Any = OmegaConf.to_container(OmegaConf.merge(defaults(), record["config"], places))
         self.config = parse_config(merged, Path.cwd())
 
-    def check_inputs(self, run: "Run") -> None:
-        if run.text_id and run.text_id != self._provenance["data_sha256"]:
+    def check_data(self, sha256: str | None) -> None:
+        path = self.config.data.path  # a data set on the hub is known by its name alone
+        if path and locate(path) and sha256 != self._provenance["data_sha256"]:
             raise UserError(
                 f"{self.config.data.path} is not the text that run {self.run_id} used. Give the "
                 "original with data.path."

@@ -8,20 +8,33 @@ import os
 import re
 import time
 import uuid
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
 from pipeline.console import log
 from pipeline.files import digest, file_digest, remove, size_bytes, write_text
 
-# The folders whose contents can be made again. Studies and MLflow's history are never pruned.
-CACHES = (
-    *("calibrate", "curvature", "reference", "smoothing", "inputs", "sensitivity", "rounded"),
-    *("trials", "search", "corrected", "trained", "quantize", "scores", "evaluate"),
-)
+# Each kind of result, and the version of the code that makes it: raise it when the result changes.
+VERSIONS = {
+    "splits": 1,
+    "calibrate": 2,
+    "hessians": 1,
+    "sensitivity": 3,
+    "rounded": 3,
+    "trials": 3,
+    "search": 2,
+    "studies": 2,
+    "corrected": 2,
+    "quantize": 4,
+    "scores": 3,
+    "evaluate": 3,
+}
+# What can be made again, the kinds of earlier releases included. Studies are never pruned.
+CACHES = {*VERSIONS, "curvature", "reference", "smoothing", "inputs", "trained"} - {"studies"}
 # The store may be a folder that the user also works in, so only what has our names is ours.
 _RESULT = re.compile(r"[0-9a-f]{20}(\.partial)?")  # a key is a `digest`
 _LEASE_LOCKS = "[0-9a-f]" * 32 + ".lock"
@@ -39,10 +52,18 @@ class Entry:
 class Store:
     def __init__(self, root: Path) -> None:
         self.root, self._leased = root, set[str]()
+        self.made: set[Path] = set()  # by this process
         self._lease = root / "leases" / uuid.uuid4().hex
         self._holder: FileLock | None = None  # released with this object, or with the process
 
-    def path(self, kind: str, key: str) -> Path:
+    @staticmethod
+    def key(kind: str, options: Any, *inputs: Path | str) -> str:
+        """From the code's version, its options, and the keys or folders of what it is given."""
+        return digest(kind, VERSIONS[kind], options, [Path(given).name for given in inputs])
+
+    def place(self, kind: str, options: Any, *inputs: Path | str) -> Path:
+        """Where that result is or will be. It is safe from pruning while this store is open."""
+        key = self.key(kind, options, *inputs)
         place = self.root / kind / key
         if kind in CACHES and f"{kind}/{key}" not in self._leased:
             with self._guard():
@@ -56,12 +77,14 @@ class Store:
             self._leased.add(f"{kind}/{key}")
         return place
 
-    def build(self, kind: str, key: str, builder: Callable[[Path], None]) -> Path:
-        """The finished folder for `key`, made by `builder` if there is none.
+    def build(
+        self, kind: str, options: Any, inputs: Sequence[Path | str], builder: Callable[[Path], None]
+    ) -> Path:
+        """The finished folder, made by `builder` if there is none.
 
         The builder works in a folder that outlives a kill, so it can carry on from what it finds.
         """
-        done = self.path(kind, key)
+        done = self.place(kind, options, *inputs)
         if done.is_dir():
             return done
         done.parent.mkdir(parents=True, exist_ok=True)
@@ -77,20 +100,16 @@ class Store:
                 partial.mkdir(exist_ok=True)
                 builder(partial)
                 partial.rename(done)
+                self.made.add(done)
         finally:
             lock.release()
         return done
-
-    def held_bytes(self, kind: str, key: str) -> int:
-        """Of a result, finished or not."""
-        place = self.root / kind / key
-        return size_bytes(place) + size_bytes(place.with_suffix(".partial"))
 
     def content_digest(self, file: Path) -> str:
         """A file's SHA-256, read again only when the file has changed."""
         status = file.stat()
         stamp = digest(file.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-        memo = self.path("digests", stamp)
+        memo = self.root / "digests" / stamp
         if not memo.is_file() or memo.stat().st_size != 64:
             write_text(memo, file_digest(file))
         return memo.read_text()

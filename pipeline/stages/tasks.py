@@ -6,31 +6,30 @@ import importlib.util
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
+from pipeline.config import Evaluate
 from pipeline.console import log, silenced
 from pipeline.errors import UserError, suggestion
 from pipeline.files import digest
-from pipeline.models.network import Network
-from pipeline.models.source import Source
-from pipeline.stages.run import Run
+from pipeline.models.model import Model, Weights
+from pipeline.stages.store import Store
 
 
-def key(run: Run) -> str | None:
-    options = run.config.evaluate
+def key(options: Evaluate, store: Store) -> str | None:
     if not options.tasks:
         return None
     own = sorted(Path(options.task_folder).rglob("*")) if options.task_folder else []
-    contents = [run.store.content_digest(file) for file in own if file.is_file()]
+    contents = [store.content_digest(file) for file in own if file.is_file()]
     return digest(options.tasks, options.task_limit, contents)
 
 
-def check(run: Run) -> None:
-    options = run.config.evaluate
+def check(options: Evaluate, model: Model) -> None:
     if not options.tasks:
         return
-    if not isinstance(run.source, Source) or (run.input_formats and run.target.name == "native"):
-        raise UserError("evaluate.tasks needs a dense decoder; with target=native, weights only.")
+    if model.task != "causal-lm":
+        raise UserError("evaluate.tasks needs a causal language model. Leave it out.")
     if importlib.util.find_spec("lm_eval") is None:
         raise UserError("evaluate.tasks needs lm-eval. Run: pip install 'bitbudget[eval]'")
     known = _manager(options.task_folder).all_tasks
@@ -42,12 +41,18 @@ def check(run: Run) -> None:
             )
 
 
-def scores(run: Run, path: Path) -> dict[str, dict[str, float]]:
+def scores(
+    options: Evaluate, model: Model, weights: Weights | nn.Module
+) -> dict[str, dict[str, float]]:
     """By `task/metric`: the original's and the compressed model's score."""
-    if not run.config.evaluate.tasks:
+    if not options.tasks:
         return {}
-    log.info(f"evaluate: lm-eval on {', '.join(run.config.evaluate.tasks)}")
-    before, after = _score(run, run.source.network()), _score(run, run.reloaded(path)[0])
+    log.info(f"evaluate: lm-eval on {', '.join(options.tasks)}")
+    before = _score(options, model.rebuilt(model, torch.float32), model.tokenizer)
+    compressed = (
+        weights if isinstance(weights, nn.Module) else model.rebuilt(weights, torch.float32)
+    )
+    after = _score(options, compressed, model.tokenizer)
     return {name: {"original": before[name], "compressed": after[name]} for name in before}
 
 
@@ -58,20 +63,13 @@ def _manager(folder: str | None) -> Any:
     return TaskManager(include_path=folder)
 
 
-def _score(run: Run, network: Network) -> dict[str, float]:
+def _score(options: Evaluate, module: nn.Module, tokenizer: Any) -> dict[str, float]:
     from lm_eval import simple_evaluate
     from lm_eval.models.huggingface import HFLM
 
-    options = run.config.evaluate
-    model = network.model
-    if parameters := network.parameters():
-        model = copy.deepcopy(model)
-        for name, tensor in parameters.items():
-            module, _, leaf = name.rpartition(".")
-            setattr(model.get_submodule(module), leaf, nn.Parameter(tensor, requires_grad=False))
     try:
         with silenced():
-            wrapped = HFLM(pretrained=model, tokenizer=copy.deepcopy(run.tokenizer))
+            wrapped = HFLM(pretrained=module, tokenizer=copy.deepcopy(tokenizer))
         results = simple_evaluate(
             wrapped,
             tasks=list(options.tasks),

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.config import Config
+from pipeline.data.places import data_files
 from pipeline.errors import UserError
 from pipeline.files import digest, read_json, write_json
 from pipeline.models.checkpoint import Checkpoint
@@ -25,8 +26,8 @@ _OUTPUTS = (
 
 def _stamps(places: Iterable[Path]) -> str:
     files = [file for place in places for file in (sorted(place.rglob("*")) or [place])]
-    found = [(file, file.stat()) for file in files if file.is_file()]
-    return digest([(file, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for file, s in found])
+    statuses = [(file, file.stat()) for file in files if file.is_file()]
+    return digest([(file, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for file, s in statuses])
 
 
 class Memo:
@@ -46,7 +47,10 @@ class Memo:
         model = [checkpoint.folder / "config.json", *checkpoint.shards, *checkpoint.companions]
         tracking = os.environ.get("MLFLOW_TRACKING_URI")
         versions = [importlib.metadata.version(name) for name in ("torch", "transformers", "numba")]
-        inputs = _stamps([*places, *model, *sorted(_PACKAGE.rglob("*.py"))])
+        model += checkpoint.folder.glob("README.md")
+        never_data = (store, Path(config.output), checkpoint.folder)
+        files = [f for place in places if place.exists() for f in data_files(place, never_data)]
+        inputs = _stamps([*files, *model, *sorted(_PACKAGE.rglob("*.py"))])
         self._path = (
             store / "finished" / f"{digest(config.model_dump(), inputs, versions, tracking)}.json"
         )

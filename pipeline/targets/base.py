@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
 from torch import Tensor, nn
 
@@ -12,6 +12,7 @@ from pipeline.algorithms.biases import rounded_bias
 from pipeline.errors import UserError
 from pipeline.formats.schemes import Encoded, Scheme
 from pipeline.models.layers import Layer
+from pipeline.models.model import Model
 from pipeline.targets.stored import Stored
 from pipeline.tensorfiles import TYPE_NAMES, Slot
 
@@ -40,7 +41,7 @@ class Target(ABC):
     takes_ranks: ClassVar[bool] = False  # `tensor_parallel` and `device`
     takes_fp8_cache: ClassVar[bool] = False
 
-    def __init__(self, source: Any, options: TargetOptions | None = None) -> None:
+    def __init__(self, source: Model, options: TargetOptions | None = None) -> None:
         self.source, self.options = source, options or TargetOptions()
         self.notes: list[str] = []  # what the export changes or leaves out, for log and report
         self.cache_scales: list[str] = []  # the tensors that an FP8 attention cache adds

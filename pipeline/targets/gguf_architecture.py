@@ -7,7 +7,7 @@ import gguf
 import numpy as np
 
 from pipeline.errors import UserError
-from pipeline.models.source import Source
+from pipeline.models.model import Model
 from pipeline.targets.gguf_file import row_order
 from pipeline.targets.gguf_metadata import read_metadata
 
@@ -36,7 +36,7 @@ _FIXED_IN_YARN: dict[str, tuple[Any, ...]] = {
 
 
 class Architecture:
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Model) -> None:
         self.source, self.config = source, source.config
         kind = self.config.model_type
         if kind not in _ARCHITECTURES:
@@ -52,7 +52,9 @@ class Architecture:
         self.context = self.config.max_position_embeddings
         window = getattr(self.config, "sliding_window", None)
         # Mistral applies the window in every layer, Qwen in those that hold it, others never.
-        layers_slide = any(getattr(part, "sliding_window", None) for part in source.model.modules())
+        layers_slide = any(
+            getattr(part, "sliding_window", None) for part in source.module.modules()
+        )
         if window and window < self.context and (kind == "mistral" or layers_slide):
             self.context = window
             self.notes.append(
@@ -60,7 +62,7 @@ class Architecture:
                 f"window's {window} tokens, within which the two agree."
             )
         self.extra_tensors = self._extra_tensors()
-        parameters = sum(parameter.numel() for parameter in source.model.parameters())
+        parameters = sum(parameter.numel() for parameter in source.module.parameters())
         self.metadata, notes = read_metadata(source.checkpoint, parameters, self.context)
         self.notes += notes
 
@@ -112,7 +114,7 @@ class Architecture:
             return {}
         width = self.source.heads[2]
         plain = float(self.rope["rope_theta"]) ** -(np.arange(0, width, 2) / width)
-        scaled = self.source.model.base_model.rotary_emb.inv_freq.numpy()
+        scaled = self.source.module.base_model.rotary_emb.inv_freq.numpy()
         return {"rope_freqs.weight": (plain / scaled).astype(np.float32)}
 
     def _refuse_what_would_be_lost(self) -> None:

@@ -16,7 +16,7 @@ from gguf import TokenType
 from tokenizers import Tokenizer
 
 from pipeline.errors import UserError
-from pipeline.models.source import Source
+from pipeline.models.model import Model
 
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
@@ -52,7 +52,7 @@ _FIM_PAD_TEXTS = re.compile(r"<\|fim_pad\|>|<fim[-_]pad>|<PAD>|\[PAD\]")  # if t
 
 
 class Vocabulary:
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Model) -> None:
         self.source, self.tokenizer = source, source.tokenizer
         self.notes: list[str] = []
         self.backend = self._backend()

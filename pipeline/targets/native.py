@@ -165,9 +165,9 @@ class Native(Target):
         if source.checkpoint:
             source.checkpoint.copy_companions(path)
             write_json(path / "config.json", read_json(source.checkpoint.folder / "config.json"))
-        elif hasattr(getattr(source.model, "config", None), "save_pretrained"):
-            source.model.config.save_pretrained(path)
-            if settings := getattr(source.model, "generation_config", None):
+        elif hasattr(getattr(source.module, "config", None), "save_pretrained"):
+            source.module.config.save_pretrained(path)
+            if settings := getattr(source.module, "generation_config", None):
                 settings.to_json_file(path / "generation_config.json")
 
     def _slots(self, schemes: Schemes) -> dict[str, Slot]:
@@ -182,7 +182,7 @@ class Native(Target):
         return {
             "format": FORMAT,
             "version": VERSION,
-            "class": type(self.source.model).__name__,
+            "class": type(self.source.module).__name__,
             "parameters": self.source.parameters,
             "layers": {x.name: _described(x, schemes[x.name]) for x in layers},
             "biases": {name: [BIAS_SCHEME.name, 1, size] for name, size in self._biases.items()},

@@ -11,11 +11,12 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import parametrize
 
 from pipeline.console import progress
+from pipeline.engine.simulation import origin, roundings
 from pipeline.errors import UserError
 from pipeline.gradients import attach
 from pipeline.models import tasks
+from pipeline.models.network import Network
 from pipeline.sizes import MAX_TRAIN_RATE
-from pipeline.training.simulation import origin, roundings
 
 # Adam's step at rate 1: of a weight, in levels of its grid; of a scale, as a share of it; and of
 # any other parameter, as a share of its typical size.
@@ -37,8 +38,8 @@ def distil(
     """Returns each step's loss. In a process group the ranks share the batches."""
     if rate > MAX_TRAIN_RATE:
         raise UserError(f"rate={rate} must be at most {MAX_TRAIN_RATE}. The usual rate is 1.")
-    source, device = origin(model), next(model.parameters()).device
-    teacher, groups = source.network(), _groups(model, rate, weights_only)
+    (source, _), device = origin(model), next(model.parameters()).device
+    teacher, groups = Network(source, device=device).hold_all(), _groups(model, rate, weights_only)
     training = {id(parameter) for group in groups for parameter in group["params"]}
     for parameter in model.parameters():
         parameter.requires_grad_(id(parameter) in training)
@@ -57,12 +58,13 @@ def distil(
         batch = batches[[next(order) for _ in range(ranks)][rank]]
         with torch.enable_grad(), parametrize.cached():
             on_device = tasks.moved(batch, device)
-            found = tasks.predict(model, source.task, on_device, call)
+            predictions, output = tasks.predict(model, source.task, on_device, call)
             if loss:
-                value = loss(found.output, on_device).mean()
+                value = loss(output, on_device).mean()
             else:
-                wanted = teacher(batch).values.to(device)
-                value = tasks.divergences(source.task, wanted, found.values).mean()
+                with teacher.running():
+                    wanted = tasks.predict(teacher.module, source.task, on_device)[0].values
+                value = tasks.TASKS[source.task].divergence(wanted, predictions.values).mean()
             value.backward()
         losses.append(value.item())
         if math.isfinite(losses[-1]):

@@ -1,18 +1,18 @@
 """A trainable copy of a model whose every forward pass rounds as a plan says."""
 
-import copy
 from collections.abc import Mapping, Sequence
-from itertools import groupby
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from pipeline.algorithms.biases import is_bias, rounded_bias
 from pipeline.algorithms.fake import Simulated
 from pipeline.errors import UserError
 from pipeline.formats.schemes import Encoded
 from pipeline.models.layers import Layer
-from pipeline.models.module import ModuleSource
+from pipeline.models.model import Model, by_parameter
 
 _ORIGIN = "_bitbudget_origin"
 
@@ -42,18 +42,22 @@ class Rounded(nn.Module):
         return (parts[0] if len(parts) == 1 else torch.stack(parts)).reshape(weight.shape)
 
 
+class _RoundedBias(nn.Module):
+    def forward(self, bias: Tensor) -> Tensor:
+        return rounded_bias("bias", bias.detach().cpu()).to(bias.device) + (bias - bias.detach())
+
+
 @torch.no_grad()
-def simulated(source: ModuleSource, starts: Mapping[str, Encoded]) -> nn.Module:
-    """Layers that `starts` leaves out stay in floating point."""
-    model = copy.deepcopy(source.model).requires_grad_(True)
-    planned = [layer for layer in source.layers if layer.name in starts]
+def simulated(source: Model, starts: Mapping[str, Encoded], target: Any = None) -> nn.Module:
+    """Float32, on the CPU. The `target` says whether biases are rounded, and is kept for export."""
+    model = source.rebuilt(source, torch.float32).float().requires_grad_(True)
     owners: dict[int, list[tuple[nn.Module, str]]] = {}
     for module in model.modules():
         for name, parameter in module.named_parameters(recurse=False):
             owners.setdefault(id(parameter), []).append((module, name))
-    parameters = {layer.parameter: model.get_parameter(layer.parameter) for layer in planned}
-    for name, group in groupby(planned, lambda layer: layer.parameter):
-        rounded = Rounded(list(group), starts)
+    parameters = {layer.parameter: model.get_parameter(layer.parameter) for layer in source.layers}
+    for name, layers in by_parameter(source.layers).items():
+        rounded = Rounded(layers, starts)
         for layer, grid in zip(rounded.layers, rounded.grids, strict=True):
             assert isinstance(grid, Simulated)
             if starts[layer.name].codes.numel():
@@ -64,8 +68,13 @@ def simulated(source: ModuleSource, starts: Mapping[str, Encoded]) -> nn.Module:
                 model.get_submodule(layer.name).register_forward_pre_hook(grid.inputs)
         for module, attribute in owners[id(parameters[name])]:
             parametrize.register_parametrization(module, attribute, rounded, unsafe=True)
-    vars(model)[_ORIGIN] = source  # not a submodule: it must not be trained, moved or saved
-    return model.to(source.device)
+    if target and target.options.int8_biases:
+        for name, parameter in list(model.named_parameters()):
+            if name in source.untouched and is_bias(tuple(parameter.shape), name):
+                for module, attribute in owners[id(parameter)]:
+                    parametrize.register_parametrization(module, attribute, _RoundedBias())
+    vars(model)[_ORIGIN] = (source, target)  # not submodules: they are not trained, moved or saved
+    return model
 
 
 def _latent(weight: Tensor, start: Encoded, grid: Simulated) -> Tensor:
@@ -75,7 +84,8 @@ def _latent(weight: Tensor, start: Encoded, grid: Simulated) -> Tensor:
     return moved.where(grid(moved) == decoded, decoded)
 
 
-def origin(model: nn.Module) -> ModuleSource:
+def origin(model: nn.Module) -> tuple[Model, Any]:
+    """The model and the target that it was simulated from."""
     if _ORIGIN not in vars(model):
         raise UserError("This model is not one that `pipeline.simulate` returned. Pass that one.")
     return vars(model)[_ORIGIN]

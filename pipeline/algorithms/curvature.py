@@ -1,0 +1,104 @@
+"""What an error in one layer costs, and the solver that minimizes that cost."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from pipeline.algorithms.clusters import OWN_SHARE, cluster_hessian
+from pipeline.algorithms.rounding import typical
+from pipeline.algorithms.solver import Options, Solver
+
+# The gradient-weighted Hessian is the right objective, but a few tokens carry most of its weight,
+# so rounding mixes it with the plain one.
+_WEIGHTED_SHARE = 0.5
+
+
+@dataclass(frozen=True)
+class Curvature:
+    """x is the layer's input at a token, and g the gradient at its output."""
+
+    rows: Tensor  # [rows]: the diagonal of g gᵀ, which sums to 1
+    sizes: Tensor  # [tokens]: |g|², divided by the number of predictions
+    plain: Tensor | None = None  # [cols, cols]: the mean of x xᵀ. A mere table has none
+    weighted: Tensor | None = None  # [cols, cols]: the sum of `sizes` x xᵀ
+    lookups: Tensor | None = None  # [cols, cols]: for a table, the mean of g gᵀ
+    correlations: Tensor | None = None  # see `lower_triangle`
+    variances: Tensor | None = None
+    cluster: Tensor | None = None  # [rows]: for a head, the cluster of each row
+    contexts: Tensor | None = None  # [tokens, cols]: its x
+    cluster_weights: Tensor | None = None  # [tokens, clusters]: each cluster's part of |g|²
+
+    @property
+    def inputs(self) -> Tensor:
+        """What predicts KL. A tied table has two parts, as head and as embedding."""
+        first, *others = (part for part in (self.weighted, self.lookups) if part is not None)
+        return sum(others, first)
+
+    @cached_property
+    def hessian(self) -> Tensor:
+        """What rounding minimizes."""
+        if self.plain is None or self.weighted is None:
+            return self.inputs
+        change = (self.plain * self._ratio).sub_(self.weighted)
+        return change.mul_(1 - _WEIGHTED_SHARE).add_(self.inputs)
+
+    @property
+    def token_weights(self) -> Tensor:
+        """Each token's weight in `hessian`, as a mean over tokens. Padding has none."""
+        even = (1 - _WEIGHTED_SHARE) * self._ratio * (self.sizes > 0)
+        return _WEIGHTED_SHARE * len(self.sizes) * self.sizes + even
+
+    @property
+    def _ratio(self) -> float:
+        assert self.plain is not None and self.weighted is not None
+        return typical(self.weighted.diagonal()) / typical(self.plain.diagonal())
+
+    def solver(self, options: Options, device: torch.device) -> Solver:
+        if self.cluster is not None:
+            return Solver(self.hessian, options, clusters=self._clusters, device=device)
+        return Solver(self.hessian, options, self._outputs(), device=device)
+
+    def _outputs(self) -> Tensor | None:
+        if self.correlations is None or self.variances is None:
+            return None
+        size, deviations = len(self.variances), self.variances.sqrt()
+        below = torch.zeros(size, size).masked_scatter_(_below(size), self.correlations.float())
+        return (below + below.T).fill_diagonal_(1).mul_(deviations).mul_(deviations[:, None])
+
+    def _clusters(self) -> Iterator[tuple[Tensor, Tensor]]:
+        cluster, contexts, weights = self.cluster, self.contexts, self.cluster_weights
+        assert cluster is not None and contexts is not None and weights is not None
+        shared = (1 - OWN_SHARE) * self.hessian
+        if self.lookups is not None:
+            shared += OWN_SHARE * self.lookups
+        size = OWN_SHARE * float(self.sizes.sum())
+        for number in cluster.unique():
+            own = cluster_hessian(contexts, weights[:, number])
+            yield (cluster == number).nonzero()[:, 0], shared + size * own
+
+
+def lower_triangle(covariance: Tensor) -> dict[str, Tensor]:
+    """A quarter of its bytes: the diagonal, and the correlations below it in fp16."""
+    variances = covariance.diagonal().clone()
+    deviations = variances.sqrt().clamp(min=1e-18)
+    correlations = (covariance / deviations / deviations[:, None]).half()
+    return {"variances": variances, "correlations": correlations[_below(len(variances))]}
+
+
+def _below(size: int) -> Tensor:
+    return torch.ones(size, size, dtype=torch.bool).tril_(-1)
+
+
+def shrunk(hessian: Tensor, samples: float) -> Tensor:
+    """Move it towards its diagonal, in place: the further, the fewer samples for its width.
+
+    Otherwise rounding hides errors in directions that the samples happen to miss, and a wide
+    layer looks several times less sensitive than it is.
+    """
+    if (diagonal := hessian.diagonal().clone()).any():
+        share = len(hessian) / (len(hessian) + samples)
+        hessian.mul_(1 - share).diagonal().add_(share * diagonal.clamp(min=typical(diagonal) / 2))
+    return hessian

@@ -1,0 +1,120 @@
+"""For quantized activations: static scales, and the KL that rounding an input should add."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache
+
+from pipeline.algorithms.observers import Observer
+from pipeline.console import progress
+from pipeline.engine import Cache
+from pipeline.engine.sweep import watch
+from pipeline.formats.inputs import InputFormat, InputQuantizer
+from pipeline.formats.schemes import Scheme, bracket
+from pipeline.models.generation import next_logits, whole_network
+from pipeline.models.layers import Layer
+from pipeline.models.model import Model
+from pipeline.models.network import Network
+from pipeline.models.taps import Product
+
+InputScales = dict[str, dict[str, float]]  # by layer, and then by a static format's name
+_CACHE_BATCHES = 4
+
+
+class GradientSizes:
+    """A layer's |g|² at each place, as the backward pass left it."""
+
+    def __init__(self, factors: Mapping[str, Tensor]) -> None:
+        calls = factors["calls"].tolist()
+        parts = factors["sizes"].split([length for _, _, length in calls]) if calls else ()
+        self._by_call = {(c[0], c[1]): part for c, part in zip(calls, parts, strict=True)}
+
+    def of(self, product: Product, places: int) -> Tensor:
+        sizes = self._by_call.get(product.call, torch.zeros(places))
+        # Other arithmetic can tip a router's choice, and an expert then gets other tokens.
+        return sizes if len(sizes) == places else sizes.mean().expand(places)
+
+
+def formats_of(schemes: Iterable[Scheme]) -> tuple[InputFormat, ...]:
+    formats = {scheme.activations for scheme in schemes if scheme.activations}
+    return tuple(sorted(formats, key=lambda form: form.name))
+
+
+def quantizer(scales: InputScales, layer: Layer, form: InputFormat | None) -> InputQuantizer | None:
+    if form is None:
+        return None
+    return InputQuantizer(form, scales[layer.name][form.name] if form.static else None)
+
+
+def static_scales(
+    model: Model, batches: Sequence[Any], formats: Sequence[InputFormat], method: str
+) -> InputScales:
+    if not (static := [form for form in formats if form.static]):
+        return {}
+    layers = [layer for layer in model.layers if layer.owns_input]
+    observers = {x.name: {form: Observer(method, form.dtype) for form in static} for x in layers}
+
+    def observe(product: Product) -> None:
+        x, batch = product.input, batches[product.call[0]]
+        mask = batch.get("attention_mask") if isinstance(batch, Mapping) else None
+        if mask is not None and mask.shape == x.shape[:-1]:
+            x = x[mask.bool().to(x.device)]
+        for observer in observers.get(product.layer.name, {}).values():
+            observer.observe(x, f"The input of {product.layer.name}")
+
+    watch(Network(model), batches, "calibrate, activations", observe)
+    return {
+        name: {form.name: float(_stored(o.scale or 1.0)) for form, o in by_format.items()}
+        for name, by_format in observers.items()
+    }
+
+
+def input_errors(
+    model: Model,
+    batches: Sequence[Any],
+    fisher: Cache,
+    formats: Sequence[InputFormat],
+    scales: InputScales,
+) -> dict[tuple[str, InputFormat], float]:
+    """An error δ in an input adds about ½ |g|² Σ_j δ_j² Σ_r rows[r] W[r, j]² of KL."""
+    layers = [layer for layer in model.layers if layer.owns_input] if formats else []
+    sizes = {layer.name: GradientSizes(fisher[layer.name]) for layer in layers}
+    squares: dict[tuple[str, InputFormat], Any] = defaultdict(float)  # [cols]
+
+    def add(product: Product) -> None:
+        layer, x = product.layer, product.input.float()
+        for form in formats if layer.name in sizes else ():
+            rounding = quantizer(scales, layer, form)
+            assert rounding is not None
+            error = rounding.apply(x, 3 if product.convolution else 1) - x
+            by_place = product.columns(error.square_()).mean(1).cpu()
+            squares[layer.name, form] += sizes[layer.name].of(product, len(by_place)) @ by_place
+
+    if layers:
+        watch(Network(model), batches, "sensitivity, activations", add)
+    errors = {}
+    for layer in layers:
+        costs = fisher[layer.name]["rows"] @ model.weight(layer).square() / 2
+        errors |= {(layer.name, f): float((squares[layer.name, f] * costs).sum()) for f in formats}
+    return errors
+
+
+def cache_scales(model: Model, batches: Sequence[Any], names: Sequence[str]) -> dict[str, Tensor]:
+    """For an FP8 attention cache. Its keys are seen after their rotation."""
+    if not names:
+        return {}
+    network, observers = whole_network(model), {name: Observer("maxabs", "fp8") for name in names}
+    for batch in progress(batches[:_CACHE_BATCHES], "quantize, attention cache"):
+        next_logits(network, batch["input_ids"], cache := DynamicCache())
+        sides = [side for layer in cache.layers for side in (layer.keys, layer.values)]
+        for name, side in zip(names, sides, strict=True):
+            observers[name].observe(side, name)
+    # Twice the peak that was seen: room costs a floating-point code no precision.
+    return {name: _stored(2 * (o.scale or 1.0))[None] for name, o in observers.items()}
+
+
+def _stored(scale: float) -> Tensor:
+    return bracket(torch.tensor(scale), torch.bfloat16)[1]

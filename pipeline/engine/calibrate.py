@@ -1,0 +1,218 @@
+"""Step 1: one backward pass, which finds how much each token and each row of a layer matters.
+
+To second order, an error Δ in a layer adds ½ E[(gᵀ Δ x)²] of KL, where x is the layer's input and
+g the gradient at its output under the model's own predictions. That is approximated as
+½ Σ_r rows[r] · Δ_r · H · Δ_rᵀ, where H is the mean of |g|² x xᵀ and `rows`, the diagonal of g gᵀ,
+sums to 1. Only the side of g is kept. With |g|² for each token, any later forward sweep can make H.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pipeline import memory
+from pipeline.algorithms.curvature import lower_triangle
+from pipeline.algorithms.linalg import gram
+from pipeline.allocate.choices import Choices
+from pipeline.allocate.plan import Assignment
+from pipeline.console import progress
+from pipeline.engine import Cache
+from pipeline.engine.activations import InputScales, formats_of, static_scales
+from pipeline.engine.smoothing import rescaled, smoothing_factors
+from pipeline.engine.sweep import backward
+from pipeline.engine.verify import refuse_damage
+from pipeline.errors import UserError
+from pipeline.formats.inputs import InputFormat
+from pipeline.models import tasks
+from pipeline.models.layers import Layer
+from pipeline.models.model import Model
+from pipeline.models.network import Network
+from pipeline.models.products import Precision
+from pipeline.models.taps import Product
+
+_NOISE = 1e-12  # of the largest |g|²: what rounding leaves of an exact 0
+SMOOTHING = "@smoothing"  # the entry of `Calibration.fisher` that is no layer's
+
+
+@dataclass(frozen=True)
+class CalibrationOptions:
+    gradient_batches: int  # how many of the first batches the backward pass uses
+    precision: Precision = "fp32"
+    seed: int = 0
+    input_formats: tuple[InputFormat, ...] = ()  # those that any layer's input may be rounded to
+    observer: str = "mse"
+    smoothed: tuple[str, ...] = ()  # the layers that smoothing may change
+    loss: tasks.Loss | None = None
+
+
+@dataclass(frozen=True)
+class Calibration:
+    batches: Sequence[Any]
+    options: CalibrationOptions
+    fisher: Cache  # by layer: see `_Sums.factors`
+    statistics: dict[
+        str, dict[str, float]
+    ]  # by layer: its calls, and its input's range and moments
+    input_scales: InputScales
+    notes: list[str]
+    hessians: Cache | None = None  # with none, each use measures them again
+
+    def applied_to(self, model: Model) -> Model:
+        """The model as it was measured, which is the same function with its outliers smoothed."""
+        return rescaled(model, self.fisher[SMOOTHING])
+
+
+def calibration_options(
+    choices: Choices, plan: Assignment | None, kept: Sequence[str], observer: str, **others: Any
+) -> CalibrationOptions:
+    """For the schemes that layers may get. Smoothing spares those that a `kept` pattern matches."""
+    schemes = [scheme for unit in choices.units for scheme in unit.schemes]
+    options = CalibrationOptions(**others)
+    if not (formats := formats_of([*schemes, *(plan or {}).values()])):
+        return options
+    smoothed = [x.name for x in choices.target.source.layers if not any(map(x.matches, kept))]
+    return replace(options, input_formats=formats, observer=observer, smoothed=tuple(smoothed))
+
+
+def calibrate(
+    model: Model, batches: Sequence[Any], options: CalibrationOptions, fisher: Cache
+) -> Calibration:
+    first = batches[: options.gradient_batches]
+    fisher[SMOOTHING], notes = smoothing_factors(model, first, options.smoothed)
+    model = rescaled(model, fisher[SMOOTHING])
+    statistics = _backward_pass(model, first, options, fisher)
+    scales = static_scales(model, batches, options.input_formats, options.observer)
+    return Calibration(batches, options, fisher, statistics, scales, notes)
+
+
+def _backward_pass(
+    model: Model, batches: Sequence[Any], options: CalibrationOptions, fisher: Cache
+) -> dict[str, dict[str, float]]:
+    network, task = Network(model, precision=options.precision), tasks.TASKS[model.task]
+    coupled = coupled_layers(model)
+    squares = memory.zeros([(layer.rows, layer.rows) for layer in coupled])
+    outputs = dict(zip(coupled, squares, strict=True))
+    sums = {layer.name: _Sums(model, layer, outputs.get(layer)) for layer in model.layers}
+    generator, count, positions = torch.Generator().manual_seed(options.seed), 0, 0
+    doubts: list[Tensor] = []
+
+    def direction(logits: Tensor, span: slice) -> Tensor:
+        if not logits.amax(-1).isfinite().all():
+            refuse_damage(model, batch)
+        probe = task.probe(logits, generator)
+        if model.task != "classification":
+            return probe
+        # A classifier is sure of most examples, so a few would decide everything. Their weights
+        # are evened out to their square roots, and the divisor below restores the total.
+        p = logits.double().softmax(-1)
+        doubts.append((p * (1 - p)).sum(-1).clamp(min=1e-12))
+        return probe * doubts[-1].float()[:, None] ** -0.25
+
+    def visit(product: Product) -> None:
+        sums[product.layer.name].add(product)
+
+    for number, batch in enumerate(progress(batches, "calibrate")):
+        predictions = backward(network, batch, number, visit, direction, options.loss)
+        count, positions = count + len(predictions.values), positions + predictions.positions
+    if not count:
+        raise UserError("The data gave no predictions. Give rows of at least two tokens.")
+    divisor = float(count)
+    if doubts:
+        divisor *= float(torch.cat(doubts).sqrt().sum() / torch.cat(doubts).sum())
+    for name, layer_sums in sums.items():
+        fisher[name] = layer_sums.factors(divisor)
+    head = model.head if model.tail else None  # it was run on the predictions alone
+    return {k: s.statistics(count if s.layer == head else positions) for k, s in sums.items()}
+
+
+def coupled_layers(model: Model) -> list[Layer]:
+    """Those that get all of g gᵀ, for feedback between their rows.
+
+    A block's widest layers feed a pointwise function, which leaves their gradients all but
+    uncorrelated, and an expert sees too few tokens.
+    """
+    coupled = []
+    for block in model.blocks:
+        widest = max(layer.rows for layer in block.layers)
+        coupled += [x for x in block.layers if x.rows < widest and x.owns_input]
+    return coupled
+
+
+class _Sums:
+    """Over the products of one layer. Places with no gradient, such as padding, are left out."""
+
+    def __init__(self, model: Model, layer: Layer, outputs: Tensor | None) -> None:
+        self.layer, self._model, self._outputs = layer, model, outputs
+        self._rows = torch.zeros(layer.rows)
+        self._lookups = torch.zeros(layer.cols, layer.cols) if layer.lookup else None
+        self._sizes: dict[tuple[int, int], Tensor] = {}  # |g|² at each place, by call
+        self._inputs: list[Tensor] = []  # [places, 4] for each call: min, max, mean, mean square
+
+    def add(self, product: Product) -> None:
+        assert product.gradient is not None
+        g, layer = product.gradient, self.layer
+        if not len(g):
+            return
+        squares = g.square()
+        sizes = squares.sum(1).cpu()
+        sizes = sizes.where(~(sizes <= _NOISE * sizes.max()), 0)
+        if self._lookups is not None and product.lookup:
+            self._lookups += gram(g).cpu()
+            if not layer.product:  # a mere table has no input: record the rows that it gives
+                ids = product.input.flatten().long().cpu()
+                self._rows.index_add_(0, ids, sizes)
+                self._observe(self._model.tensor(layer.parameter)[ids].float(), sizes)
+            return
+        self._sizes[product.call] = sizes
+        self._rows += squares.sum(0).cpu()
+        self._observe(product.columns().flatten(1), sizes)
+        if self._outputs is not None:  # left at full size, a few tokens would decide the matrix
+            norms = sizes.sqrt()[:, None].to(g.device)
+            self._outputs += gram(g / (norms + norms.median()).clamp(min=1e-30)).cpu()
+
+    def _observe(self, x: Tensor, sizes: Tensor) -> None:
+        by_place = torch.stack([*x.aminmax(dim=1), x.mean(1), x.norm(dim=1) ** 2 / x.shape[1]], 1)
+        self._inputs.append(by_place.cpu()[sizes != 0].double())
+
+    def factors(self, divisor: float) -> dict[str, Tensor]:
+        """`rows`; `sizes`, the calls' |g|² end to end; and `calls`, each one's key and length.
+
+        A table also has `lookups`, the mean of g gᵀ at the rows that it gives. A coupled layer
+        has `outputs`, the lower triangle of that mean, unless it saw fewer tokens than it has rows.
+        """
+        calls = sorted(self._sizes)
+        total = self._rows.sum()
+        factors = {
+            "rows": self._rows / total
+            if total > 0
+            else torch.full_like(self._rows, 1 / len(self._rows)),
+            "sizes": torch.cat([torch.zeros(0), *(self._sizes[call] for call in calls)]) / divisor,
+            "calls": torch.tensor([[*call, len(self._sizes[call])] for call in calls]),
+        }
+        if self._lookups is not None:
+            factors["lookups"] = self._lookups / divisor
+        if not all(factor.isfinite().all() for factor in (total, *factors.values())):
+            raise UserError(
+                f"The gradient at {self.layer.name} holds inf or NaN. Check that the original "
+                "model works, or try calibrate.precision=fp32."
+            )
+        if self._outputs is not None and len(factors["sizes"]) >= self.layer.rows and total > 0:
+            factors |= lower_triangle(self._outputs)
+        return factors
+
+    def statistics(self, positions: int) -> dict[str, float]:
+        by_place = torch.cat([torch.zeros(0, 4).double(), *self._inputs])
+        if not len(by_place):
+            return dict.fromkeys(("tokens", "min", "max", "mean", "std", "calls"), 0)
+        low, high, mean, square = by_place.T
+        return {
+            "tokens": len(by_place),
+            "min": float(low.min()),
+            "max": float(high.max()),
+            "mean": float(mean.mean()),
+            "std": float((square.mean() - mean.mean() ** 2).clamp(min=0).sqrt()),
+            "calls": sum(map(len, self._sizes.values())) / positions + self.layer.lookup,
+        }

@@ -1,0 +1,136 @@
+"""What a cold run will take, from the model's shapes and this machine's speed."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from pipeline import memory
+from pipeline.engine.calibrate import coupled_layers
+from pipeline.engine.hessians import head_clusters
+from pipeline.models.layers import Layer
+from pipeline.models.model import Model, by_parameter
+from pipeline.models.products import Precision, fast_products
+
+_LIBRARY_BYTES = 550_000_000  # taken once torch, transformers, numba and MLflow are imported
+_OVERHEAD = 1.5  # time of a pass over that of its products: softmax, norms, copies
+# In operations of a matrix product: what rounding one weight costs, and all its reading, decoding
+# and storing.
+_ROUNDING_FLOPS, _HANDLING_FLOPS = 3000, 20_000
+_START_SECONDS, _LAYER_SECONDS = 16, 0.13
+
+
+@dataclass(frozen=True)
+class Workload:
+    """In tokens, or in uses of a weight for images."""
+
+    batch: int
+    fit: int
+    gradient: int  # of those, in the backward pass
+    measured: int = 0  # in all the passes that score a plan
+    sampled: int = 0
+    roundings: float = 1  # how many times over the model is rounded
+    sweeps: int = 2  # that need Hessians
+    predictions: int = 0  # rows of a matrix that are rounded for the table, over all schemes
+    refines: bool = False
+    trains: bool = False
+
+
+def place(
+    model: Model, work: Workload, device: torch.device, limit_bytes: int, folder: Path
+) -> None:
+    """Say where the model runs. Past the limit it is streamed, with mapped files in `folder`."""
+    model.device, model.streamed = device, memory_bytes(model, work, streamed=False) > limit_bytes
+    memory.spill_to(folder if model.streamed else None, limit_bytes)
+
+
+def memory_bytes(model: Model, work: Workload, streamed: bool) -> int:
+    """The peak, mapped files aside."""
+    blocks = [block.layers for block in model.blocks] or [model.layers]
+    block = max(blocks, key=lambda layers: sum(layer.parameters for layer in layers))
+    ends = model.outside.layers
+    widest, width = max(x.cols for x in model.layers), min(x.cols for x in ends or block)
+    largest, vocabulary = max(x.parameters for x in block), max(x.rows for x in ends or block)
+    # Fused experts are mapped in float32, but are first put together in the source's type.
+    weights = sum(4 * layer.parameters for layer in block if layer.expert is None)
+    weights += 5 * max(sum(x.parameters for x in own) for own in by_parameter(block).values())
+    activations = round(10 * work.batch * sum(_share(model, x) * (x.rows + x.cols) for x in block))
+    states = 4 * width * work.batch * len(blocks)
+    peak = max(
+        weights + activations + 4 * widest**2 + 2 * states,  # a backward pass
+        weights + 20 * widest**2 + 24 * min(largest, 1 << 24),  # rounding, inside a sweep
+        3 * vocabulary * width + 6000 * vocabulary + 12 * work.gradient * width,  # the head
+        12 * work.gradient * widest + 32 * widest**2 if work.refines else 0,
+    )
+    if streamed:
+        return _LIBRARY_BYTES + peak
+    backward = len(blocks) * activations + sum(4 * x.rows**2 for x in coupled_layers(model))
+    sweep = hessian_bytes(block) + 12 * work.fit * width
+    # Evaluate holds the reloaded model and, for its samples, the original, in fp32.
+    whole = 4 * model.parameters + max(backward, sweep, 4 * model.parameters)
+    return _LIBRARY_BYTES + peak + whole + (60 * model.parameters if work.trains else 0)
+
+
+def hessian_bytes(layers: Sequence[Layer]) -> int:
+    return sum(8 * layer.cols**2 for layer in layers if layer.product)
+
+
+def kept_bytes(model: Model, work: Workload) -> int:
+    """Of all the Hessians, as a cache holds them. A head's come with its inputs."""
+    heads = [layer for layer in model.layers if layer.head]
+    contexts = sum(4 * work.gradient * (x.cols + head_clusters(x.rows)) + 8 * x.rows for x in heads)
+    return hessian_bytes(model.layers) + contexts + 1000 * len(model.layers)
+
+
+def disk_bytes(model: Model, work: Workload, file_bytes: int) -> int:
+    """Kept Hessians aside: the backward pass's result, the roundings, and the file twice."""
+    coupling = sum(layer.rows**2 for layer in coupled_layers(model))
+    mapped = 8 * sum(layer.parameters for layer in model.outside.layers) if model.streamed else 0
+    return coupling + mapped + round((2 + work.roundings) * file_bytes)
+
+
+def seconds(model: Model, work: Workload, precision: Precision, keeps_hessians: bool) -> float:
+    products = [layer for layer in model.layers if layer.product]
+    # Operations for one token.
+    head = sum(2 * layer.parameters for layer in products if layer.head)
+    body = sum(2 * _share(model, x) * x.parameters for x in products if not x.head)
+    squares = sum(_share(model, layer) * layer.cols**2 for layer in products)
+    sweeps = 1 if keeps_hessians else work.sweeps
+    fast = (work.sampled + work.gradient * (3 if model.streamed else 2)) * (body + head)
+    fast += sweeps * work.fit * body + (8 * work.gradient * body if work.refines else 0)
+    exact = work.measured * (body + 2 * head) * _OVERHEAD
+    exact += sweeps * (0.8 * work.fit + work.gradient) * squares
+    exact += sum(_solving_flops(layer, work) for layer in model.layers)
+    passes = fast * _OVERHEAD / _flops(precision) + exact / _flops("fp32")
+    return _START_SECONDS + _LAYER_SECONDS * len(model.layers) + passes
+
+
+def _share(model: Model, layer: Layer) -> float:
+    """Of the tokens, that pass through the layer."""
+    if layer.expert is None:
+        return 1
+    config = model.config.get_text_config() if hasattr(model.config, "get_text_config") else None
+    return getattr(config, "num_experts_per_tok", 2) / model.shape(layer.parameter)[0]
+
+
+def _solving_flops(layer: Layer, work: Workload) -> float:
+    """The table and the roundings: factorizations in float64, feedback, and range searches."""
+    rounded, sampled = work.roundings * layer.rows, min(work.predictions, 12 * layer.rows)
+    factorizations = 0.75 * work.sweeps
+    if layer.head:  # each of its clusters makes and factorizes a Hessian
+        factorizations += 1.5 * (work.sweeps - 1) * head_clusters(layer.rows)
+    total = factorizations * layer.cols**3 + _HANDLING_FLOPS * layer.parameters
+    total += (rounded + 3 * sampled) * layer.cols**2
+    return total + (rounded + sampled) * layer.cols * _ROUNDING_FLOPS
+
+
+def _flops(precision: Precision) -> float:
+    x, times = torch.ones(1024, 1024), []
+    with fast_products(precision, x.device):
+        for _ in range(15):
+            started = time.perf_counter()
+            torch.nn.functional.linear(x, x, None)
+            times.append(time.perf_counter() - started)
+    return 2 * 1024**3 / sorted(times)[len(times) // 2]

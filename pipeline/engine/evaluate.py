@@ -1,0 +1,126 @@
+"""Step 5: measure a compressed model against the original, on rows that nothing else has seen."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pipeline.algorithms.linalg import row_squares
+from pipeline.engine.reference import Reference
+from pipeline.engine.sweep import Sweep
+from pipeline.errors import UserError
+from pipeline.formats.schemes import GridScheme
+from pipeline.models.divergence import Divergence
+from pipeline.models.generation import continue_rows, whole_network
+from pipeline.models.layers import Block
+from pipeline.models.model import Model, Weights
+from pipeline.models.network import Network
+from pipeline.models.taps import Product
+
+_WORST_TOKENS, _CONTEXT_TOKENS = 10, 16
+_PROMPTS, _PROMPT_TOKENS, _NEW_TOKENS = 3, 16, 24
+_ERROR_STEP = 8  # a layer's output error is taken at one place in this many
+
+
+def evaluate(
+    reference: Reference, weights: Weights | nn.Module, size_bytes: int
+) -> tuple[dict[str, Any], Divergence]:
+    """The metrics, and each prediction's figures."""
+    model, measured = reference.network.model, reference.compare(weights, "evaluate")
+    if not measured.kl.isfinite().all():
+        raise UserError("The compressed model gives inf or NaN. Raise the budget, or skip layers.")
+    return size_metrics(model, size_bytes) | measured.summary(model.task), measured
+
+
+def size_metrics(model: Model, size_bytes: int) -> dict[str, Any]:
+    ratio, bits = model.size_bytes / size_bytes, 8 * size_bytes / model.parameters
+    return {"bytes": size_bytes, "ratio": ratio, "bits": bits}
+
+
+def layer_figures(model: Model, weights: Weights, batch: Any) -> dict[str, dict[str, Any]]:
+    """Each layer's scales, and the relative errors of its weights and of its output."""
+    network = Network(model)
+    figures: dict[str, dict[str, Any]] = {}
+    errors: dict[str, Tensor] = {}  # of the layers that are loaded
+    sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros(2))  # of squares: error, original
+
+    def load(block: Block) -> None:
+        for layer in block.layers:
+            encoded, weight = weights.encoded(layer), model.weight(layer)
+            error = encoded.decode().sub_(weight)
+            relative = _root_ratio(row_squares(error).sum(), row_squares(weight).sum())
+            errors[layer.name], scale = error.to(network.device), None
+            if isinstance(encoded.scheme, GridScheme):
+                scale = encoded.scheme.grid(encoded.qparams)[0].abs()
+            figures[layer.name] = {"weight_error": relative} | {
+                f"scale_{name}": None if scale is None else float(getattr(scale, name)())
+                for name in ("min", "mean", "max")
+            }
+
+    def visit(product: Product) -> None:
+        layer = product.layer
+        if not product.lookup:
+            pair = (errors[layer.name], layer.matrix(network.tensor(layer.parameter)))
+            outputs = (product.outputs(matrix, _ERROR_STEP) for matrix in pair)
+            sums[layer.name] += torch.stack([output.square().sum().cpu() for output in outputs])
+
+    load(model.outside)
+    outside, sweep = dict(errors), Sweep(network, [batch], "evaluate, layers", visit)
+    for block in sweep:
+        load(block)
+        sweep.run(visit)
+        errors = dict(outside)
+    for block in model.blocks:
+        if block.layers[0].name not in figures:  # the batch did not reach it
+            errors = {}
+            load(block)
+    for name, own in figures.items():
+        own["output_error"] = _root_ratio(*sums[name]) if name in sums else own["weight_error"]
+    return figures
+
+
+def _root_ratio(noise: Tensor, signal: Tensor) -> float:
+    return float((noise / signal.clamp(min=1e-30)).sqrt())
+
+
+def worst_tokens(
+    model: Model, batches: Sequence[Any], measured: Divergence
+) -> list[dict[str, Any]]:
+    """For a language model, on rows of one length with no padding."""
+    ids, decode = torch.cat([batch["input_ids"] for batch in batches]), model.tokenizer.decode
+    worst = []
+    for place in measured.kl.argsort(descending=True, stable=True)[:_WORST_TOKENS].tolist():
+        row, at = divmod(place, ids.shape[1] - 1)
+        worst.append(
+            {
+                "kl": float(measured.kl[place]),
+                "context": decode(ids[row, max(0, at + 1 - _CONTEXT_TOKENS) : at + 1]),
+                "next": decode(ids[row, at + 1 : at + 2]),
+                "original": decode(measured.original_top[place : place + 1]),
+                "compressed": decode(measured.top[place : place + 1]),
+            }
+        )
+    return worst
+
+
+def generations(
+    model: Model, weights: Weights | nn.Module, batches: Sequence[Any]
+) -> list[dict[str, str]]:
+    """The start of a few rows, continued by the original and by the compressed model."""
+    ids, decode = torch.cat([batch["input_ids"] for batch in batches]), model.tokenizer.decode
+    start = min(_PROMPT_TOKENS, ids.shape[1] // 2)
+    prompts, length = ids[:_PROMPTS, :start], min(start + _NEW_TOKENS, ids.shape[1])
+    before, after = (
+        continue_rows(whole_network(model, each), prompts, length, None, "evaluate, samples")
+        for each in (model, weights)
+    )
+    return [
+        {
+            "prompt": decode(prompt),
+            "original": decode(old[start:]),
+            "compressed": decode(new[start:]),
+        }
+        for prompt, old, new in zip(prompts, before, after, strict=True)
+    ]

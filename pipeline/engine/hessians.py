@@ -1,0 +1,145 @@
+"""Each layer's Hessians, which are summed in a sweep and live only while their block is current."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from pipeline import memory
+from pipeline.algorithms.clusters import cluster_rows
+from pipeline.algorithms.curvature import Curvature, shrunk
+from pipeline.algorithms.linalg import gram, matmul
+from pipeline.console import progress
+from pipeline.engine.activations import GradientSizes
+from pipeline.engine.calibrate import Calibration
+from pipeline.engine.sweep import Sweep
+from pipeline.errors import UserError
+from pipeline.models.layers import Layer
+from pipeline.models.model import Model
+from pipeline.models.network import Network, spans
+from pipeline.models.taps import Product
+from pipeline.models.tasks import Predictions
+
+_HEAD_CLUSTERS = 96
+_CLUSTER_ROWS = 128  # the fewest that a cluster should have
+
+
+def head_clusters(rows: int) -> int:
+    return min(_HEAD_CLUSTERS, 1 + rows // _CLUSTER_ROWS)
+
+
+def curvatures(
+    model: Model, calibration: Calibration, layers: Sequence[Layer], what: str
+) -> Iterator[tuple[Layer, Curvature]]:
+    """For each of `layers`. One sweep measures all that the calibration has not cached."""
+    cache = calibration.hessians
+    missing = [
+        layer
+        for layer in layers
+        if layer.product
+        and calibration.statistics[layer.name]["calls"]
+        and (cache is None or layer.name not in cache)
+    ]
+    for layer, hessians in _measured(model, calibration, missing, what):
+        if cache is not None:
+            cache[layer.name] = hessians
+        yield layer, _curvature(calibration, layer, hessians)
+    measured = set(missing)
+    for layer in progress([layer for layer in layers if layer not in measured], what):
+        hessians = {}
+        if cache is not None and layer.name in cache:
+            hessians = cache[layer.name]
+        elif layer.product:  # it never ran
+            hessians = dict.fromkeys(("plain", "weighted"), torch.zeros(layer.cols, layer.cols))
+        yield layer, _curvature(calibration, layer, hessians)
+        memory.tidy()
+
+
+def _curvature(calibration: Calibration, layer: Layer, hessians: dict[str, Tensor]) -> Curvature:
+    factors = calibration.fisher[layer.name] | hessians
+    del factors["calls"]
+    if "lookups" in factors:
+        tokens = calibration.statistics[layer.name]["tokens"]
+        factors["lookups"] = shrunk(factors["lookups"].clone(), tokens)
+    return Curvature(**factors)
+
+
+def _measured(
+    model: Model, calibration: Calibration, layers: Sequence[Layer], what: str
+) -> Iterator[tuple[Layer, dict[str, Tensor]]]:
+    if not (wanted := set(layers)):
+        return
+    network = Network(model, precision=calibration.options.precision)
+    outside = _Sums([x for x in model.outside.layers if x in wanted], calibration, network.device)
+    sweep = Sweep(network, calibration.batches, what, outside.add)
+    for block in sweep:
+        if not wanted:
+            return
+        sums = _Sums([x for x in block.layers if x in wanted], calibration, network.device)
+        sweep.run(sums.add)
+        yield from ((layer, sums.hessians(layer)) for layer in sums.layers)
+        wanted -= set(sums.layers)
+        del sums
+    predictions = sweep.finish()[: calibration.options.gradient_batches]
+    for layer in outside.layers:
+        hessians = outside.hessians(layer)
+        if layer.head and model.tail:
+            hessians |= _clusters(network, layer, predictions, calibration.options.seed)
+        yield layer, hessians
+
+
+class _Sums:
+    """Of x xᵀ over all batches, and of |g|² x xᵀ over those that the backward pass saw."""
+
+    def __init__(self, layers: list[Layer], calibration: Calibration, device: torch.device) -> None:
+        self.layers, self._gradient_batches = layers, calibration.options.gradient_batches
+        sums = memory.zeros([(2, layer.cols, layer.cols) for layer in layers], device)
+        self._sums = {layer.name: pair for layer, pair in zip(layers, sums, strict=True)}
+        self._sizes = {x.name: GradientSizes(calibration.fisher[x.name]) for x in layers}
+        self._tokens = dict.fromkeys(self._sums, 0)
+        self._last: tuple[Tensor, Tensor, Tensor] | None = None  # an input, its live places, x xᵀ
+
+    def add(self, product: Product) -> None:
+        name = product.layer.name
+        if name not in self._sums or product.lookup:
+            return
+        x, (plain, weighted) = product.columns(), self._sums[name]
+        live = torch.ones(len(x), dtype=torch.bool)
+        if product.call[0] < self._gradient_batches:
+            sizes = self._sizes[name].of(product, len(x)) / x.shape[1]
+            weighted += gram((x * sizes.sqrt().to(x.device)[:, None, None]).flatten(0, 1))
+            live = sizes > 0
+        # Layers that are handed one tensor, as q, k and v are, share the work.
+        last = self._last
+        if product.convolution or not (last and last[0] is product.input and last[1].equal(live)):
+            kept = x if live.all() else x[live.to(x.device)]
+            last = self._last = (product.input, live, gram(kept.flatten(0, 1)))
+        plain += last[2]
+        self._tokens[name] += int(live.sum()) * x.shape[1]
+
+    def hessians(self, layer: Layer) -> dict[str, Tensor]:
+        (plain, weighted), tokens = self._sums[layer.name].cpu(), self._tokens[layer.name]
+        if not plain.diagonal().isfinite().all():
+            raise UserError(
+                f"The input of {layer.name} holds inf or NaN. Check the data, and that the "
+                "original model works."
+            )
+        return {"plain": plain.div_(max(tokens, 1)), "weighted": shrunk(weighted, tokens)}
+
+
+@torch.no_grad()
+def _clusters(
+    network: Network, head: Layer, predictions: Sequence[Predictions], seed: int
+) -> dict[str, Tensor]:
+    """At the head the gradient's square is known: E[g_v²] = p_v (1 - p_v)."""
+    contexts = torch.cat([batch.values for batch in predictions])
+    labels = torch.cat([batch.labels for batch in predictions])
+    counts = torch.bincount(labels[labels >= 0], minlength=head.rows) + 0.1
+    generator, weight = torch.Generator().manual_seed(seed), network.model.weight(head)
+    cluster = cluster_rows(weight, contexts, counts, head_clusters(head.rows), generator)
+    members, weights = torch.nn.functional.one_hot(cluster).float(), []
+    for span in spans(len(contexts)):
+        with network.running():
+            p = network.logits(contexts[span]).softmax(-1)
+        weights.append(matmul(p.addcmul_(p, p, value=-1), members))
+    return {"cluster": cluster, "contexts": contexts, "cluster_weights": torch.cat(weights)}

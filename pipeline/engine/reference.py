@@ -1,0 +1,91 @@
+"""The original's predictions on held-out batches, and how far other weights move them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pipeline.console import progress
+from pipeline.engine.sweep import Sweep, backward
+from pipeline.errors import UserError
+from pipeline.models.divergence import Divergence, joined
+from pipeline.models.layers import Layer
+from pipeline.models.model import Model, Weights
+from pipeline.models.network import Network, spans
+from pipeline.models.taps import Product
+from pipeline.models.tasks import TASKS, Predictions
+
+
+@dataclass(frozen=True)
+class Reference:
+    """Where the model has a tail, its head's inputs are kept, being far smaller than its logits."""
+
+    network: Network
+    batches: Sequence[Any]
+    predictions: Sequence[Predictions]
+
+    @classmethod
+    def measure(cls, model: Model, batches: Sequence[Any]) -> "Reference":
+        network = Network(model)
+        return cls(network, batches, Sweep(network, batches, "running the original").finish())
+
+    def part(self, batches: slice) -> "Reference":
+        return Reference(self.network, self.batches[batches], self.predictions[batches])
+
+    @torch.no_grad()
+    def logits(self, original: Predictions, span: slice) -> Tensor:
+        with self.network.running():
+            return self.network.logits(original.values[span])
+
+    @torch.no_grad()
+    def compare(self, weights: Weights | nn.Module, what: str) -> Divergence:
+        network, parts = Network(self.network.model, weights), []
+        task, predictions = TASKS[network.model.task], Sweep(network, self.batches, what).finish()
+        for original, changed in progress(
+            list(zip(self.predictions, predictions, strict=True)), what
+        ):
+            figures = []
+            for span in spans(len(original.values)):
+                with network.running():
+                    logits = network.logits(changed.values[span])
+                if (label := int(original.labels[span].max())) >= logits.shape[1]:
+                    raise UserError(
+                        f"The data has label {label}, and the model has {logits.shape[1]} "
+                        "classes. Number them from 0."
+                    )
+                figures.append(
+                    task.compare(self.logits(original, span), logits, original.labels[span])
+                )
+            if figures:
+                fields = map(torch.cat, zip(*figures, strict=True))
+                parts.append(Divergence(*fields, label=original.labels, row=original.rows))  # type: ignore[misc]
+        return joined(parts)
+
+    def attribute(self, weights: Weights) -> dict[str, float]:
+        """Split the measured KL of `weights` among the layers, with one backward pass.
+
+        KL is close to quadratic in the errors Δ, so by Euler's theorem it is the sum over layers of
+        ½ <gradient, Δ>. Unlike a prediction, these shares include how errors interact.
+        """
+        model = self.network.model
+        network, shares = Network(model, weights), {layer.name: 0.0 for layer in model.layers}
+
+        @lru_cache(1)
+        def error(layer: Layer) -> Tensor:
+            rounded = layer.matrix(network.tensor(layer.parameter))  # its block is loaded by now
+            return model.weight(layer).to(network.device).neg_().add_(rounded)
+
+        def visit(product: Product) -> None:
+            moved = product.outputs(error(product.layer))
+            shares[product.layer.name] += float((moved * product.gradient).sum())
+
+        def direction(original: Predictions, logits: Tensor, span: slice) -> Tensor:
+            return TASKS[model.task].gradient(self.logits(original, span), logits)
+
+        for number, batch in enumerate(progress(self.batches, "search, attributing")):
+            backward(network, batch, number, visit, partial(direction, self.predictions[number]))
+        count = sum(len(batch.values) for batch in self.predictions)
+        return {name: share / (2 * count) for name, share in shares.items()}

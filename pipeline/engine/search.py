@@ -1,0 +1,163 @@
+"""Step 3: from the table and the limits to a plan, its uniform baseline and the frontier."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from optuna.trial import FrozenTrial, TrialState
+
+from pipeline.allocate.choices import Choices
+from pipeline.allocate.hardware import Hardware
+from pipeline.allocate.journals import Journal
+from pipeline.allocate.limits import Limits
+from pipeline.allocate.plan import Assignment, assignment_digest, names
+from pipeline.allocate.problem import HIGH_PRECISION_BITS, Price, Problem
+from pipeline.allocate.search import Search, plan_of
+from pipeline.allocate.table import Table
+from pipeline.engine import Cache
+from pipeline.engine.reference import Reference
+from pipeline.engine.rounder import Rounder
+from pipeline.errors import UserError
+from pipeline.formats.schemes import Scheme
+from pipeline.models.divergence import Divergence, joined
+from pipeline.models.layers import Layer
+
+_CURVE_POINTS = 16
+
+
+@dataclass(frozen=True)
+class SearchOptions:
+    trials: int = 0
+    frontier: int = 0
+    protect_above: float | None = None
+    hardware: Hardware | None = None
+    seed: int = 0
+    given: Assignment | None = None  # a plan to take, in place of choosing one
+
+    def measures(self, limits: Limits) -> bool:
+        """Whether any plan will be run, which needs a calibration."""
+        chooses_by_measuring = self.trials or limits.quality_nats is not None
+        return bool(self.frontier or (chooses_by_measuring and not self.given))
+
+
+@dataclass(frozen=True)
+class SearchResult:
+    plan: Assignment
+    uniform: Assignment | None
+    frontier: dict[str, Assignment]  # by the name of its file
+    summary: dict[str, Any]
+
+
+class PlanScorer:
+    """Measures plans on the search split, each once."""
+
+    def __init__(self, rounder: Rounder, batches: Sequence[Any], cache: Cache) -> None:
+        self._rounder, self._batches, self._cache = rounder, batches, cache
+        self._first = max(1, len(batches) // 4)
+        self._reference: Reference | None = None
+
+    def prepare(self, *plans: Assignment) -> None:
+        self._rounder.round(*plans)
+
+    def first_rows(self, schemes: Assignment) -> Divergence:
+        return self._compare(schemes, slice(0, self._first))
+
+    def measure(self, schemes: Assignment) -> Divergence:
+        return joined([self.first_rows(schemes), self._compare(schemes, slice(self._first, None))])
+
+    def attribute(self, schemes: Assignment) -> dict[str, float]:
+        """The rows that trials are pruned on stay unseen."""
+        if (name := f"{assignment_digest(schemes)}-shares") not in self._cache:
+            weights = self._rounder.weights(schemes)
+            shares = self._original(slice(self._first, None)).attribute(weights)
+            self._cache[name] = {layer: torch.tensor(share) for layer, share in shares.items()}
+        return {layer: float(share) for layer, share in sorted(self._cache[name].items())}
+
+    def _compare(self, schemes: Assignment, batches: slice) -> Divergence:
+        if (name := f"{assignment_digest(schemes)}-{batches.start}") not in self._cache:
+            weights = self._rounder.weights(schemes)
+            self._cache[name] = vars(self._original(batches).compare(weights, "search, measuring"))
+        return Divergence(**self._cache[name])
+
+    def _original(self, batches: slice) -> Reference:
+        if self._reference is None:
+            self._reference = Reference.measure(self._rounder.model, self._batches)
+        return self._reference.part(batches)
+
+
+def search(
+    table: Table,
+    choices: Choices,
+    limits: Limits,
+    options: SearchOptions,
+    scorer: PlanScorer | None,
+    journal: Callable[..., Journal],
+) -> SearchResult:
+    """`scorer` is needed if `options.measures`. `journal` is as for `Search`."""
+    problem = Problem(choices, table, options.protect_above)
+    studies = Search(problem, scorer, options.trials, options.seed, journal)  # type: ignore[arg-type]
+    latency = _latency(options.hardware, problem)
+    chosen, trials = options.given, list[FrozenTrial]()
+    if chosen is None:
+        limits.check_reach(problem.smallest, choices.target.source)
+        price = _price(latency or choices.target.tensor_bytes, limits.cost_weight, problem.layers)
+        chosen, trials = studies.choose(limits, price)
+
+    # The baseline gets what the plan was allowed or, if quality set the size, what it took.
+    by_size = limits.quality_nats is None and not limits.cost_weight and not options.given
+    uniform = problem.uniform(
+        limits.max_bytes if by_size and limits.max_bytes else problem.size(chosen)
+    )
+    points = studies.frontier(options.frontier) if options.frontier else []
+    frontier = {f"frontier/{number:02}.json": trial for number, trial in enumerate(points)}
+    summary = {
+        "format": "bitbudget-search",
+        "version": 1,
+        "uniform": uniform[0] if uniform else None,
+        "trials": [_record(t) | {"chosen": t.user_attrs["plan"] == names(chosen)} for t in trials],
+        "frontier": [_record(trial) | {"plan": file} for file, trial in frontier.items()],
+        "curve": _predicted_curve(problem),
+        "notes": problem.notes,
+    }
+    if latency:
+        summary["latency_ms"] = sum(latency(x, chosen[x.name]) for x in problem.layers)
+    plans = {file: plan_of(trial) for file, trial in frontier.items()}
+    return SearchResult(chosen, uniform[1] if uniform else None, plans, summary)
+
+
+def _latency(hardware: Hardware | None, problem: Problem) -> Price | None:
+    """Milliseconds a token for a layer in a scheme, where the hardware profile can say."""
+    if hardware is None or not hardware.has_latency:
+        return None
+
+    def latency_ms(layer: Layer, scheme: Scheme) -> float:
+        time = hardware.latency_ms(layer, scheme, problem.calls[layer.name])
+        if time is None:
+            raise UserError(
+                f"There is no latency for {scheme.name} in {hardware.name}. Add it to "
+                "hardware.ns_per_weight, or set hardware.bandwidth_gb_s."
+            )
+        return time
+
+    return latency_ms
+
+
+def _price(cost: Price, weight: float | None, layers: Sequence[Layer]) -> Price | None:
+    if weight is None:
+        return None
+    original = sum(cost(layer, layer.original) for layer in layers)
+    return lambda layer, scheme: weight * cost(layer, scheme) / original
+
+
+def _record(trial: FrozenTrial) -> dict[str, Any]:
+    figures = {name: value for name, value in trial.user_attrs.items() if name != "plan"}
+    return figures | {"culled": trial.state == TrialState.PRUNED, "parameters": trial.params}
+
+
+def _predicted_curve(problem: Problem) -> list[dict[str, float]]:
+    high = problem.size(problem.narrowest(HIGH_PRECISION_BITS))
+    sizes = np.unique(np.geomspace(problem.smallest, high, _CURVE_POINTS).round().astype(int))
+    plans = [problem.solve(int(size)) for size in sizes]
+    return [{"bytes": problem.size(plan), "kl": problem.predict(plan)} for plan in plans]

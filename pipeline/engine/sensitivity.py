@@ -1,0 +1,124 @@
+"""Step 2: the table of predicted KL and exact bytes, by layer and scheme."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from pipeline.algorithms import devices
+from pipeline.algorithms.curvature import Curvature
+from pipeline.algorithms.linalg import row_squares
+from pipeline.algorithms.rounding import row_losses
+from pipeline.algorithms.sampling import sample_rows
+from pipeline.algorithms.solver import Options, Solver
+from pipeline.allocate.choices import Choices
+from pipeline.allocate.table import Table, frame_of
+from pipeline.engine import Cache
+from pipeline.engine.activations import input_errors
+from pipeline.engine.calibrate import Calibration
+from pipeline.engine.hessians import curvatures
+from pipeline.formats.integer import IntScheme
+from pipeline.formats.schemes import Scheme
+from pipeline.models.layers import Layer
+from pipeline.models.model import Model
+from pipeline.targets.base import Target
+
+# A layer's `sensitivity` is its predicted KL in this scheme, which fits every shape.
+YARDSTICK = IntScheme(4, "channel", symmetric=False)
+_ROWS_OF_TABLES = 16  # times as many: an embedding is large, and a plan's weightiest decision
+
+Candidates = Mapping[Layer, Sequence[Scheme]]
+
+
+def candidates(choices: Choices) -> Candidates:
+    """Each layer's choices and the target's usual ones, so that a new skip reuses the table."""
+    target, usual = choices.target, choices.target.defaults()
+    own = {layer: unit.schemes for unit in choices.units for layer in unit.layers}
+    listed = {}
+    for layer in target.source.layers:
+        schemes = {*own[layer], layer.original, *(s for s in usual if target.allows(layer, s))}
+        listed[layer] = sorted(schemes, key=lambda scheme: (scheme.bits, scheme.name))
+    return listed
+
+
+def sensitivity(
+    model: Model,
+    calibration: Calibration,
+    target: Target,
+    schemes: Candidates,
+    options: Options,
+    sampled_rows: int,
+    cache: Cache,
+) -> Table:
+    predict_layers(model, calibration, schemes, options, sampled_rows, cache)
+    formats, count = calibration.options.input_formats, calibration.options.gradient_batches
+    from_inputs = input_errors(
+        calibration.applied_to(model),
+        calibration.batches[:count],
+        calibration.fisher,
+        formats,
+        calibration.input_scales,
+    )
+    rows = []
+    for layer, own in schemes.items():
+        predicted = {name: float(kl) for name, kl in cache[layer.name].items()}
+        for scheme in own:
+            kl = predicted[scheme.weights.name]
+            if scheme.activations:
+                kl += from_inputs[layer.name, scheme.activations]
+            rows.append(
+                {
+                    "layer": layer.name,
+                    "kind": layer.kind,
+                    "block": layer.block,
+                    "parameters": layer.parameters,
+                    "calls": calibration.statistics[layer.name]["calls"],
+                    "sensitivity": predicted[YARDSTICK.name],
+                    "scheme": scheme.name,
+                    "bits": scheme.bits,
+                    "bytes": target.tensor_bytes(layer, scheme),
+                    "predicted_kl": kl,
+                }
+            )
+    return Table(frame_of(rows), model.name, model.weights_id, target.name)
+
+
+def predict_layers(
+    model: Model,
+    calibration: Calibration,
+    schemes: Candidates,
+    options: Options,
+    sampled_rows: int,
+    cache: Cache,
+) -> None:
+    """Fill the cache with each layer's predicted KL, by the name of the weights' scheme."""
+    model, missing = calibration.applied_to(model), [x for x in schemes if x.name not in cache]
+    options = replace(options, groups="static")  # dynamic ones gain about as much in every layer
+    for layer, curvature in curvatures(model, calibration, missing, "sensitivity"):
+        stored = dict.fromkeys([YARDSTICK, *(scheme.weights for scheme in schemes[layer])])
+        count = sampled_rows * (_ROWS_OF_TABLES if layer.lookup or layer.head else 1)
+        solver = curvature.solver(options, devices.for_rounding(model.device))
+        cache[layer.name] = predict_kl(model.weight(layer), curvature, list(stored), solver, count)
+
+
+def predict_kl(
+    weight: Tensor, curvature: Curvature, schemes: Sequence[Scheme], solver: Solver, count: int
+) -> dict[str, Tensor]:
+    """The KL that each scheme adds, from really rounding a sample of `count` rows.
+
+    A sample costs a fraction and loses a few percent of accuracy. Its rows are rounded alone, and
+    the gain of feedback between rows is computed.
+    """
+    inputs, importance = curvature.inputs, curvature.rows
+    sample, gain = sample_rows(importance * row_squares(weight), count), solver.gain(weight)
+    predictions = {}
+    for scheme in schemes:
+        rows, factors = sample_rows(importance, len(weight)) if scheme.shares_range else sample
+        part = weight[rows]
+        losses = row_losses(solver.independent(part, scheme).decode() - part, inputs)
+        kl = 0.5 * float((losses * importance[rows] * factors).sum())
+        if not (scheme.is_float or scheme.shares_range):
+            kl *= gain
+        predictions[scheme.name] = torch.tensor(kl, dtype=torch.float64)
+    return predictions

@@ -1,0 +1,176 @@
+"""The fit, search and report splits as batches. What the data lacks, the model writes itself."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pipeline.console import progress
+from pipeline.data.splits import DataOptions, Rows, Splits, read_report_split, read_splits
+from pipeline.engine import Cache
+from pipeline.engine.estimates import Workload
+from pipeline.errors import UserError
+from pipeline.files import digest
+from pipeline.models.checkpoint import load_image_processor
+from pipeline.models.generation import continue_rows, whole_network
+from pipeline.models.model import Model
+from pipeline.models.products import Precision
+from pipeline.models.tasks import IGNORED, with_answers
+from pipeline.tensorfiles import tensors_digest
+
+_BATCH_TOKENS, _BATCH_IMAGES = 1024, 4
+_PIECE_TOKENS = 256  # wide batches of short texts are sampled much faster than narrow ones of long
+_CACHE_BYTES = 1_000_000_000  # of attention cache, while sampling
+_ANSWERED_AT_ONCE = 32
+_IMAGE_USES = 180  # of a weight in one image: about as often in ViT-B/16 as in ResNet-50
+
+
+@dataclass(frozen=True)
+class Batches:
+    fit: list[Any]
+    search: list[Any]
+    report: list[Any]
+    gradient_batches: int  # how many of the first of `fit` the backward pass uses
+
+
+def data_task(model: Model) -> str:
+    """How the model's data is read. Any encoder takes the examples that a classifier does."""
+    kind = getattr(model.module, "main_input_name", "")
+    if kind not in ("input_ids", "pixel_values"):
+        raise UserError(
+            f"{model.name} takes {kind}, and only text and images are read from files. Pass "
+            "batches of your own to `pipeline.compress`."
+        )
+    if kind == "pixel_values":
+        return "image-classification"
+    return model.task if model.task in ("causal-lm", "seq2seq") else "text-classification"
+
+
+def read_data(model: Model, options: DataOptions) -> Splits:
+    """It reads no weights. The splits that a language model will sample are absent."""
+    task, config = data_task(model), model.config.get_text_config()
+    if task == "image-classification":
+        assert model.checkpoint
+        return read_splits(options, task, load_image_processor(model.checkpoint), model.config)
+    positions = getattr(config, "max_position_embeddings", None)
+    if positions and 0 < positions < options.length:
+        raise UserError(f"The model takes {positions} tokens at most. Lower data.length.")
+    tokenizer, splits = model.tokenizer, Splits({}, [], "Data: text that the model writes itself")
+    if options.path or task != "causal-lm":
+        splits = read_splits(options, task, tokenizer, config)
+    elif options.report_path:
+        splits = read_report_split(options, task, tokenizer, config)
+    highest = max((int(rows["input_ids"].max()) for rows in splits.rows.values()), default=0)
+    if highest >= model.embedding.rows:
+        raise UserError(
+            f"The tokenizer gives id {highest}, but the embedding has {model.embedding.rows} "
+            "rows. Use the tokenizer that belongs to this model."
+        )
+    return splits
+
+
+def must_write(model: Model, splits: Splits) -> bool:
+    """Whether the model has to write text, for which all of it is held."""
+    lacks_answers = any("labels" not in rows for rows in splits.rows.values())
+    return "fit" not in splits.rows or (model.task == "seq2seq" and lacks_answers)
+
+
+def workload(model: Model, splits: Splits, options: DataOptions, gradient_samples: int) -> Workload:
+    length, batch = options.length, max(options.length, _BATCH_TOKENS)
+    if "pixel_values" in (fit := splits.rows.get("fit", {})):
+        length, batch = _IMAGE_USES, _BATCH_IMAGES * _IMAGE_USES
+    elif fit:
+        length = fit["input_ids"].shape[1]
+    first = min(gradient_samples, options.samples) if model.task == "causal-lm" else options.samples
+    sampled = 0 if fit else options.samples + options.search_samples + options.report_samples
+    return Workload(batch, options.samples * length, first * length, sampled=sampled * length)
+
+
+def examples(model: Model, splits: Splits) -> list[Any]:
+    """Two small batches, to check the model on."""
+    if model.task == "causal-lm":
+        return [{"input_ids": torch.arange(1, 1 + length)[None]} for length in (4, 3)]
+    rows = splits.rows["fit"]
+    if model.task == "seq2seq":
+        rows = rows | {"labels": rows["input_ids"][:, :4].contiguous()}
+    return _batches(rows, 1)[:2]
+
+
+def make_batches(
+    model: Model,
+    splits: Splits,
+    options: DataOptions,
+    gradient_samples: int,
+    precision: Precision,
+    cache: Cache,
+) -> Batches:
+    rows = dict(splits.rows)
+    counts = (options.samples, options.search_samples, options.report_samples)
+    for split, count in zip(("fit", "search", "report"), counts, strict=True):
+        if split not in rows:
+            rows[split] = _sampled(model, split, count, options, precision, cache)
+        if model.task == "seq2seq" and "labels" not in rows[split]:
+            rows[split] = rows[split] | _answers(model, rows[split], cache)
+    # A row of a language model has many predictions. Other models need all of their examples.
+    first = gradient_samples if model.task == "causal-lm" else options.samples
+    start, rest = (
+        _batches({name: values[part] for name, values in rows["fit"].items()}, options.samples)
+        for part in (slice(first), slice(first, None))
+    )
+    # The search prunes trials on its first quarter.
+    search = _batches(rows["search"], max(1, options.search_samples // 4))
+    return Batches(start + rest, search, _batches(rows["report"], counts[2]), len(start))
+
+
+def _batches(rows: Mapping[str, Tensor], most: int) -> list[Rows]:
+    first = rows["input_ids"] if "input_ids" in rows else rows["pixel_values"]
+    size = min(most, max(1, _BATCH_TOKENS // first.shape[1]) if first.dim() == 2 else _BATCH_IMAGES)
+    return [{k: v[i : i + size] for k, v in rows.items()} for i in range(0, len(first), size)]
+
+
+def _sampled(
+    model: Model, split: str, count: int, options: DataOptions, precision: Precision, cache: Cache
+) -> Rows:
+    """Texts sampled at temperature 1 from the start token, laid end to end."""
+    tokenizer, length = model.tokenizer, options.length
+    starts = (
+        tokenizer.bos_token_id,
+        tokenizer.eos_token_id,
+        getattr(model.config, "bos_token_id", None),
+    )
+    if (start := next((token for token in starts if token is not None), None)) is None:
+        raise UserError("The model has no start token to sample text from. Give data.path.")
+    most = max(1, _CACHE_BYTES // (4 * (model.cache_values or model.embedding.cols) * length))
+    waves, pieces = (
+        torch.arange(count).chunk(math.ceil(count / most)),
+        math.ceil(length / _PIECE_TOKENS),
+    )
+    names = [
+        digest(split, n, len(wave), length, options.seed, precision) for n, wave in enumerate(waves)
+    ]
+    for number, (name, wave) in enumerate(zip(names, waves, strict=True), 1):
+        if name not in cache:
+            texts = continue_rows(
+                whole_network(model, precision=precision),
+                torch.full((len(wave) * pieces, 1), start),
+                math.ceil(length / pieces),
+                torch.Generator().manual_seed(int(name[:8], 16)),
+                f"calibrate, writing the {split} text, part {number} of {len(waves)}",
+            )
+            cache[name] = {"input_ids": texts.view(len(wave), -1)[:, :length]}
+    return {"input_ids": torch.cat([cache[name]["input_ids"] for name in names])}
+
+
+def _answers(model: Model, rows: Rows, cache: Cache) -> Rows:
+    if (name := tensors_digest([rows])) not in cache:
+        module, answers = model.rebuilt(model, torch.float32), list[Tensor]()
+        for start in progress(
+            range(0, len(rows["input_ids"]), _ANSWERED_AT_ONCE), "writing answers"
+        ):
+            batch = {key: values[start : start + _ANSWERED_AT_ONCE] for key, values in rows.items()}
+            answers += with_answers(module, batch)["labels"]
+        cache[name] = {"labels": torch.nn.utils.rnn.pad_sequence(answers, True, IGNORED)}
+    return cache[name]

@@ -1,0 +1,188 @@
+"""Run a model's own `forward` over many batches, with one block's weights loaded at a time.
+
+Each batch runs in a greenlet, which waits whenever it reaches a block. The sweep takes the earliest
+block that some batch waits at, loads it, and runs it for those batches. Nothing is recorded and
+replayed, so a block gets just what the model hands it, be that inputs of its own or shared state.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from greenlet import getcurrent, greenlet
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.checkpoint import checkpoint
+
+from pipeline import memory
+from pipeline.console import progress
+from pipeline.models.layers import Block
+from pipeline.models.network import Network, spans
+from pipeline.models.taps import Tap, Visit
+from pipeline.models.tasks import Predictions
+
+
+@dataclass
+class _Call:
+    """A block's `forward`, and the arguments with which a batch is about to call it."""
+
+    block: int
+    forward: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+class Sweep:
+    """Yields each block while it is loaded and batches wait at it. `run` passes them through it.
+
+    `visit` sees the products of the layers outside the blocks, the head's among them.
+    """
+
+    def __init__(
+        self, network: Network, batches: Sequence[Any], what: str, visit: Visit | None = None
+    ) -> None:
+        self.network, self._batches, self._what = network, batches, what
+        self._taps = [visit and Tap(network, number, visit) for number in range(len(batches))]
+        self._waiting: dict[int, _Call] = {}  # by batch
+        self._current: list[int] = []  # the batches at the block that was yielded
+        self._outputs: list[Any] | None = None
+        self._finished: dict[int, Predictions] = {}
+
+    def __iter__(self) -> Iterator[Block]:
+        network, blocks = self.network, self.network.model.blocks
+        threads = [greenlet(partial(network.predict, batch)) for batch in self._batches]
+        pauses = {block.name: partial(_pause, index) for index, block in enumerate(blocks)}
+        with network.intercepted(pauses), contextlib.ExitStack() as clean_up:
+            for number, thread in enumerate(threads):
+                clean_up.callback(thread.throw)  # unwinds a batch if the sweep is left early
+                self._resume(number, thread)
+            ticks = iter(progress(blocks, self._what))
+            while self._waiting:
+                next(ticks, None)
+                index = min(call.block for call in self._waiting.values())
+                self._current = sorted(k for k, c in self._waiting.items() if c.block == index)
+                self._outputs = None
+                network.hold(blocks[index])
+                yield blocks[index]
+                outputs = self._outputs or self.run()
+                for number in self._current:
+                    self._resume(number, threads[number], outputs.pop(0))
+                memory.tidy()
+            list(ticks)
+
+    @torch.no_grad()
+    def run(self, visit: Visit | None = None) -> list[Any]:
+        """The current block's outputs. It may be run again, and the last outputs are passed on."""
+        self._outputs = []
+        for number in self._current:
+            call = self._waiting[number]
+            args = tree_map_only(Tensor, Tensor.clone, call.args)  # a block may work in place
+            with self.network.running(visit and Tap(self.network, number, visit)):
+                output = call.forward(*args, **call.kwargs)
+            self._outputs.append(_spilled(output))
+        return self._outputs
+
+    def finish(self) -> list[Predictions]:
+        """Each batch's predictions. A sweep that has not been iterated over is run to its end."""
+        if not self._finished:
+            list(self)
+        return [self._finished[number] for number in range(len(self._batches))]
+
+    @torch.no_grad()
+    def _resume(self, number: int, thread: greenlet, *output: Any) -> None:
+        """Greenlets share torch's modes, so these are entered here and not inside a batch."""
+        self._waiting.pop(number, None)
+        with self.network.running(tap := self._taps[number]):
+            reached = thread.switch(*output)
+        if not thread.dead:
+            self._waiting[number] = reached
+            _spilled(reached.args)
+            return
+        predictions = reached[0]
+        self._finished[number] = Predictions(
+            **tree_map_only(Tensor, lambda x: _spilled(x.cpu()), vars(predictions))
+        )
+        if tap and self.network.model.tail:  # the pass ended before the head's product
+            for span in spans(len(predictions.values)):
+                tap.visit(tap.product(self.network.model.head, predictions.values[span]))
+
+
+def watch(network: Network, batches: Sequence[Any], what: str, visit: Visit) -> None:
+    """Show `visit` every product."""
+    sweep = Sweep(network, batches, what, visit)
+    for _ in sweep:
+        sweep.run(visit)
+
+
+def _pause(block: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    scheduler = getcurrent().parent
+    assert scheduler is not None
+    return scheduler.switch(_Call(block, forward, args, kwargs))
+
+
+def _spilled(values: Any) -> Any:
+    """What waiting batches hold adds up, so a streamed run moves it into mapped files."""
+    for value in tree_leaves(values):
+        if isinstance(value, Tensor):
+            memory.spill(value)
+    return values
+
+
+Direction = Callable[[Tensor, slice], Tensor]  # from logits and their span, the gradient at them
+
+
+@torch.enable_grad()
+def backward(
+    network: Network,
+    batch: Any,
+    number: int,
+    visit: Visit,
+    direction: Direction,
+    loss: Callable[[Any, Any], Tensor] | None = None,
+) -> Predictions:
+    """A forward and a backward pass over one batch. `visit` sees each product and its gradient.
+
+    A `loss(output, batch)` takes the place of `direction`.
+    """
+    tap, model = Tap(network, number, visit, backward=True), network.model
+    with loading_blocks(network, tap), network.running(tap):
+        predictions, output = network.predict(batch)
+    values = predictions.values
+    if not values.requires_grad:
+        return predictions
+    if loss:
+        (loss(output, batch).mean() * len(values)).backward()
+        return predictions
+    leaf = values.detach().requires_grad_()
+    for span in spans(len(leaf)):
+        with network.running(tap if model.tail else None):
+            logits = network.logits(leaf[span])
+        logits.backward(direction(logits.detach(), span))
+    if leaf.grad is not None:
+        values.backward(leaf.grad)
+    return predictions
+
+
+def loading_blocks(network: Network, tap: Tap | None = None) -> Any:
+    """A context in which `forward` runs through, uninterrupted.
+
+    Where the whole model may not be held, each block is loaded as it is reached. It keeps nothing
+    for a backward pass, which loads and runs it again.
+    """
+    if not network.model.streamed and network.device.type == "cpu":
+        return contextlib.nullcontext(network.hold_all())
+
+    def run(block: Block, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        def loaded() -> Any:
+            network.hold(block)
+            memory.tidy()
+            return forward(*args, **kwargs)
+
+        modes = (contextlib.nullcontext(), network.running(tap))  # of the first run and the second
+        options = {"use_reentrant": False, "preserve_rng_state": False}
+        return checkpoint(loaded, context_fn=lambda: modes, **options)
+
+    return network.intercepted({block.name: partial(run, block) for block in network.model.blocks})

@@ -1,0 +1,118 @@
+"""Before any work: does the sweep compute what the stock model does?"""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from pipeline.console import log, silenced
+from pipeline.engine.sweep import Sweep, loading_blocks
+from pipeline.errors import UserError, gist, out_of_memory
+from pipeline.models import tasks
+from pipeline.models.model import Model, Tail
+from pipeline.models.network import Network, spans
+from pipeline.models.taps import Product, Tap
+
+_TOLERANCE = 1e-3  # of the median prediction, since a tie may send one token to another expert
+
+
+@torch.no_grad()
+def verify(model: Model, batches: Sequence[Any], with_tail: bool = True) -> None:
+    """Settles how the model runs: the order of its blocks, and whether its head can run alone.
+
+    A model that cannot be run a block at a time is held whole, with a note.
+    """
+    if not model.blocks:
+        return
+    network, order, bodies = Network(model), [], {}
+    for block in model.blocks:
+        network.module.get_submodule(block.name).register_forward_pre_hook(
+            partial(lambda block, *_: order.append(block), block)
+        )
+    for name in _bodies(model):
+        network.module.get_submodule(name).register_forward_hook(
+            partial(lambda name, *call: bodies.setdefault(name, call[-1]), name)
+        )
+    with loading_blocks(network), network.running():
+        expected = [network.predict(batches[0])[0].values.cpu()]
+        first_order = list(order)
+        expected += [network.predict(batch)[0].values.cpu() for batch in batches[1:]]
+    del network
+    if stock := _stock(model):
+        expected = [tasks.predict(stock, model.task, batch)[0].values for batch in batches]
+        del stock
+    if not all(values.amax(-1).isfinite().all() for values in expected):
+        refuse_damage(model, batches[0])
+
+    # Blocks that these batches did not reach, as a vision tower's, feed those that they did.
+    reached = {block.name for block in first_order}
+    model.blocks = [block for block in model.blocks if block.name not in reached] + first_order
+    runs_once = len(reached) == len(first_order)
+    if runs_once and with_tail and bodies:
+        model.tail = Tail(batches[0], tree_map_only(Tensor, Tensor.cpu, bodies))
+        if _agrees(model, batches, expected):
+            return
+        model.tail = None
+    if runs_once and _agrees(model, batches, expected):
+        return
+    model.blocks = []
+    model.notes.append(f"{model.name} cannot be run a block at a time, so it is held whole.")
+    if model.checkpoint and not _agrees(model, batches, expected):
+        raise UserError(
+            f"As read here, {model.name} does not compute what it does in transformers. Load it "
+            "with `from_pretrained`, and pass it to `pipeline.compress`."
+        )
+
+
+def _bodies(model: Model) -> list[str]:
+    """The modules that hold blocks and not the head."""
+    head = next((layer.head for layer in model.layers if layer.head), None)
+    if head is None or model.task == "seq2seq":  # whose labels would not fit other logits
+        return []
+    parts = [block.name.split(".") for block in model.blocks]
+    holders = {".".join(names[:depth]) for names in parts for depth in range(1, len(names) - 1)}
+    return sorted(name for name in holders if not head.startswith(f"{name}."))
+
+
+def _stock(model: Model) -> nn.Module | None:
+    """A streamed model is checked against its own uninterrupted `forward` instead."""
+    if model.streamed or not (model.checkpoint and model.checkpoint.shards):
+        return None
+    with silenced(), torch.random.fork_rng(devices=[]):
+        return type(model.module).from_pretrained(model.checkpoint.folder, dtype=torch.float32)
+
+
+def _agrees(model: Model, batches: Sequence[Any], expected: Sequence[Tensor]) -> bool:
+    network = Network(model)
+    try:
+        predictions = Sweep(network, batches, "checking the model").finish()
+        with network.running():
+            logits = [
+                network.logits(p.values[s]) for p in predictions for s in spans(len(p.values))
+            ]
+        ours, theirs = torch.cat(logits).nan_to_num(torch.nan, 0, 0), torch.cat(list(expected))
+        theirs = theirs.nan_to_num(0, 0, 0)
+        return bool(((ours - theirs).norm(dim=1) - _TOLERANCE * theirs.norm(dim=1)).median() <= 0)
+    except (RuntimeError, TypeError, ValueError, AttributeError, AssertionError) as error:
+        if out_of_memory(error):
+            raise
+        log.debug(f"checking the model: {gist(error)}")
+        return False
+
+
+@torch.no_grad()
+def refuse_damage(model: Model, batch: Any) -> NoReturn:
+    """For a model whose output is not finite: name the first layer that is handed inf or NaN."""
+    remedy = "Check the data, and that the original model works."
+
+    def visit(product: Product) -> None:
+        if not product.input.isfinite().all():
+            raise UserError(f"The input of {product.layer.name} holds inf or NaN. {remedy}")
+
+    network = Network(model)
+    with loading_blocks(network), network.running(Tap(network, 0, visit)):
+        network.predict(batch)
+    raise UserError(f"The model's output holds inf or NaN. {remedy}")

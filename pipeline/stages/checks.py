@@ -1,0 +1,115 @@
+"""Before the work: will the run fit its limits and this machine? A dry run only says so."""
+
+import shutil
+from collections import Counter
+
+import pandas as pd
+
+from pipeline import machine
+from pipeline.console import log, megabytes
+from pipeline.engine import estimates
+from pipeline.engine.splits import must_write
+from pipeline.errors import UserError
+from pipeline.files import size_bytes
+from pipeline.stages.inputs import Inputs, cache_bytes
+
+_LEAST_STORE_LIMIT = 5_000_000_000
+
+
+def check_settings(inputs: Inputs) -> None:
+    config, model, target = inputs.config, inputs.model, inputs.target
+    given = inputs.search.given
+    smallest = target.file_bytes(given) if given else inputs.choices.reach()[0]
+    inputs.limits.check_reach(smallest, model, cache_bytes(target, config.objective.context))
+    if not model.streamed:
+        return
+    remedy = "or raise memory.limit so that it fits"
+    if must_write(model, inputs.splits):
+        raise UserError(
+            "The model is streamed, and writing its own text would read all of it for each "
+            f"token. Give data.path (with answers, for a sequence-to-sequence model), {remedy}."
+        )
+    for key, asked in (
+        ("quantize.train_steps", config.quantize.train_steps),
+        ("quantize.kv_cache", config.quantize.kv_cache != "none"),
+        ("evaluate.tasks", config.evaluate.tasks),
+    ):
+        if asked:
+            raise UserError(f"{key} needs the whole model in memory. Leave it out, {remedy}.")
+
+
+def check_memory(inputs: Inputs, sharers: int) -> None:
+    """A stated limit is enforced. The machine's own memory only earns a warning."""
+    limit = inputs.config.memory.limit
+    needed = estimates.memory_bytes(inputs.model, inputs.work, inputs.model.streamed)
+    if needed <= (share := (limit or machine.available_bytes()) // sharers):
+        return
+    whose = "memory.limit allows" if limit else "this machine has free"
+    each = f" for each of {sharers} jobs" if sharers > 1 else ""
+    problem = f"The run needs about {megabytes(needed)}, and {whose} {megabytes(share)}{each}."
+    if limit:
+        raise UserError(f"{problem} Raise the limit, or run fewer jobs at once.")
+    log.warning(problem)
+
+
+def check_disk(inputs: Inputs) -> None:
+    config = inputs.config
+    if config.sensitivity.table and config.stop_after in ("sensitivity", "search"):
+        return
+    if (needed := _disk_bytes(inputs)) > (free := shutil.disk_usage(inputs.store.root).free):
+        raise UserError(
+            f"The run needs about {megabytes(needed)} more disk, and {config.store} has "
+            f"{megabytes(free)} free. Choose another `store`, or `python -m pipeline.store prune`."
+        )
+
+
+def _disk_bytes(inputs: Inputs) -> int:
+    file = min(inputs.limits.max_bytes or inputs.model.parameters, inputs.choices.reach()[1])
+    return estimates.disk_bytes(inputs.model, inputs.work, file)
+
+
+def hessian_limit(inputs: Inputs) -> int:
+    """`store.limit`. Its default gives way where the disk is short, since Hessians are a cache."""
+    if (limit := inputs.config.store_limit) is not None:
+        return limit
+    held = size_bytes(inputs.store.root / "hessians")
+    spare = shutil.disk_usage(inputs.store.root).free + held - _disk_bytes(inputs)
+    return min(max(2 * inputs.model.size_bytes, _LEAST_STORE_LIMIT), max(spare, 0))
+
+
+def describe(inputs: Inputs) -> str:
+    """What a run would do."""
+    model, work, choices = inputs.model, inputs.work, inputs.choices
+    alike = Counter(
+        (layer.kind, f"{layer.rows} x {layer.cols}", " ".join(s.name for s in unit.schemes))
+        for unit in choices.units
+        for layer in unit.layers
+    )
+    rows = [(kind, count, shape) for (kind, shape, _), count in alike.items()]
+    table = pd.DataFrame(rows, columns=["layer", "count", "shape"])
+    head, *body = table.to_string(index=False).split("\n")
+
+    def size(count: int) -> str:
+        return f"{count:,} bytes ({8 * count / model.parameters:.2f} bits a weight)"
+
+    (smallest, largest), budget = choices.reach(), inputs.limits.max_bytes
+    keeps, disk = estimates.kept_bytes(model, work) <= hessian_limit(inputs), _disk_bytes(inputs)
+    if keeps:
+        disk += estimates.kept_bytes(model, work)
+    return "\n".join(
+        [
+            f"{model.name}: {model.parameters:,} parameters in {megabytes(model.size_bytes)}, "
+            f"for target={inputs.target.name}",
+            "",
+            f"{head}  legal schemes",
+            *(f"{line}  {names}" for line, (_, _, names) in zip(body, alike, strict=True)),
+            "",
+            *(f"Note: {note}" for note in inputs.notes),
+            f"Reachable: {size(smallest)} to {size(largest)}",
+            f"Budget:    {'none' if budget is None else size(budget)}",
+            "Estimates for a cold run: "
+            f"{estimates.seconds(model, work, inputs.precision, keeps) / 60:.1f} minutes, "
+            f"{megabytes(estimates.memory_bytes(model, work, model.streamed))} of memory, "
+            f"{megabytes(disk)} of disk",
+        ]
+    )

@@ -1,1 +1,0 @@
-"""Quantization-aware training: simulate a plan, train under it, export what was simulated."""

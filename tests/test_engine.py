@@ -1,0 +1,100 @@
+"""The engine's contract, for every family: the stock model's outputs, and a file that reloads."""
+
+from collections import Counter
+
+import families
+import pytest
+import torch
+
+import pipeline
+from pipeline import memory
+from pipeline.engine.sweep import Sweep, backward
+from pipeline.engine.verify import verify
+from pipeline.models import tasks
+from pipeline.models.checkpoint import find_checkpoint
+from pipeline.models.model import Model
+from pipeline.models.network import Network
+from pipeline.models.pretrained import open_checkpoint
+
+NATIVE = ("target=native", "objective.bits=9", "evaluate.uniform=false", "search.bits=[4,8]")
+
+
+@pytest.fixture(scope="module", params=families.FAMILIES)
+def saved(request, tmp_path_factory):
+    return request.param, families.save(tmp_path_factory.mktemp("family"), request.param)
+
+
+@pytest.fixture(params=["held", "streamed"])
+def streamed(request, tmp_path):
+    """With a limit of 0, every tensor that can be is mapped."""
+    memory.spill_to(tmp_path if request.param == "streamed" else None)
+    yield request.param == "streamed"
+    memory.spill_to(None)
+
+
+def swept(model, batches):
+    network = Network(model)
+    sweep = Sweep(network, batches, "")
+    visited = Counter(block.name for block in sweep)
+    return [network.logits(batch.values) for batch in sweep.finish()], visited
+
+
+def test_a_sweep_computes_what_the_stock_model_does(saved, streamed):
+    family, folder = saved
+    model, batches = open_checkpoint(find_checkpoint(str(folder))), families.batches(family)
+    model.streamed = streamed
+    verify(model, batches[:1])
+    logits, visited = swept(model, batches)
+    stock = families.stock(folder)
+    for batch, ours in zip(batches, logits, strict=True):
+        expected = tasks.predict(stock, model.task, batch)[0].values
+        torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-4)
+    assert model.notes == []
+    assert list(visited.values()) == [1] * len(model.blocks)
+    assert len(model.blocks) >= (0 if "ResNet" in family else 2)
+    assert bool(model.tail) == (model.task == "causal-lm")
+
+
+def test_gradients_do_not_depend_on_streaming(saved):
+    """A streamed block is run again for its gradient, whatever state it shares with others."""
+    family, folder = saved
+    model, batch = open_checkpoint(find_checkpoint(str(folder))), families.batches(family)[1]
+
+    def gradients(streamed):
+        model.streamed, seen = streamed, {}
+
+        def visit(product):
+            seen[product.layer.name, product.call] = product.gradient.clone()
+
+        backward(Network(model), batch, 0, visit, lambda logits, span: logits.sin())
+        return seen
+
+    held = gradients(False)
+    torch.testing.assert_close(gradients(True), held, atol=0, rtol=0)
+    dense = {x.name for x in model.layers if x.expert is None}
+    assert dense - {name for name, _ in held} == set()
+
+
+def test_a_whole_run_writes_a_file_that_reloads(saved, project):
+    family, project.model = saved
+    metrics = project.compress(*NATIVE, *["data.path=null"] * ("Image" in family))
+    batch = families.batches(family)[1]
+    original = families.stock(project.model)(**batch).logits
+    reloaded = pipeline.load(project.output, activations="float")(**batch).logits
+    assert 0 < ((reloaded - original).norm(dim=-1) / original.norm(dim=-1)).median() < 0.1
+    assert 0 < metrics["kl"] < 0.02
+    assert metrics["bits"] <= 9
+
+
+def test_a_plain_module_is_one_block(streamed, tmp_path):
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        module, batches = families.cnn(), [torch.randn(n, 3, 9, 9) for n in (4, 7, 2)]
+    model = Model.from_module(module, "classification")
+    model.streamed = streamed
+    logits, visited = swept(model, batches)
+    torch.testing.assert_close(logits, [module(batch) for batch in batches])
+    assert not visited
+    result = pipeline.compress(module, batches, bits=9, memory_limit=1 if streamed else None)
+    reloaded = pipeline.load(result.save(tmp_path / "cnn"), model=families.cnn())
+    assert 0 < (reloaded(batches[0]) - logits[0]).norm() < 0.05 * logits[0].norm()
