@@ -3,23 +3,22 @@
 Measured on the pipeline's report split, and on any further texts.
 """
 
+import copy
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from experiments.bench import Bench, Record, arguments, show
+from experiments.bench import Bench, Record, arguments, inputs_of, show
 from pipeline import console
-from pipeline.allocate.plan import Assignment
+from pipeline.algorithms import devices
+from pipeline.allocate.plan import Assignment, Plan
 from pipeline.data.text import text_rows
-from pipeline.models.divergence import Reference
-from pipeline.models.layers import Layer
-from pipeline.overrides import config_from
-from pipeline.stages import calibrate, search
-from pipeline.stages.job import open_run
-from pipeline.stages.refinement import Refined
-from pipeline.stages.rounder import Rounder
-from pipeline.stages.run import Run
+from pipeline.engine.hessians import curvatures
+from pipeline.engine.quantize import Refinement, quantize
+from pipeline.engine.reference import Reference
+from pipeline.engine.rounder import Rounder, entry, entry_name
+from pipeline.stages import chain
 
 _TEXT_TOKENS = 2048
 # Overrides, and the parts of the solver that are taken out.
@@ -33,18 +32,28 @@ VARIANTS: dict[str, tuple[list[str], list[str]]] = {
 }
 
 
-def measure(run: Run, plan: Assignment, without: list[str], texts: dict[str, Reference]) -> Record:
-    rounding = Rounder(run)
-    absent: dict[str, Any] = dict.fromkeys(without)
+def rounder_without(rounder: Rounder, plan: Assignment, parts: list[str]) -> Rounder:
+    """One whose cache holds the plan's layers, as a solver that lacks these parts rounds them."""
+    lesser, absent = copy.copy(rounder), dict[str, Any].fromkeys(parts)
+    model, lesser.cache = rounder.model, {}
+    layers = [layer for layer in model.layers if not plan[layer.name].is_float]
+    for layer, curvature in curvatures(model, rounder.calibration, layers, "rounding"):
+        solver = curvature.solver(rounder.options, devices.for_rounding(model.device))
+        encoded = replace(solver, **absent).solve(model.weight(layer), plan[layer.name])
+        lesser.cache[entry_name(layer, encoded.scheme)] = entry(encoded, "")
+    return lesser
 
-    def rounded(layer: Layer) -> Any:
-        solver = replace(rounding.curvature.solver(layer, rounding.options), **absent)
-        return solver.solve(run.source.weight(layer), plan[layer.name])
 
-    encoder = rounded if without else Refined(run, plan).encoded
-    encoded = {layer: encoder(layer) for layer in run.source.layers}
-    network = run.source.network(lambda layer: encoded[layer].decode())
-    return {name: float(text.compare(network, name).kl.mean()) for name, text in texts.items()}
+def measure(
+    overrides: list[str], plan: Assignment, without: list[str], texts: dict[str, Reference]
+) -> Record:
+    inputs = inputs_of(overrides)
+    rounder = chain.calibrate_stage(inputs).rounder
+    if without:
+        rounder = rounder_without(rounder, plan, without)
+    refinement = Refinement(("correction",) if inputs.config.quantize.correction else ())
+    weights = quantize(rounder, plan, inputs.target, refinement, [], {})
+    return {name: float(text.compare(weights, name).kl.mean()) for name, text in texts.items()}
 
 
 def main() -> None:
@@ -62,18 +71,20 @@ def main() -> None:
         f"store={bench.work / 'store'}",
         *args.overrides,
     ]
-    run = open_run(config_from([*base, "search.trials=0"]))
-    plan, original = search.plan(run).layers, run.source.network()
-    texts = {"report split": calibrate.reference(run, "report")}
+    inputs = inputs_of([*base, "search.trials=0"])
+    plan = Plan.load(chain.run_stages(inputs, "search").folders["search"] / chain.PLAN).layers
+    model, report = inputs.model, chain.calibrate_stage(inputs).batches.report
+    texts = {"report split": Reference.measure(model, report)}
     for text in args.texts:
         path, _, asked = text.partition("@")
         length = int(asked or 512)
-        ids = text_rows(Path(path), run.tokenizer, max(1, _TEXT_TOKENS // length), length)
-        texts[Path(text).name] = Reference(original, ids, original.final_states(ids, text))
-    rows = {}
-    for name, (overrides, without) in VARIANTS.items():
-        variant = open_run(config_from([*base, *overrides]))
-        rows[name] = bench.step(name, partial(measure, variant, plan, without, texts))
+        ids = text_rows(Path(path), model.tokenizer, max(1, _TEXT_TOKENS // length), length)
+        batches = [{"input_ids": row} for row in ids.split(1)]
+        texts[Path(text).name] = Reference.measure(model, batches)
+    rows = {
+        name: bench.step(name, partial(measure, [*base, *overrides], plan, without, texts))
+        for name, (overrides, without) in VARIANTS.items()
+    }
     show(rows)
 
 

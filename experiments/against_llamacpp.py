@@ -7,20 +7,16 @@ import pandas as pd
 
 from experiments.bench import Bench, Record, arguments
 from pipeline.files import write_json
-from pipeline.formats.schemes import Encoded
 from pipeline.models.checkpoint import find_checkpoint
-from pipeline.models.source import Source
+from pipeline.models.pretrained import open_checkpoint
 from pipeline.targets.llamacpp import LlamaCpp
 
 
 def convert(model: str, path: Path) -> Record:
     """The unquantized GGUF that llama.cpp's tools start from."""
-    source = Source(find_checkpoint(model))
-    LlamaCpp(source).write(
-        path,
-        {layer.name: layer.original for layer in source.layers},
-        lambda layer: Encoded(layer.original, layer.original.nearest(source.weight(layer), {}), {}),
-    )
+    source = open_checkpoint(find_checkpoint(model))
+    originals = {layer.name: layer.original for layer in source.layers}
+    LlamaCpp(source).write(path, originals, source.encoded)
     return {"bytes": path.stat().st_size}
 
 

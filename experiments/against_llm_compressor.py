@@ -17,17 +17,17 @@ def solvers(peer_python: str) -> Record:
     from pipeline.algorithms.solver import Options, Solver
     from pipeline.formats.registry import parse_scheme
 
-    found = {}
+    seconds = {}
     for rows, cols in SHAPES:
         weight, x = torch.randn(rows, cols), torch.randn(2 * cols, cols)
         hessian, scheme = x.T @ x / len(x), parse_scheme("int4-g64-asym")
-        own = found[f"{rows} x {cols}"] = answer(peer_python, PEERS / "gptq_solver.py", rows, cols)
+        own = seconds[f"{rows} x {cols}"] = answer(peer_python, PEERS / "gptq_solver.py", rows, cols)
         for kind in ("minmax", "search"):
             solve = partial(
                 lambda h, o, *given: Solver(h, o).solve(*given), hessian, Options(range=kind)
             )
             own[f"ours, {kind}"] = best_seconds(partial(solve, weight, scheme), 3)
-    return found
+    return seconds
 
 
 def main() -> None:

@@ -8,21 +8,19 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import pipeline
-from experiments.bench import Bench, Record, arguments, show
+from experiments.bench import Bench, Record, arguments, inputs_of, show
 from pipeline import console
 from pipeline.files import read_json
 from pipeline.formats.registry import parse_scheme
 from pipeline.gradients import workloads
-from pipeline.models.tasks import divergences
-from pipeline.overrides import config_from
-from pipeline.stages.job import open_run
+from pipeline.models.tasks import Classification
 
 
 def task(bench: Bench, name: str) -> Record:
     """At the size of the uniform 4-bit file. Stand-in examples give agreement, not accuracy."""
     overrides = [f"+model={name}", "search.trials=0"]
-    run = open_run(config_from([*overrides, f"store={bench.work / 'store'}"]))
-    size = run.target.file_bytes(run.choices.nearest_to(parse_scheme("int4-g64-asym")))
+    inputs = inputs_of([*overrides, f"store={bench.work / 'store'}"])
+    size = inputs.target.file_bytes(inputs.choices.nearest_to(parse_scheme("int4-g64-asym")))
     bench.compress(name, *overrides, f"objective.max_bytes={size}", model=False)
     metrics = read_json(bench.folder / name / "metrics.json")
     figures = ("bytes", "kl", "top1")
@@ -40,7 +38,7 @@ def recovery(bench: Bench) -> Record:
         optimizer.zero_grad()
         work.loss(work.model(inputs[rows]), labels[rows]).backward()
         optimizer.step()
-    data, held, found = [inputs[rows] for rows in draws], work.validation[0], {}
+    data, held, kls = [inputs[rows] for rows in draws], work.validation[0], {}
     for scheme in ("int2-channel-asym", "int3-channel-asym"):
         options = {"schemes": scheme, "skip": "places", "task": "classification"}
         result = pipeline.compress(work.model, data, max_batches=40, **options)
@@ -48,11 +46,11 @@ def recovery(bench: Bench) -> Record:
         pipeline.distil(student, data, bench.args.steps)
         with torch.no_grad():
             before, after = (
-                float(divergences("", work.model(held), model(held)).mean())
+                float(Classification().divergence(work.model(held), model(held)).mean())
                 for model in (result.model, pipeline.export(student).model)
             )
-        found[scheme] = {"KL rounded": before, "trained": after, "recovered": 1 - after / before}
-    return found
+        kls[scheme] = {"KL rounded": before, "trained": after, "recovered": 1 - after / before}
+    return kls
 
 
 def adjusting(bench: Bench, rows: int = 20, length: int = 256) -> Record:
@@ -70,7 +68,7 @@ def adjusting(bench: Bench, rows: int = 20, length: int = 256) -> Record:
         pipeline.compress(model, batches(prose), bits=4.5, schemes=schemes), batches(code)
     )
     kl = {"KL on code before": adjusted.metrics["before"]["kl"], "after": adjusted.metrics["kl"]}
-    return kl | {"layers rounded again": len(adjusted.changed), "layers": len(adjusted.encoded)}
+    return kl | {"layers rounded again": len(adjusted.changed), "layers": len(adjusted.plan.layers)}
 
 
 def main() -> None:

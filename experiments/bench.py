@@ -9,11 +9,14 @@ import time
 import timeit
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
 from pipeline.files import read_json, write_json
+
+if TYPE_CHECKING:
+    from pipeline.stages.inputs import Inputs
 
 Record = dict[str, Any]
 
@@ -37,6 +40,16 @@ def arguments(description: str | None, scored: bool = True) -> argparse.Argument
             help="a script with the arguments and output of score.py",
         )
     return parser
+
+
+def inputs_of(overrides: list[str]) -> "Inputs":
+    """The heavy imports wait until here, since not every benchmark needs them."""
+    from pipeline.overrides import config_from
+    from pipeline.stages.inputs import open_inputs
+    from pipeline.stages.job import find_model
+
+    config = config_from(overrides)
+    return open_inputs(config, find_model(config))
 
 
 def best_seconds(work: Callable[[], object], repeats: int = 5) -> float:

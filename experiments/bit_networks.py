@@ -21,7 +21,7 @@ from pipeline.formats.schemes import Encoded
 from pipeline.gradients.workloads import digit_images
 from pipeline.models.checkpoint import find_checkpoint
 from pipeline.models.layers import Layer, find_layers
-from pipeline.models.source import Source
+from pipeline.models.pretrained import open_checkpoint
 from pipeline.targets.llamacpp import LlamaCpp
 
 
@@ -51,7 +51,7 @@ def llama(args: argparse.Namespace) -> None:
     with tempfile.TemporaryDirectory() as folder:
         LlamaForCausalLM(config).bfloat16().save_pretrained(folder)
         tokenizer.save_pretrained(folder)
-        source, file = Source(find_checkpoint(folder)), Path(folder) / "model.gguf"
+        source, file = open_checkpoint(find_checkpoint(folder)), Path(folder) / "model.gguf"
         plan = {x.name: parse_scheme("Q8_0" if x.lookup else "TQ2_0") for x in source.layers}
 
         def encoder(layer: Layer) -> Encoded:
@@ -123,11 +123,11 @@ def digits(args: argparse.Namespace) -> None:
         plan = {"*": scheme} | dict.fromkeys(("0", "13"), "int8-channel-sym")
         model = _fit(pipeline.simulate(_digit_network(pipeline.Sign), plan), *train)
         result = pipeline.export(model)
-        found = pipeline.Backend().compile(result.model)(images).argmax(1)
+        predicted = pipeline.Backend().compile(result.model)(images).argmax(1)
         rows[scheme] = {
-            "accuracy": float((found == labels).float().mean()),
+            "accuracy": float((predicted == labels).float().mean()),
             "float weights / whole file": size / result.metrics["bytes"],
-            "predictions unlike the simulation's": int((found != model(images).argmax(1)).sum()),
+            "predictions unlike the simulation's": int((predicted != model(images).argmax(1)).sum()),
         }
     show(rows)
 

@@ -1,50 +1,96 @@
-"""Random Llamas past the memory limit: measured time, memory and disk beside the dry run's."""
+"""Random models past the memory limit: measured time, memory and disk beside the dry run's.
 
+Disk is what the whole file system gains, so nothing else should write to it meanwhile.
+"""
+
+import os
+import re
 import shutil
 import subprocess
 import sys
 import time
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
 from accelerate import init_empty_weights
-from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, Qwen3MoeConfig
 
-from experiments.bench import Bench, Record, arguments, show
+from experiments.bench import Bench, Record, arguments, inputs_of, show
 from pipeline import console, files
-from pipeline.overrides import config_from
-from pipeline.stages import estimates
-from pipeline.stages.job import open_run
+from pipeline.stages import checks
 from pipeline.tensorfiles import file_head, file_size, stream_tensors
 
-# Blocks, width, inner width, heads, key-value heads, vocabulary; then the memory limit.
+
+def llama(blocks: int, width: int, inner: int, heads: int, shared: int, vocabulary: int) -> Any:
+    return LlamaConfig(
+        num_hidden_layers=blocks,
+        hidden_size=width,
+        intermediate_size=inner,
+        num_attention_heads=heads,
+        num_key_value_heads=shared,
+        vocab_size=vocabulary,
+    )
+
+
+# The shapes of granite-3.1-1b-a400m.
+EXPERTS = Qwen3MoeConfig(
+    num_hidden_layers=24,
+    hidden_size=1024,
+    num_experts=32,
+    moe_intermediate_size=512,
+    num_experts_per_tok=8,
+    norm_topk_prob=True,
+    num_attention_heads=16,
+    num_key_value_heads=8,
+    vocab_size=49152,
+    tie_word_embeddings=True,
+)
+# Each one's config, and its overrides.
 MEASURED = {
-    "12 blocks": ((12, 1024, 2816, 16, 4, 49152), "2GB"),
-    "48 blocks": ((48, 1024, 2816, 16, 4, 49152), "2GB"),
-    "1.3B": ((24, 2048, 5504, 16, 4, 49152), "3GB"),
-    "one block of 8B": ((1, 4096, 14336, 32, 8, 49152), "7GB"),
+    "12 blocks": (llama(12, 1024, 2816, 16, 4, 49152), ["memory.limit=2GB"]),
+    "48 blocks": (llama(48, 1024, 2816, 16, 4, 49152), ["memory.limit=2GB"]),
+    "1.3B": (llama(24, 2048, 5504, 16, 4, 49152), ["memory.limit=3GB"]),
+    "1.3B experts": (EXPERTS, ["memory.limit=2GB", "target=native"]),
+    "one block of 8B": (llama(1, 4096, 14336, 32, 8, 49152), ["memory.limit=7GB"]),
 }
 ESTIMATED = {
-    "Llama-3-8B": ((32, 4096, 14336, 32, 8, 128256), "12GB"),
-    "Llama-3-70B": ((80, 8192, 28672, 64, 8, 128256), "32GB"),
+    "Llama-3-8B": (llama(32, 4096, 14336, 32, 8, 128256), ["memory.limit=12GB"]),
+    "Llama-3-70B": (llama(80, 8192, 28672, 64, 8, 128256), ["memory.limit=32GB"]),
 }
 # Few tokens, since what is tested is the weights.
 SHORT = ["data.samples=2", "data.length=256", "data.search_samples=2", "data.report_samples=2"]
 SHORT += ["search.trials=0", "search.bits=[4,8]", "evaluate.uniform=false", "objective.bits=7"]
+_ESTIMATES = re.compile(r"([\d.]+) minutes, ([\d.,]+) MB of memory, ([\d.,]+) MB of disk")
 
 
-def save_llama(folder: Path, shape: tuple[int, ...], tokenizer: str, filled: bool) -> int:
-    """Returns its parameters. Unless `filled`, the weights are a hole in the file."""
-    keys = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads")
-    keys += ("num_key_value_heads", "vocab_size")  # type: ignore[assignment]
-    config = LlamaConfig(**dict(zip(keys, shape, strict=True)), architectures=["LlamaForCausalLM"])
+def stored_shapes(model: Any) -> dict[str, tuple[int, ...]]:
+    """The model fuses its experts, and a checkpoint holds each one's three matrices apart."""
+    shapes = {}
+    for name, parameter in model.named_parameters():
+        owner, _, fused = name.rpartition(".")
+        if not owner.endswith("experts"):
+            shapes[name] = tuple(parameter.shape)
+            continue
+        experts, rows, cols = parameter.shape
+        parts = ["gate_proj", "up_proj"] if fused == "gate_up_proj" else [fused]
+        for expert in range(experts):
+            for part in parts:
+                shapes[f"{owner}.{expert}.{part}.weight"] = (rows // len(parts), cols)
+    return shapes
+
+
+def save_model(folder: Path, config: Any, tokenizer: str, filled: bool) -> None:
+    """Unless `filled`, the weights are a hole in the file."""
     with init_empty_weights():
-        model = LlamaForCausalLM(config)
-    config.save_pretrained(folder)
+        model = AutoModelForCausalLM.from_config(config)
+    model.tie_weights()
+    model.config.architectures = [type(model).__name__]
+    model.config.save_pretrained(folder)
     AutoTokenizer.from_pretrained(tokenizer).save_pretrained(folder)
-    slots = {name: ("BF16", tuple(p.shape)) for name, p in model.named_parameters()}
+    slots = {name: ("BF16", shape) for name, shape in stored_shapes(model).items()}
     if filled:
         values = ((k, torch.randn(s) * 0.02 + (len(s) == 1)) for k, (_, s) in slots.items())
         stream_tensors(folder / "model.safetensors", slots, ((k, v.bfloat16()) for k, v in values))
@@ -52,44 +98,55 @@ def save_llama(folder: Path, shape: tuple[int, ...], tokenizer: str, filled: boo
         with (folder / "model.safetensors").open("wb") as file:
             file.write(file_head(slots, None)[0])
             file.truncate(file_size(slots))
-    return model.num_parameters()
 
 
-def peak_bytes(command: list[str]) -> int:
-    """Of resident memory that no file backs, sampled 50 times a second. Linux only."""
-    process, peak = psutil.Popen(command, stdout=subprocess.DEVNULL), 0
+def measure(command: list[str], folder: Path) -> Record:
+    """Seconds and peaks, sampled 50 times a second. Linux only.
+
+    Memory is what is resident and backed by no file. Disk is that of the file system which holds
+    `folder`, since mapped temporary files have no name to find them by.
+    """
+    os.sync()
+    used_before, started = shutil.disk_usage(folder).used, time.monotonic()
+    process, memory_bytes, disk_bytes = psutil.Popen(command, stdout=subprocess.DEVNULL), 0, 0
     while process.poll() is None:
-        found = process.memory_info()
-        peak = max(peak, found.rss - found.shared)
+        held = process.memory_info()
+        memory_bytes = max(memory_bytes, held.rss - held.shared)
+        disk_bytes = max(disk_bytes, shutil.disk_usage(folder).used - used_before)
         time.sleep(0.02)
     if process.returncode:
         raise SystemExit(f"{command} failed")
-    return peak
+    seconds = time.monotonic() - started
+    return {"s": seconds, "GB": memory_bytes / 1e9, "peak GB of disk": disk_bytes / 1e9}
 
 
-def case(bench: Bench, shape: tuple[int, ...], limit: str, measured: bool) -> Record:
+def dry_run(overrides: list[str]) -> Record:
+    inputs = inputs_of(overrides)
+    estimates = _ESTIMATES.findall(checks.describe(inputs))[0]
+    minutes, memory_mb, disk_mb = (float(number.replace(",", "")) for number in estimates)
+    return {
+        "parameters": inputs.model.parameters,
+        "source GB": inputs.model.size_bytes / 1e9,
+        "streamed": inputs.model.streamed,
+        "estimated s": 60 * minutes,
+        "estimated GB": memory_mb / 1e3,
+        "estimated GB of disk": disk_mb / 1e3,
+    }
+
+
+def case(bench: Bench, config: Any, settings: list[str], measured: bool) -> Record:
     folder = bench.folder / "scratch"
     files.remove(folder)
-    found: Record = {"parameters": save_llama(folder / "source", shape, bench.args.model, measured)}
-    places = [
-        f"model.path={folder / 'source'}",
-        f"store={folder / 'store'}",
-        f"output={folder / 'out'}",
-    ]
-    overrides = [*places, bench.text, f"memory.limit={limit}", *SHORT * measured]
-    run = open_run(config_from(overrides))
-    found |= {"streamed": run.streamed, "estimated s": estimates.seconds(run)}
-    found["estimated GB"] = estimates.memory_bytes(run, run.streamed) / 1e9
-    found["estimated GB of disk"] = estimates.disk_bytes(run) / 1e9
+    source, store, output = folder / "source", folder / "store", folder / "out"
+    save_model(source, config, bench.args.model, measured)
+    overrides = [f"model.path={source}", f"store={store}", f"output={output}", bench.text]
+    overrides += [*settings, *SHORT] if measured else settings
+    record = dry_run(overrides)
     if measured:
-        started = time.monotonic()
-        found["GB"] = peak_bytes([sys.executable, "-m", "pipeline", *overrides]) / 1e9
-        found["s"] = time.monotonic() - started
-        found["GB of disk"] = (
-            sum(files.size_bytes(folder / name) for name in ("store", "out")) / 1e9
-        )
+        record |= measure([sys.executable, "-m", "pipeline", *overrides], folder)
+        record["peak disk / source"] = record["peak GB of disk"] / record["source GB"]
     shutil.rmtree(folder)
-    return found
+    return record
 
 
 def main() -> None:

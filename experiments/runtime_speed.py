@@ -17,7 +17,7 @@ from pipeline.algorithms.fake import Simulated, fitted
 from pipeline.formats.registry import parse_scheme
 from pipeline.models.generation import cache_argument
 from pipeline.models.layers import find_layers
-from pipeline.models.tasks import divergences
+from pipeline.models.tasks import Classification
 from pipeline.runtime.matrix import PackedMatrix
 from pipeline.runtime.modules import PackedLinear, weight_bytes
 from pipeline.runtime.profiling import measure_machine
@@ -61,11 +61,11 @@ def whole_model(args: argparse.Namespace) -> None:
         "prompt": lambda x: packed(x).logits,
         "float": lambda x: dense(x).logits,
     }
-    kls = {name: {"KL": 0.0} for name in models}
+    kls, divergence = {name: {"KL": 0.0} for name in models}, Classification().divergence
     for row in torch.tensor(ids[: 4 * PROMPT]).view(4, 1, PROMPT):
         original = stock(row).logits[0]
         for name, model in models.items():
-            kls[name]["KL"] += float(divergences("", original, model(row)[0]).mean()) / 4
+            kls[name]["KL"] += float(divergence(original, model(row)[0]).mean()) / 4
     show(kls)
     print(f"weights in memory / file: {weight_bytes(packed) / args.gguf.stat().st_size:.3f}")
 

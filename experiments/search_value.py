@@ -9,52 +9,52 @@ from functools import partial
 from pathlib import Path
 
 import pandas as pd
-from torch import Tensor
 
-from experiments.bench import Bench, Record, arguments
-from pipeline.allocate.plan import Assignment
+from experiments.bench import Bench, Record, arguments, inputs_of
+from pipeline.allocate.plan import Plan
+from pipeline.allocate.table import Table
+from pipeline.engine.reference import Reference
+from pipeline.files import read_json
 from pipeline.formats.registry import parse_scheme
-from pipeline.models.divergence import compare, standard_error
-from pipeline.overrides import config_from
-from pipeline.stages import calibrate, search, sensitivity
-from pipeline.stages.job import open_run
-from pipeline.stages.rounder import Rounder
-from pipeline.stages.run import Run
-
-
-def token_kl(run: Run, schemes: Assignment, rows: int | None = None) -> Tensor:
-    """Layers that `schemes` leaves out stay as they are."""
-    whole = {layer.name: schemes.get(layer.name, layer.original) for layer in run.source.layers}
-    network = run.source.network(Rounder(run).weights(whole))
-    return compare(calibrate.reference(run, "report").rows(slice(rows)), network, "measuring").kl
+from pipeline.models.divergence import Divergence
+from pipeline.stages import chain
 
 
 def at_budget(overrides: list[str]) -> Record:
-    searched, plain = (open_run(config_from([*overrides, *o])) for o in ([], ["search.trials=0"]))
-    knapsack, tuned = (token_kl(run, search.plan(run).layers) for run in (plain, searched))
-    uniform = search.summary(plain)["uniform"]
+    searched = chain.run_stages(inputs_of(overrides), "search").folders["search"]
+    inputs = inputs_of([*overrides, "search.trials=0"])
+    plain = chain.run_stages(inputs, "search").folders["search"]
+    calibrated = chain.calibrate_stage(inputs)
+    reference = Reference.measure(inputs.model, calibrated.batches.report)
+
+    def measure(plan: Path) -> Divergence:
+        return reference.compare(calibrated.rounder.weights(Plan.load(plan).layers), "measuring")
+
+    knapsack, tuned = measure(plain / chain.PLAN), measure(searched / chain.PLAN)
+    uniform, knapsack_kl = read_json(plain / chain.SUMMARY)["uniform"], knapsack.kl.mean().item()
     return {
         "uniform scheme": uniform,
-        "uniform": uniform
-        and token_kl(plain, search.plan(plain, search.UNIFORM).layers).mean().item(),
-        "knapsack": knapsack.mean().item(),
-        "with Optuna": tuned.mean().item(),
-        "gain": 1 - (tuned.mean() / knapsack.mean()).item(),
-        "stderr of gain": standard_error(tuned - knapsack) / knapsack.mean().item(),
+        "uniform": uniform and measure(plain / chain.UNIFORM).kl.mean().item(),
+        "knapsack": knapsack_kl,
+        "with Optuna": tuned.kl.mean().item(),
+        "gain": 1 - tuned.kl.mean().item() / knapsack_kl,
+        "stderr of gain": tuned.standard_error(tuned.kl - knapsack.kl) / knapsack_kl,
     }
 
 
 def ranking(overrides: list[str], scheme: str, count: int, rows: int) -> Record:
-    run = open_run(config_from(overrides))
-    predicted = sensitivity.table(run).predicted()
+    inputs = inputs_of(overrides)
+    calibrated = chain.calibrate_stage(inputs)
+    predicted = Table.load(chain.sensitivity_stage(inputs, calibrated) / chain.TABLE).predicted()
     names = [layer for layer, name in predicted if name == scheme]
-    pairs = {
-        name: (
-            predicted[name, scheme],
-            token_kl(run, {name: parse_scheme(scheme)}, rows).mean().item(),
-        )
-        for name in random.Random(0).sample(names, min(count, len(names)))
-    }
+    drawn = random.Random(0).sample(names, min(count, len(names)))
+    calibrated.rounder.round(dict.fromkeys(drawn, parse_scheme(scheme)))  # in one sweep
+    report = [row for batch in calibrated.batches.report for row in batch["input_ids"].split(1)]
+    reference = Reference.measure(inputs.model, [{"input_ids": row} for row in report[:rows]])
+    originals, pairs = {layer.name: layer.original for layer in inputs.model.layers}, {}
+    for name in drawn:
+        weights = calibrated.rounder.weights({**originals, name: parse_scheme(scheme)})
+        pairs[name] = (predicted[name, scheme], reference.compare(weights, name).kl.mean().item())
     spearman = pd.DataFrame(pairs.values()).corr("spearman").iloc[0, 1]
     return {"spearman": float(spearman), "predicted and measured": pairs}
 
