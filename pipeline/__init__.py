@@ -14,7 +14,7 @@ _NAMES = {
     "Observer": "pipeline.algorithms.observers",
     "Plan": "pipeline.allocate.plan",
     "Result": "pipeline.api.result",
-    "Sign": "pipeline.training.simulation",
+    "Sign": "pipeline.engine.simulation",
     "UserError": "pipeline.errors",
     "Backend": "pipeline.runtime.backend",
     "fake_quantize": "pipeline.algorithms.fake",
