@@ -5,8 +5,9 @@ import tiny
 import torch
 from safetensors.torch import load_file, save_file
 
+from pipeline.allocate.plan import Plan
 from pipeline.errors import UserError
-from pipeline.stages import rounder, search
+from pipeline.models.generation import whole_network
 
 IDS = torch.arange(3, 43)[None]
 ALONE = ("objective.bits=16", "evaluate.uniform=false")
@@ -22,20 +23,22 @@ ALONE = ("objective.bits=16", "evaluate.uniform=false")
     ],
 )
 def test_stock_transformers_computes_what_was_simulated(project, overrides):
-    metrics, run = project.compress(*ALONE, *overrides), project.open(*ALONE, *overrides)
-    plan, rounding = search.plan(run).layers, rounder.Rounder(run)
+    metrics, target = project.compress(*ALONE, *overrides), project.open(*ALONE, *overrides).target
+    plan, rounder = (
+        Plan.load(project.output / "plan.json").layers,
+        project.calibrated(*ALONE, *overrides).rounder,
+    )
     assert sum(bool(scheme.activations) for scheme in plan.values()) == 14
-    assert metrics["bytes"] == run.target.file_bytes(plan)
-    weights_only = rounding.source.network(rounding.weights(plan))
-    with torch.no_grad():
-        stock, simulated, other = (
-            network.whole()(IDS).logits
-            for network in (
-                run.reloaded(project.output / "model")[0],
-                rounding.network(plan),
-                weights_only,
-            )
+    assert metrics["bytes"] == target.file_bytes(plan)
+    weights_only = {name: scheme.weights for name, scheme in plan.items()}
+    stock, simulated, other = (
+        whole_network(rounder.model, weights).module(IDS).logits
+        for weights in (
+            target.load(project.output / "model"),
+            rounder.weights(plan),
+            rounder.weights(weights_only),
         )
+    )
     # An input that lies between two codes may round either way.
     assert (stock - simulated).norm() < 0.5 * (stock - other).norm()
 
@@ -50,10 +53,8 @@ def test_smoothing_keeps_the_function_and_tames_outliers(project, tmp_path):
             tensor[:, 5] /= 64
     save_file(tensors, project.model / "model.safetensors", {"format": "pt"})
     w8a8 = (*ALONE, "search.schemes=[W8A8]")
-    run = project.open(*w8a8)
-    before, after = (
-        s.network().whole()(IDS).logits for s in (run.source, rounder.Rounder(run).source)
-    )
+    models = (project.open(*w8a8).model, project.calibrated(*w8a8).rounder.model)
+    before, after = (whole_network(model).module(IDS).logits for model in models)
     torch.testing.assert_close(before, after, atol=1e-4, rtol=1e-4)
     rough = project.compress(*w8a8, "quantize.smoothing=false")
     assert project.compress(*w8a8)["kl"] < 0.1 * rough["kl"]

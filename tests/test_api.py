@@ -8,10 +8,11 @@ import pytest
 import tiny
 import torch
 from torch import nn
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import pipeline
 from pipeline import UserError
+from pipeline.files import file_digest
 
 
 class Mixed(nn.Module):
@@ -54,7 +55,7 @@ def test_any_module_is_compressed_saved_and_loaded(tmp_path, monkeypatch):
     assert model.training
     assert torch.equal(state, torch.get_rng_state())
     assert not list(tmp_path.iterdir())
-    assert ("quantize", 6, 6) in heard
+    assert ("calibrate", 8, 8) in heard
     assert any("idle never ran" in note for note in result.notes)
     metrics = result.metrics
     assert 0 < metrics["kl"] <= metrics["uniform"]["kl"]
@@ -130,9 +131,43 @@ def test_padding_changes_no_statistic(shared):
     ids = nn.utils.rnn.pad_sequence(rows, batch_first=True)
     batches = ([{"input_ids": ids, "attention_mask": ids > 0}], [row[None] for row in rows])
     results = [pipeline.compress(model, data, schemes="int8-channel-sym") for data in batches]
-    for layer in results[0].source.layers:
-        padded, alone = (result.session.curvature.plain(layer) for result in results)
-        torch.testing.assert_close(padded, alone, atol=1e-4, rtol=1e-3)
+    padded, alone = (result.session.rounder.calibration.hessians for result in results)
+    assert len(padded) == 15
+    for name in padded:
+        torch.testing.assert_close(
+            padded[name]["plain"], alone[name]["plain"], atol=1e-4, rtol=1e-3
+        )
+
+
+@pytest.mark.parametrize("target", ["transformers", "vllm", "llamacpp", "native"])
+@pytest.mark.parametrize("loaded", [True, False])
+def test_any_target_is_written_from_a_path_or_a_model(shared, tmp_path, target, loaded):
+    source, data = shared / "llama", [torch.randint(3, 378, (2, 32)) for _ in range(10)]
+    model = AutoModelForCausalLM.from_pretrained(source) if loaded else source
+    result = pipeline.compress(model, data, bits=9, target=target, trials=int(loaded))
+    path = result.save(tmp_path / "out")
+    assert pipeline.quantization_info(path)["bytes"] == result.metrics["bytes"]
+    assert result.metrics["bits"] <= 9
+    if target in ("transformers", "vllm"):
+        reloaded = AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32)
+        assert AutoTokenizer.from_pretrained(path)("river").input_ids
+    else:
+        reloaded = pipeline.load(path, activations="float")
+    original = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+    held_out = torch.cat(data[4::5])
+    p, q = (each(held_out).logits[:, :-1].log_softmax(-1) for each in (original, reloaded))
+    kl = (p.exp() * (p - q)).sum(-1).mean().item()
+    assert kl == pytest.approx(result.metrics["kl"], rel=0.01)
+
+
+def test_the_api_writes_the_bytes_that_the_command_does(project, tmp_path):
+    project.text = tmp_path / "long.txt"
+    project.text.write_text(tiny.text(3000), "utf-8")
+    usual = ("data.samples=64", "data.length=512", "data.search_samples=8", "data.report_samples=8")
+    metrics = project.compress(*usual, "target=llamacpp", "evaluate.uniform=false")
+    result = pipeline.compress(project.model, project.text, target="llamacpp")
+    assert file_digest(result.save(tmp_path / "api.gguf")) == metrics["sha256"]["model.gguf"]
+    assert result.metrics["kl"] == pytest.approx(metrics["kl"], rel=1e-4)
 
 
 class Routed(nn.Module):
@@ -149,12 +184,12 @@ def test_adjust_moves_bits_to_where_they_are_now_needed():
     def leaning(left, right):
         return [torch.cat([left * a, right * b], 1) for a, b in zip(noise(), noise(), strict=True)]
 
-    first = pipeline.compress(Routed(), leaning(1, 0.05), bits=6, pins={"last": "BF16"})
+    first = pipeline.compress(Routed(), leaning(1, 0.05), bits=6, pins={"last": "int8-g8-sym"})
     second = pipeline.adjust(first, leaning(0.05, 1))
     assert second.metrics["kl"] < 0.1 * second.metrics["before"]["kl"]
     assert second.metrics["bytes"] <= first.metrics["budget_bytes"]
     assert second.changed == ["left", "right"]
-    assert second.encoded["last"] is first.encoded["last"]
+    assert torch.equal(second.model.last.weight, first.model.last.weight)
 
     def bits(result):
         return result.plan.layers["right"].bits
@@ -172,6 +207,9 @@ def test_adjust_moves_bits_to_where_they_are_now_needed():
         (None, [], {}, "no batches"),
         (None, ["text"], {}, "Tokenize"),
         (None, None, {"bits": 0.5}, "smallest possible file"),
+        (None, None, {"bits": 1e308}, "out of range"),
+        (None, None, {"target": "onyx"}, "must be one of"),
+        (None, None, {"target": "llamacpp"}, "Use target=native"),
         (None, None, {"skip": "7"}, "matches no layer"),
         (None, None, {"activations": "yes"}, "none, dynamic, static"),
         (None, [torch.full((2, 64), torch.nan)], {}, "inf or NaN"),
@@ -189,6 +227,6 @@ torch.manual_seed(1); expected = torch.rand(1); torch.manual_seed(1)
 import pipeline
 pipeline.compress, pipeline.load, pipeline.Observer, pipeline.gradients
 assert torch.rand(1) == expected
-assert not {"hydra", "mlflow"} & sys.modules.keys()
+assert not {"hydra", "mlflow", "dvc", "omegaconf"} & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", script], check=True)

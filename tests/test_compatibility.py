@@ -1,19 +1,26 @@
 """What users have stored keeps opening. Never rewrite a sample: add a folder for a new version."""
 
+import io
 import json
+import os
 import shutil
+import subprocess
+import tarfile
 from pathlib import Path
 
 import pytest
+import tiny
 import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
+from test_command import runs_in
 from torch import nn
 
 import pipeline
 from pipeline.allocate.journals import Journal
 from pipeline.allocate.study import run_study
 from pipeline.allocate.table import Table
+from pipeline.stages.store import Store
 
 SAMPLES = Path(__file__).with_name("samples") / "v1"
 
@@ -73,3 +80,38 @@ def test_state_that_lacks_a_field_is_called_damaged(tmp_path):
     (tmp_path / "state.json").write_text(text.replace('"clipped"', '"clapped"'))
     with pytest.raises(pipeline.UserError, match="damaged"):
         pipeline.Calibrator.load(tmp_path / "state.json")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["gpt2", "mixtral"])
+def test_a_store_and_an_output_of_the_first_release_carry_on(project, tmp_path, kind):
+    release, root = tmp_path / "release", Path(__file__).parent.parent
+    archive = subprocess.run(
+        ["git", "archive", "2d6c37f"], cwd=root, capture_output=True, check=True
+    )
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+        files.extractall(release, filter="data")
+    project.model, project.store = tiny.save_model(tmp_path / "model", kind), tmp_path / "store"
+    settings = (
+        "search.trials=1",
+        "objective.bits=9",
+        f"target={'llamacpp' if kind == 'gpt2' else 'native'}",
+    )
+    env = os.environ | {"PYTHONPATH": os.pathsep.join([str(release), str(release / "kernels")])}
+    done = project.command(*settings, cwd=release, env=env)
+    assert done.returncode == 0, done.stderr
+    (study,) = (project.store / "studies").glob("*.log")
+    trials, old = study.read_bytes(), shutil.copytree(project.output, tmp_path / "old")
+    (first,) = runs_in(project.store)
+
+    project.compress(*settings, f"sensitivity.table={old / 'sensitivity.parquet'}")
+    project.compress(*settings, f"search.plan={old / 'plan.json'}")
+    assert (
+        project.read("plan.json")["layers"] == json.loads((old / "plan.json").read_text())["layers"]
+    )
+    Store(project.store).prune()
+    assert not list(project.store.glob("curvature/*/"))
+    assert study.read_bytes() == trials
+    runs = {run.info.run_id: run.data.metrics for run in runs_in(project.store)}
+    assert (len(runs), runs[first.info.run_id]) == (3, first.data.metrics)
+    assert pipeline.load(old)(torch.arange(5)[None]).logits.isfinite().all()

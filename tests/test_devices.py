@@ -1,5 +1,6 @@
 """The GPU path, on a stand-in device that holds real values and refuses to mix with the CPU."""
 
+import pandas as pd
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -7,6 +8,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from pipeline.algorithms import devices
 from pipeline.errors import UserError
+from pipeline.files import read_json
 
 META = torch.device("meta")
 aten = torch.ops.aten
@@ -63,28 +65,43 @@ class StandIn(TorchDispatchMode):
 )
 def test_a_run_on_another_device_agrees_with_the_cpu(project, tmp_path, monkeypatch, overrides):
     from bitkernels import rounding
-    from pipeline.stages import chain, evaluate
 
     def launch(kernel, threads, *arguments):
         """The CPU twin, which test_cuda.py holds the kernel to."""
         launched.append(kernel.__name__)
         getattr(rounding, kernel.__name__)(*(x.values_here.numpy() for x in arguments))
 
-    expected, launched, run = project.compress(*overrides), [], project.open(*overrides)
+    def run():
+        return project.stages("evaluate", *overrides)
+
+    expected, launched = run(), []
     monkeypatch.setattr(devices, "launch", launch)
-    monkeypatch.setattr(devices, "current", devices.Devices(META, META))
+    monkeypatch.setattr(devices, "choose", lambda name: META)
+    monkeypatch.setattr(devices, "kernel_problem", lambda device: "")
     with StandIn():
-        chain.advance(run, "evaluate")
-    found = evaluate.evaluation(run)["result"]["metrics"]
+        folders = run()
     assert StandIn.products
     assert set(launched) == {"round_block"}
-    assert found["kl"] == pytest.approx(expected["kl"], rel=0.25)
+    assert_alike(folders, expected)
+
+
+def assert_alike(folders, expected):
+    """Other sums tip a few roundings, which the feedback then spreads, so KL cannot be equal."""
+
+    def figures(stages):
+        table = pd.read_parquet(stages["sensitivity"] / "sensitivity.parquet")
+        return table.predicted_kl, read_json(stages["evaluate"] / "summary.json")["metrics"]
+
+    (predicted, metrics), (on_the_cpu, wanted) = figures(folders), figures(expected)
+    assert folders["calibrate"] != expected["calibrate"]
+    assert (predicted / on_the_cpu - 1).abs().median() < 0.005
+    assert metrics["original_perplexity"] == pytest.approx(wanted["original_perplexity"], rel=1e-4)
+    assert metrics["kl"] == pytest.approx(wanted["kl"], rel=0.03)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 def test_a_run_on_a_gpu_agrees_with_the_cpu(project):
-    found, expected = (project.compress(f"device={name}")["kl"] for name in ("cuda", "cpu"))
-    assert found == pytest.approx(expected, rel=0.25)
+    assert_alike(*(project.stages("evaluate", f"device={name}") for name in ("cuda", "cpu")))
 
 
 def test_a_numba_cuda_that_cannot_compile_leaves_rounding_on_the_cpu(project, monkeypatch):
@@ -94,10 +111,10 @@ def test_a_numba_cuda_that_cannot_compile_leaves_rounding_on_the_cpu(project, mo
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(devices, "launch", launch)
     monkeypatch.setattr(devices, "kernel_problem", lambda _, f=devices.kernel_problem: f(META))
-    monkeypatch.setattr(devices, "current", devices.Devices())
-    run = project.open("device=cuda")
-    assert devices.current == devices.Devices(torch.device("cuda"), devices.CPU)
-    assert any("row_stack" in note and "[cuda]" in note for note in run.notes)
+    inputs = project.open("device=cuda")
+    assert inputs.model.device == torch.device("cuda")
+    assert devices.for_rounding(inputs.model.device) == devices.CPU
+    assert any("row_stack" in note and "[cuda]" in note for note in inputs.notes)
 
 
 def test_a_gpu_that_is_not_there_is_refused(project):

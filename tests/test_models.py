@@ -3,29 +3,35 @@
 import json
 import shutil
 
+import families
 import pytest
 import tiny
 import torch
 from safetensors.torch import load_file, save_file
 from scipy.stats import spearmanr
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, LlamaForCausalLM
 
+import pipeline
+from pipeline.allocate.table import Table
+from pipeline.engine.hessians import curvatures
+from pipeline.engine.reference import Reference
+from pipeline.engine.rounder import Rounded
+from pipeline.engine.sweep import Sweep
+from pipeline.engine.verify import verify
 from pipeline.errors import UserError
 from pipeline.formats.registry import parse_scheme
 from pipeline.models import products
-from pipeline.models.activations import Recorder
 from pipeline.models.checkpoint import find_checkpoint
-from pipeline.models.divergence import attribute, compare
-from pipeline.models.generation import continue_rows
-from pipeline.models.source import Source
-from pipeline.stages import calibrate, sensitivity
-from pipeline.stages.rounder import Rounder
+from pipeline.models.generation import continue_rows, whole_network
+from pipeline.models.network import Network
+from pipeline.models.pretrained import open_checkpoint
+from pipeline.models.weights import ShardReader
 
 IDS = torch.randint(3, 378, (3, 40), generator=torch.Generator().manual_seed(0))
 
 
 def source_of(folder):
-    return Source(find_checkpoint(str(folder)))
+    return open_checkpoint(find_checkpoint(str(folder)))
 
 
 def stock(folder):
@@ -54,60 +60,71 @@ def edited_copy(project, tmp_path, edit):
 def test_blockwise_equals_the_stock_model(tmp_path, monkeypatch, kind, settings, numpy_products):
     monkeypatch.setattr(products, "prefers_numpy", lambda: numpy_products)
     folder = tiny.save_model(tmp_path, kind, **settings)
-    network, model = source_of(folder).network(), stock(folder)
-    logits = torch.stack([network.logits(row) for row in network.final_states(IDS, "")])
-    torch.testing.assert_close(logits, model(IDS).logits, atol=1e-4, rtol=1e-4)
-    greedy = continue_rows(network, IDS[:, :4], 20, None, "")
+    source, model = source_of(folder), stock(folder)
+    verify(source, [{"input_ids": IDS[:1, :4]}])
+    network = Network(source)
+    (predictions,) = Sweep(network, [{"input_ids": IDS}], "").finish()
+    expected = model(IDS).logits[:, :-1].flatten(0, 1)
+    torch.testing.assert_close(network.logits(predictions.values), expected, atol=1e-4, rtol=1e-4)
+    greedy = continue_rows(whole_network(source), IDS[:, :4], 20, None, "")
     assert torch.equal(greedy[:, 4:], model(greedy).logits[:, 3:-1].argmax(-1))
 
 
+def table_of(project, *overrides):
+    return Table.load(
+        project.stages("sensitivity", *overrides)["sensitivity"] / "sensitivity.parquet"
+    )
+
+
 def test_statistics_equal_those_of_the_stock_model(project):
-    run = project.open()
-    ids = load_file(calibrate.execute(run) / calibrate.TOKENS)["fit"]
-    model, seen, name = stock(project.model), [], "model.layers.1.self_attn.v_proj"
+    rounder, name = project.calibrated().rounder, "model.layers.1.self_attn.v_proj"
+    ids = torch.cat([batch["input_ids"] for batch in rounder.calibration.batches])
+    model, seen = stock(project.model), []
     model.get_submodule(name).register_forward_pre_hook(lambda _, args: seen.append(args[0]))
     model(ids)
-    x, found = seen[0].flatten(0, 1), calibrate.statistics(run)
+    x, statistics = seen[0][:, :-1].flatten(0, 1), rounder.calibration.statistics
     expected = {"min": x.min(), "max": x.max(), "mean": x.mean(), "std": x.std(), "calls": 1}
-    for key, value in expected.items():
-        assert found[name][key] == pytest.approx(float(value), rel=1e-3, abs=1e-5)
-    assert found[name]["hessian"] == "model.layers.1.self_attn.q_proj"
-    assert found["model.embed_tokens"]["calls"] == 2
-    layer = next(layer for layer in run.source.layers if layer.name == name)
-    hessian = Rounder(run).curvature.plain(layer)
-    torch.testing.assert_close(hessian, x.T @ x / len(x), atol=1e-4, rtol=1e-3)
+    for key, value in expected.items():  # a row's last token moves no prediction
+        assert statistics[name][key] == pytest.approx(float(value), rel=1e-3, abs=1e-5)
+    assert statistics["model.embed_tokens"]["calls"] == 2
+    layers = [layer for layer in rounder.model.layers if layer.name == name]
+    ((_, curvature),) = curvatures(rounder.model, rounder.calibration, layers, "")
+    torch.testing.assert_close(curvature.plain, x.T @ x / len(x), atol=1e-4, rtol=1e-3)
 
 
 @pytest.mark.parametrize("tied", [True, False])
 def test_predictions_and_shares_follow_measured_single_layer_kl(project, tmp_path, tied):
     project.model = tiny.save_model(tmp_path / "model", tie_word_embeddings=tied)
-    run, scheme = project.open("target=llamacpp", "data.samples=48"), parse_scheme("Q5_0")
-    source, reference = run.source, calibrate.reference(run, "search")
-    rounded = Rounder(run).weights({layer.name: scheme for layer in source.layers})
+    overrides, scheme = ("target=llamacpp", "data.samples=48"), parse_scheme("Q5_0")
+    calibrated = project.calibrated(*overrides)
+    source, rounder = calibrated.rounder.model, calibrated.rounder
+    reference = Reference.measure(source, calibrated.batches.search)
+    rounded = rounder.weights({layer.name: scheme for layer in source.layers})
 
     def measured(*layers):
-        network = source.network(lambda x: rounded(x) if x in layers else source.weight(x))
-        return float(compare(reference, network, "").kl.mean())
+        plan = {x.name: scheme if x in layers else x.original for x in source.layers}
+        return float(reference.compare(Rounded(source, plan, rounder.cache, {}), "").kl.mean())
 
     alone = [measured(layer) for layer in source.layers]
-    table = sensitivity.table(run).predicted()
+    table = table_of(project, *overrides).predicted()
     predicted = [table[layer.name, scheme.name] for layer in source.layers]
     assert spearmanr(predicted, alone).statistic > 0.9
     assert 0.7 < sum(alone) / sum(predicted) < 2
-    shares = attribute(source, reference, rounded)
+    shares = reference.attribute(rounded)
     assert sum(shares.values()) == pytest.approx(measured(*source.layers), rel=0.1)
 
 
 def test_bf16_passes_give_nearly_the_same_table(project):
-    runs = [project.open(f"calibrate.precision={p}") for p in ("fp32", "bf16")]
-    exact, fast = (sensitivity.table(run).frame.groupby("layer").predicted_kl.sum() for run in runs)
+    tables = [table_of(project, f"calibrate.precision={p}") for p in ("fp32", "bf16")]
+    exact, fast = (table.frame.groupby("layer").predicted_kl.sum() for table in tables)
     assert 0 < (fast / exact - 1).abs().median() < 0.15
 
 
-def test_sums_do_not_overflow_in_fp16(project):
-    recorder, layer = Recorder(), source_of(project.model).layers[1]
-    recorder.add(layer, torch.full((4, 64), 300, dtype=torch.float16))
-    assert recorder.hessians()[layer.name].eq(90000).all()
+def test_sums_do_not_overflow_in_fp16():
+    model, data = torch.nn.Linear(64, 64).half(), [torch.full((4, 64), 300, dtype=torch.float16)]
+    rounder = pipeline.compress(model, data, schemes="int8-channel-sym").session.rounder
+    ((_, curvature),) = curvatures(rounder.model, rounder.calibration, rounder.model.layers, "")
+    assert curvature.plain.eq(90000).all()
 
 
 def test_an_inf_stops_the_run_and_names_the_layer(project, tmp_path):
@@ -125,21 +142,20 @@ def test_a_layer_with_no_input_is_rounded_plainly_and_reported(project, tmp_path
 
 
 def test_logits_are_only_ever_made_in_chunks(project):
-    run, sizes = project.open("data.length=400", "data.samples=2"), []
-    run.source.model.lm_head.register_forward_hook(
-        lambda *call: sizes.append(call[2].shape[:2].numel())
-    )
-    calibrate.execute(run)
-    assert not sizes
-    sensitivity.execute(run)
-    reference = calibrate.reference(run, "search")
-    compare(reference, reference.network, "")
+    sizes = []
+
+    def record(module, args, output):
+        if getattr(module, "out_features", 0) == 384:
+            sizes.append(output.shape[:-1].numel())
+
+    with torch.nn.modules.module.register_module_forward_hook(record):
+        project.compress("data.length=400", "data.samples=2", "search.trials=1")
     assert max(sizes) == 256
 
 
 def test_the_callers_random_state_is_untouched(project):
     before = torch.get_rng_state()
-    sensitivity.execute(project.open("data.path=null", "seed=5"))
+    project.stages("sensitivity", "data.path=null", "seed=5")
     assert torch.equal(before, torch.get_rng_state())
 
 
@@ -165,12 +181,13 @@ def rewrite_config(**changes):
         (lambda f: (f / "model.safetensors").write_bytes(b"\x10" + bytes(20)), "damaged"),
         (lambda f: (f / "model.safetensors").rename(f / "pytorch_model.bin"), "never loaded"),
         (lambda f: (f / "config.json").unlink(), "no config.json"),
-        (lambda f: (f / "config.json").write_text("{"), "not a causal language model"),
+        (lambda f: (f / "config.json").write_text("{"), "cannot read the config"),
         (lambda f: [p.unlink() for p in f.glob("tokenizer*")], "tokenizer"),
         (rewrite_config(num_hidden_layers=3), r"lack model\.layers\.2"),
         (rewrite_config(intermediate_size=128), "has shape"),
         (rewrite_config(quantization_config={"quant_method": "awq"}), "already quantized"),
         (rewrite_config(model_type="own", auto_map={"AutoConfig": "own.Config"}), "remote code"),
+        (lambda f: (f / "adapter_config.json").write_text("{}"), "holds an adapter.*merge"),
     ],
 )
 def test_a_bad_checkpoint_is_refused_before_any_work(project, tmp_path, damage, message):
@@ -182,9 +199,59 @@ def test_a_bad_checkpoint_is_refused_before_any_work(project, tmp_path, damage, 
     assert not (project.store / "calibrate").exists()
 
 
-def test_fused_experts_are_refused_with_the_target_that_takes_them(tmp_path):
-    with pytest.raises(UserError, match=r"fused experts.*target=native"):
-        source_of(tiny.save_model(tmp_path, "mixtral", num_local_experts=4))
+def test_a_tensor_that_the_class_does_not_load_is_named(project, tmp_path):
+    extra = {"mtp.fc.weight": torch.ones(4, 4)}
+    project.model = edited_copy(project, tmp_path, lambda tensors: tensors.update(extra))
+    assert any("mtp.fc.weight" in note for note in project.compress()["notes"])
+
+
+def test_weights_that_are_read_wrongly_stop_the_run(project, monkeypatch):
+    read = ShardReader.read
+    monkeypatch.setattr(ShardReader, "read", lambda self, name: read(self, name).flip(0))
+    with pytest.raises(UserError, match="does not compute what it does in transformers"):
+        project.compress()
+
+
+def test_a_model_that_uses_a_blocks_weights_outside_it_is_held_whole(shared):
+    class Reaching(LlamaForCausalLM):
+        def forward(self, input_ids, **kwargs):
+            embeddings = self.model.embed_tokens(input_ids)
+            mixed = embeddings + embeddings @ self.model.layers[1].self_attn.o_proj.weight[:, :1]
+            return super().forward(inputs_embeds=mixed, **kwargs)
+
+    result = pipeline.compress(Reaching.from_pretrained(shared / "llama"), [IDS], bits=8)
+    assert any("held whole" in note for note in result.notes)
+    assert 0 < result.metrics["kl"] < 0.01
+
+
+@pytest.mark.parametrize("family", ["gpt_neox", "mamba", "gemma4_text"])
+def test_the_default_command_runs_dense_decoders_of_any_kind(project, tmp_path, family):
+    """They write their own text, and stock transformers reloads the file."""
+    project.model = families.save(tmp_path / "source", family)
+    overrides = ("data.path=null", "objective.bits=12", "evaluate.uniform=false")
+    assert 0 < project.compress(*overrides, "evaluate.speed=true")["kl"] < 0.01
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("mixtral", {}),
+        ("LlavaForConditionalGeneration", {}),
+        ("BertModel", {}),
+        ("BertForTokenClassification", {}),
+        ("BertForMaskedLM", {}),
+        ("BertForSequenceClassification", {"id2label": {0: "score"}}),
+    ],
+)
+def test_the_target_that_a_refusal_names_takes_the_model(project, tmp_path, family, settings):
+    project.model = families.save(tmp_path / "source", family, **settings)
+    with pytest.raises(UserError, match="Use target=native"):
+        project.compress()
+    metrics = project.compress("target=native", "objective.bits=10", "search.bits=[4,8]")
+    assert 0 < metrics["kl"] < 0.05
+    has_classes = family != "BertModel" and not settings
+    assert ("top1" in metrics) == has_classes
+    assert ("top-1" in (project.output / "model/README.md").read_text()) == has_classes
 
 
 @pytest.mark.parametrize(

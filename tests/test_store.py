@@ -3,46 +3,75 @@
 import errno
 import shutil
 
+import pandas as pd
 import pytest
 import tiny
 
 from pipeline import files
+from pipeline.engine import sensitivity
+from pipeline.engine.sweep import Sweep
 from pipeline.errors import UserError, exit_code_of
-from pipeline.models.network import Network
-from pipeline.stages import calibrate, chain, curvature, rounder, sensitivity
+
+AFTER_THE_TABLE = "search quantize evaluate"
 
 
-def keys(run):
-    stages = {"curvature": curvature, "rounder": rounder, **chain.STAGES}
-    return {name: stage.key(run) for name, stage in stages.items()}
+def keys(project, *overrides):
+    folders = project.stages("evaluate", "evaluate.uniform=false", *overrides)
+    return {stage: folder.name for stage, folder in folders.items()}
 
 
 @pytest.mark.parametrize(
     ("override", "changed"),
     [
-        ("objective.bits=5", "search quantize evaluate"),
-        ("search.skip=[layers.0.*.k_proj]", "search quantize evaluate"),
-        ("target=llamacpp", "sensitivity search quantize evaluate"),
-        ("quantize.rounding=nearest", "rounder sensitivity search quantize evaluate"),
-        ("quantize.range=minmax", "rounder sensitivity search quantize evaluate"),
-        ("seed=1", "curvature rounder sensitivity search quantize evaluate"),
+        ("objective.bits=5", AFTER_THE_TABLE),
+        ("search.skip=[layers.0.*.k_proj]", AFTER_THE_TABLE),
+        ("target=llamacpp", f"sensitivity {AFTER_THE_TABLE}"),
+        ("quantize.rounding=nearest", f"sensitivity {AFTER_THE_TABLE}"),
+        ("quantize.range=minmax", f"sensitivity {AFTER_THE_TABLE}"),
+        ("seed=1", f"calibrate sensitivity {AFTER_THE_TABLE}"),
+        ("data.report_samples=3", "evaluate"),
         ("tracking.experiment=other", ""),
+        ("store.limit=1GB", ""),
     ],
 )
 def test_a_setting_reruns_only_what_depends_on_it(project, override, changed):
-    before, after = keys(project.open()), keys(project.open(override))
+    before, after = keys(project), keys(project, override)
     assert {name for name in before if before[name] != after[name]} == set(changed.split())
 
 
 def test_changed_contents_under_the_same_names_are_not_reused(project, tmp_path):
     project.model = shutil.copytree(project.model, tmp_path / "model")
     project.text = shutil.copy(project.text, tmp_path / "text.txt")
-    seen = [calibrate.key(project.open())]
+    seen = [project.calibrated().folder]
     tiny.save_model(project.model, seed=1)
-    seen.append(calibrate.key(project.open()))
+    seen.append(project.calibrated().folder)
     project.text.write_text(tiny.text(seed=1), "utf-8")
-    seen.append(calibrate.key(project.open()))
+    seen.append(project.calibrated().folder)
     assert len(set(seen)) == 3
+
+
+def test_hessians_are_a_cache_that_is_bounded_and_never_needed(project, tmp_path, monkeypatch):
+    overrides, sweeps, start = ("search.trials=3", "quantize.correction=true"), [], Sweep.__init__
+    kept = project.compress(*overrides)
+    project.store = tmp_path / "store"
+    assert project.compress(*overrides, "store.limit=0")["sha256"] == kept["sha256"]
+    assert not (project.store / "hessians").exists()
+
+    project.compress("seed=1")
+    one_run = files.size_bytes(project.store / "hessians")
+    project.compress("seed=2", f"store.limit={round(1.5 * one_run)}")
+    assert 0.9 * one_run < files.size_bytes(project.store / "hessians") < 1.1 * one_run
+
+    def counted(sweep, network, batches, what, *rest):
+        sweeps.append(what)
+        start(sweep, network, batches, what, *rest)
+
+    monkeypatch.setattr(Sweep, "__init__", counted)
+    project.compress("seed=2", "objective.bits=5")
+    assert "rounding" not in sweeps
+    project.compress("seed=3", "search.trials=3", "store.limit=0")
+    assert sweeps.count("rounding") == 2  # the probe's plan, then those of all trials
+    assert not files.size_bytes(project.store / "hessians")
 
 
 def test_gptq_beats_plain_rounding_on_the_written_file(project):
@@ -50,27 +79,24 @@ def test_gptq_beats_plain_rounding_on_the_written_file(project):
     assert project.compress()["kl"] < 0.8 * plain["kl"]
 
 
-@pytest.mark.parametrize(
-    ("method", "dies_at", "redone"), [("advance", 1, [1]), ("retreat", 0, [0])]
-)
-def test_an_interrupted_pass_resumes_at_its_block(
-    project, tmp_path, monkeypatch, method, dies_at, redone
-):
-    whole = sensitivity.table(project.open()).frame
-    project.store = tmp_path / "store"
-    run, real, calls = project.open(), getattr(Network, method), []
+def test_an_interrupted_table_resumes_at_its_layer(project, tmp_path, monkeypatch):
+    def table():
+        folder = project.stages("sensitivity", "store.limit=0")["sensitivity"]
+        return pd.read_parquet(folder / "sensitivity.parquet")
 
-    def interrupted(network, index, *arguments):
-        calls.append(index)
-        if index == dies_at and calls.count(index) == 1 and len(calls) > 1:
+    def interrupted(*arguments):
+        calls.append(arguments)
+        if len(calls) == 10:
             raise KeyboardInterrupt
-        return real(network, index, *arguments)
+        return real(*arguments)
 
-    monkeypatch.setattr(Network, method, interrupted)
-    assert exit_code_of(lambda: sensitivity.execute(run)) == 130
-    before = len(calls)
-    assert sensitivity.table(run).frame.equals(whole)
-    assert calls[before:] == redone
+    project.store = tmp_path / "unbroken"
+    whole, real, calls = table(), sensitivity.predict_kl, []
+    project.store = tmp_path / "store"
+    monkeypatch.setattr(sensitivity, "predict_kl", interrupted)
+    assert exit_code_of(table) == 130
+    assert table().equals(whole)
+    assert len(calls) == whole.layer.nunique() + 1
 
 
 def test_a_failed_write_leaves_the_earlier_output_whole(project, monkeypatch, capsys):

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
+import families
 import pytest
 import tiny
 import torch
@@ -13,10 +14,11 @@ from safetensors.torch import save_file
 
 import pipeline
 from pipeline import memory
-from pipeline.errors import UserError, exit_code_of
-from pipeline.files import digest
+from pipeline.engine import estimates
+from pipeline.errors import UserError
+from pipeline.models import weights
 from pipeline.models.network import Network
-from pipeline.stages import calibrate, estimates
+from pipeline.stages import chain
 from pipeline.stages.store import Store
 from pipeline.targets import compressed
 from pipeline.tensorfiles import TYPES, stream_tensors
@@ -26,7 +28,12 @@ from pipeline.tensorfiles import TYPES, stream_tensors
 def tight(project, monkeypatch):
     """A limit just below what the tiny model needs whole, under which every tensor is mapped."""
     monkeypatch.setattr(memory, "_MAPPED_SHARE", 10**12)
-    yield lambda *more: f"memory.limit={estimates.memory_bytes(project.open(*more), False) - 1}"
+
+    def limit(*more):
+        inputs = project.open(*more)
+        return f"memory.limit={estimates.memory_bytes(inputs.model, inputs.work, False) - 1}"
+
+    yield limit
     memory.spill_to(None)
 
 
@@ -44,13 +51,29 @@ def test_a_streamed_run_writes_the_same_file(project, tmp_path, monkeypatch, tig
     )
     whole, limit = project.compress(*overrides), tight(*overrides)
     project.store = tmp_path / "store"
-    monkeypatch.delattr(Network, "parameters")  # nothing may gather all the weights
+    monkeypatch.delattr(Network, "hold_all")  # nothing may gather all the weights
     monkeypatch.delattr(compressed.Transformers, "load")
     streamed = project.compress(*overrides, limit)
     assert streamed["sha256"] == whole["sha256"]
     assert streamed["kl"] == pytest.approx(whole["kl"], rel=1e-3)
     assert any("streamed" in note for note in streamed["notes"])
     assert not any("streamed" in note for note in whole["notes"])
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "BertForSequenceClassification"])
+def test_experts_and_encoders_stream_too(project, tmp_path, monkeypatch, tight, family):
+    project.model = families.save(tmp_path / "m", family)
+    overrides = ("target=native", "search.trials=1", "objective.bits=7", "search.bits=[4,8]")
+    whole, limit = project.compress(*overrides), tight(*overrides)
+    project.store = tmp_path / "store"
+    monkeypatch.delattr(Network, "hold_all")
+    assert project.compress(*overrides, limit, "store.limit=0")["sha256"] == whole["sha256"]
+
+
+def test_a_dry_run_reads_no_weights(project, monkeypatch, capsys):
+    monkeypatch.setattr(weights, "load_tensor", lambda *_: pytest.fail("a weight was read"))
+    project.compress("dry_run=true")
+    assert "Estimates for a cold run" in capsys.readouterr().out
 
 
 def test_what_streaming_cannot_do_is_refused_up_front(project, tmp_path, tight):
@@ -60,26 +83,8 @@ def test_what_streaming_cannot_do_is_refused_up_front(project, tmp_path, tight):
         ("quantize.kv_cache=fp8", "whole"),
     ):
         with pytest.raises(UserError, match=message):
-            project.compress(override, tight())
+            project.compress(override, tight(override))
     assert not (project.store / "calibrate").exists()
-
-
-def test_a_streamed_pass_over_held_out_rows_resumes(project, tmp_path, monkeypatch, tight):
-    expected = calibrate.reference(project.open(), "report").states
-    project.store = tmp_path / "store"
-    run, real, calls = project.open(tight()), Network.advance, []
-    calibrate.execute(run)
-
-    def interrupted(network, index, states):
-        calls.append(index)
-        if calls == [0, 1]:
-            raise KeyboardInterrupt
-        real(network, index, states)
-
-    monkeypatch.setattr(Network, "advance", interrupted)
-    assert exit_code_of(lambda: calibrate.reference(run, "report")) == 130
-    assert torch.equal(calibrate.reference(run, "report").states, expected)
-    assert calls == [0, 1, 1]
 
 
 def test_shards_load_in_transformers_and_count_towards_the_budget(project, tmp_path, monkeypatch):
@@ -116,15 +121,17 @@ def test_pruning_spares_what_a_live_run_uses(project, tmp_path):
         return subprocess.run(argv, capture_output=True, text=True, check=True).stdout
 
     def add(store, key, days):
-        folder = store.build(
-            "scores", digest(key), lambda path: (path / "x").write_bytes(bytes(1000))
-        )
+        folder = store.build("scores", key, [], lambda path: (path / "x").write_bytes(bytes(1000)))
         os.utime(folder, (0, folder.stat().st_mtime - days * 86_400))
         return folder
 
     project.store = tmp_path / "store"
-    run, ended = project.open(), Store(project.store)
-    used, old, new = calibrate.execute(run), add(ended, "old", 9), add(ended, "new", 1)
+    inputs, ended = project.open(), Store(project.store)
+    used, old, new = (
+        chain.calibrate_stage(inputs).folder,
+        add(ended, "old", 9),
+        add(ended, "new", 1),
+    )
     del ended
     assert command("list").count("in use") == 1
     command("prune", "--keep", "1GB")

@@ -1,8 +1,8 @@
 """The command on models that are not dense decoders."""
 
 import csv
-import json
 
+import families
 import numpy as np
 import pytest
 import tiny
@@ -13,31 +13,7 @@ from PIL import Image
 import pipeline
 from pipeline.errors import UserError
 
-ENCODER = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
-ENCODER |= {"intermediate_size": 128, "initializer_range": 0.2}
-LABELS = {"id2label": {0: "NEGATIVE", 1: "POSITIVE"}}
-SHAPES = {
-    "BertForSequenceClassification": {"vocab_size": 384, **ENCODER, **LABELS},
-    "T5ForConditionalGeneration": {"vocab_size": 384, "d_model": 64, "d_ff": 128, "d_kv": 16}
-    | {"num_layers": 1, "num_heads": 4, "decoder_start_token_id": 0},
-    "ViTForImageClassification": {"image_size": 16, "patch_size": 8, **ENCODER, **LABELS},
-    "ResNetForImageClassification": {"hidden_sizes": [64, 256], "depths": [1, 1], **LABELS},
-}
-
-
-def save(folder, name):
-    kind = getattr(transformers, name)
-    with torch.random.fork_rng():
-        torch.manual_seed(0)
-        kind(kind.config_class(**SHAPES[name])).save_pretrained(folder)
-    if "Image" in name:
-        settings = {"image_processor_type": "ViTImageProcessor", "size": 16}
-        (folder / "preprocessor_config.json").write_text(json.dumps(settings))
-    else:
-        tokenizer = tiny.byte_level_tokenizer()
-        tokenizer.pad_token = "<|end|>"
-        tokenizer.save_pretrained(folder)
-    return folder
+NAMES = [name for name in families.OTHERS if "Llava" not in name]
 
 
 def labelled(folder, name):
@@ -54,9 +30,9 @@ def labelled(folder, name):
     return folder / "images"
 
 
-@pytest.mark.parametrize("name", SHAPES)
+@pytest.mark.parametrize("name", NAMES)
 def test_each_task_runs_with_labels_and_without(project, tmp_path, name):
-    project.model, project.text = save(tmp_path / "source", name), labelled(tmp_path, name)
+    project.model, project.text = families.save(tmp_path / "source", name), labelled(tmp_path, name)
     metrics = project.compress("target=native", "objective.bits=8", "search.trials=1")
     assert ("perplexity" if "T5" in name else "accuracy") in metrics
     assert metrics["bits"] <= 8

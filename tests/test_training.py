@@ -78,6 +78,19 @@ def test_a_gradient_that_is_not_finite_stops_the_training():
         pipeline.distil(model, noise(), 5, loss=lambda output, batch: (0 * output).sqrt())
 
 
+def test_int8_biases_last_through_training(tmp_path):
+    data = noise()
+    result = pipeline.compress(mlp(), data, schemes="int4-channel-sym", bias="int8")
+    model = pipeline.simulate(result)
+    assert pipeline.export(model).metrics["bytes"] == result.metrics["bytes"]
+    pipeline.distil(model, data, 5)
+    exported = pipeline.export(model)
+    assert exported.plan.untouched["0.bias"].bits == 8
+    loaded = pipeline.load(exported.save(tmp_path / "trained"), model=mlp(), packed=False)
+    with torch.no_grad():
+        assert torch.equal(loaded(data[0]), model.eval()(data[0]))
+
+
 def test_the_pipeline_trains_under_its_plan(project):
     narrow = ("search.schemes=[int2-g32-asym]", "objective.bits=8", "evaluate.uniform=false")
     plain = project.compress(*narrow)
