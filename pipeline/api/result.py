@@ -12,6 +12,7 @@ from pipeline.console import reporting_to
 from pipeline.engine.evaluate import size_metrics
 from pipeline.engine.quantize import Export
 from pipeline.errors import UserError
+from pipeline.formats.schemes import Encoded
 from pipeline.models.model import Model
 from pipeline.outputs import save_model
 
@@ -29,6 +30,11 @@ class Result:
     def model(self) -> nn.Module:
         """An ordinary module that computes what the saved file does, with expanded weights."""
         return self.source.rebuilt(self.export).to(self.source.home)
+
+    @cached_property
+    def encoded(self) -> dict[str, Encoded]:
+        """Each layer's codes and scales."""
+        return {layer.name: self.export.encoded(layer) for layer in self.source.layers}
 
     @property
     def plan(self) -> Plan:

@@ -39,9 +39,7 @@ def simulate(
     if isinstance(model, Result):
         if plan is not None:
             raise UserError("A result has its own plan. Give the original model with another.")
-        source, export = model.source, model.export
-        starts = {layer.name: export.encoded(layer) for layer in source.layers}
-        return simulated(source, starts, export.target).to(source.home)
+        return simulated(model.source, model.encoded, model.export.target).to(model.source.home)
     if plan is None:
         raise UserError('simulate needs a plan, or a scheme such as "int3-channel-asym".')
     source = Model.from_module(model, task if task == "auto" else tasks.task_of(model, task, None))
