@@ -32,6 +32,7 @@ _ENVIRONMENT = {
     # torch, numba and OpenBLAS take turns on the same cores, so idle threads must sleep.
     "OMP_WAIT_POLICY": "PASSIVE",
     "OPENBLAS_THREAD_TIMEOUT": "4",
+    "THP_MEM_ALLOC_ENABLE": "1",  # large tensors get huge pages, and so far fewer page faults
 }
 
 
