@@ -8,39 +8,91 @@ stages:
     outs:
       - manifests/inputs.json: {cache: false}
       - manifests/saved.json: {cache: false}
+  # Every stage depends on store.py, which holds the version of each kind of result.
   calibrate:
     cmd: python -m pipeline.stages calibrate
-    deps: [manifests/inputs.json, pipeline/stages/calibrate.py]
-    params: [model, data, calibrate, device, seed]
+    deps:
+      - manifests/inputs.json
+      - manifests/saved.json
+      - pipeline/engine/activations.py
+      - pipeline/engine/calibrate.py
+      - pipeline/engine/smoothing.py
+      - pipeline/engine/splits.py
+      - pipeline/stages/store.py
+    params:
+      - model
+      - data
+      - calibrate
+      - device
+      - seed
+      # These decide which formats the activations may get, and which layers are smoothed.
+      - quantize.activations
+      - quantize.smoothing
+      - search.schemes
+      - search.bits
+      - search.skip
+      - search.pins
+      - hardware
+      - target
     outs:
       - manifests/calibrate.json: {cache: false}
   sensitivity:
     cmd: python -m pipeline.stages sensitivity
     deps:
-      - manifests/calibrate.json
       - manifests/saved.json
-      - pipeline/stages/curvature.py
-      - pipeline/stages/rounder.py
-      - pipeline/stages/sensitivity.py
-    params: [sensitivity, quantize, target, search.schemes, search.pins, seed]
+      - manifests/calibrate.json
+      - pipeline/engine/hessians.py
+      - pipeline/engine/sensitivity.py
+      - pipeline/stages/store.py
+    params:
+      - sensitivity
+      - quantize
+      - search.schemes
+      - search.bits
+      - search.skip
+      - search.pins
+      - hardware
+      - target
     outs:
       - manifests/sensitivity.json: {cache: false}
+  # The calibration's key covers only the fit split, so the stages that read another list the data.
   search:
     cmd: python -m pipeline.stages search
-    deps: [manifests/sensitivity.json, manifests/saved.json, pipeline/stages/search.py]
-    params: [objective, search, hardware]
+    deps:
+      - manifests/inputs.json
+      - manifests/saved.json
+      - manifests/calibrate.json
+      - manifests/sensitivity.json
+      - pipeline/engine/reference.py
+      - pipeline/engine/rounder.py
+      - pipeline/engine/search.py
+      - pipeline/stages/store.py
+    params: [data, objective, search, hardware, quantize, target]
     outs:
       - manifests/search.json: {cache: false}
   quantize:
     cmd: python -m pipeline.stages quantize
-    deps: [manifests/search.json, pipeline/stages/quantize.py, pipeline/stages/refinement.py]
-    params: [quantize, target]
+    deps:
+      - manifests/inputs.json
+      - manifests/calibrate.json
+      - manifests/search.json
+      - pipeline/engine/quantize.py
+      - pipeline/engine/refine.py
+      - pipeline/engine/rounder.py
+      - pipeline/stages/store.py
+    params: [data, quantize, target]
     outs:
       - manifests/quantize.json: {cache: false}
   evaluate:
     cmd: python -m pipeline.stages evaluate
-    deps: [manifests/search.json, manifests/quantize.json, pipeline/stages/evaluate.py]
-    params: [evaluate, objective, memory, tracking]
+    deps:
+      - manifests/inputs.json
+      - manifests/search.json
+      - manifests/quantize.json
+      - pipeline/engine/evaluate.py
+      - pipeline/engine/reference.py
+      - pipeline/stages/store.py
+    params: [data, evaluate, objective, memory, tracking]
     outs:
       - ${output}: {persist: true}
     metrics:

@@ -21,7 +21,9 @@ def solvers(peer_python: str) -> Record:
     for rows, cols in SHAPES:
         weight, x = torch.randn(rows, cols), torch.randn(2 * cols, cols)
         hessian, scheme = x.T @ x / len(x), parse_scheme("int4-g64-asym")
-        own = seconds[f"{rows} x {cols}"] = answer(peer_python, PEERS / "gptq_solver.py", rows, cols)
+        own = seconds[f"{rows} x {cols}"] = answer(
+            peer_python, PEERS / "gptq_solver.py", rows, cols
+        )
         for kind in ("minmax", "search"):
             solve = partial(
                 lambda h, o, *given: Solver(h, o).solve(*given), hessian, Options(range=kind)

@@ -127,7 +127,9 @@ def digits(args: argparse.Namespace) -> None:
         rows[scheme] = {
             "accuracy": float((predicted == labels).float().mean()),
             "float weights / whole file": size / result.metrics["bytes"],
-            "predictions unlike the simulation's": int((predicted != model(images).argmax(1)).sum()),
+            "predictions unlike the simulation's": int(
+                (predicted != model(images).argmax(1)).sum()
+            ),
         }
     show(rows)
 

@@ -36,7 +36,7 @@ def test_a_killed_run_resumes_to_the_bytes_of_an_unbroken_one(project, tmp_path)
     launch.mkdir()
     moved = ("store=store", "output=out", "hydra.job.chdir=true", "hydra.run.dir=elsewhere")
     with subprocess.Popen(project.argv(*overrides, *moved), cwd=launch) as process:
-        while not list(launch.glob("store/trials/*.lock")) and process.poll() is None:
+        while not list(launch.glob("store/trials/*/*")) and process.poll() is None:
             time.sleep(0.02)
         process.send_signal(signal.SIGKILL)
     assert process.returncode == -signal.SIGKILL

@@ -16,7 +16,6 @@ from pipeline.allocate.plan import Plan
 from pipeline.errors import UserError
 from pipeline.formats.integer import IntScheme
 from pipeline.formats.registry import parse_scheme
-from pipeline.stages import calibrate
 from pipeline.targets.base import TargetOptions
 from pipeline.targets.registry import TARGETS
 
@@ -92,7 +91,7 @@ def test_the_main_job(project):
     assert Plan.load(folder / "bitbudget_plan.json") == Plan.load(project.output / "plan.json")
     assert f"{size:,}" in (folder / "README.md").read_text()
 
-    ids = calibrate.reference(project.open(), "report").ids
+    ids = torch.cat([batch["input_ids"] for batch in project.calibrated().batches.report])
     with torch.no_grad():
         p, q = (
             load(path, dtype=torch.float32)[0](ids).logits[:, :-1].log_softmax(-1)

@@ -19,6 +19,7 @@ import transformers
 from PIL import Image
 from safetensors.torch import save_file
 from tokenizers import processors
+from transformers import AutoModelForCausalLM
 
 from pipeline.data.documents import documents
 from pipeline.data.places import data_digest, data_files
@@ -27,8 +28,6 @@ from pipeline.data.splits import DataOptions, read_report_split, read_splits
 from pipeline.data.text import text_rows
 from pipeline.errors import UserError
 from pipeline.files import digest, file_digest
-from pipeline.stages import calibrate
-from pipeline.tensorfiles import load_tensors
 
 TOKENIZER = tiny.byte_level_tokenizer()
 
@@ -457,21 +456,24 @@ def test_what_is_read_is_logged_and_our_own_files_are_not_data(
         assert line in caplog.text
 
 
-@pytest.mark.parametrize("sampled", [True, False])
-def test_the_three_splits_share_no_row(project, sampled):
-    run = project.open(*["data.path=null"] * sampled)
-    splits = load_tensors(calibrate.execute(run) / calibrate.TOKENS)
-    assert {k: len(v) for k, v in splits.items()} == {"fit": 12, "search": 4, "report": 4}
-    assert len(torch.cat(list(splits.values())).unique(dim=0)) == 20
+def ids_of(batches):
+    return torch.cat([batch["input_ids"] for batch in batches])
+
+
+@pytest.mark.parametrize("overrides", [["data.path=null"], []])
+def test_the_three_splits_share_no_row(project, overrides):
+    batches = project.calibrated(*overrides).batches
+    splits = [ids_of(split) for split in (batches.fit, batches.search, batches.report)]
+    assert list(map(len, splits)) == [12, 4, 4]
+    assert len(torch.cat(splits).unique(dim=0)) == 20
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_sampled_text_follows_the_models_own_distribution(project, precision):
-    run = project.open(
-        "data.path=null", "data.report_samples=40", f"calibrate.precision={precision}"
-    )
-    reference = calibrate.reference(run, "report")
-    logs = torch.stack([reference.log_probabilities(row, slice(0, -1)) for row in range(40)])
-    surprise = -logs.gather(2, reference.ids[:, 1:, None]).mean()
+    overrides = ("data.path=null", "data.report_samples=40", f"calibrate.precision={precision}")
+    ids = ids_of(project.calibrated(*overrides).batches.report)
+    stock = AutoModelForCausalLM.from_pretrained(project.model, dtype=torch.float32)
+    logs = stock(ids).logits[:, :-1].detach().log_softmax(-1)
+    surprise = -logs.gather(2, ids[:, 1:, None]).mean()
     entropy = -(logs.exp() * logs).sum(-1).mean()
     assert float(surprise) == pytest.approx(float(entropy), abs=0.06)

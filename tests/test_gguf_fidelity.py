@@ -14,7 +14,7 @@ from transformers import AutoTokenizer
 
 from pipeline.errors import UserError
 from pipeline.models.checkpoint import find_checkpoint
-from pipeline.models.source import Source
+from pipeline.models.pretrained import open_checkpoint
 from pipeline.targets.gguf_architecture import Architecture
 from pipeline.targets.gguf_vocabulary import PRE_TOKENIZERS, Vocabulary
 
@@ -25,7 +25,7 @@ class Header:
     """A GGUF with no tensors, which is all that llama.cpp's tokenizer reads."""
 
     def __init__(self, folder):
-        source = Source(find_checkpoint(str(folder)))
+        source = open_checkpoint(find_checkpoint(str(folder)))
         architecture, vocabulary = Architecture(source), Vocabulary(source)
         self.folder, self.path = folder, folder.with_suffix(".gguf")
         self.notes = " ".join(architecture.notes + vocabulary.notes)

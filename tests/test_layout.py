@@ -1,46 +1,63 @@
-"""Imports point one way, as docs/architecture.md says."""
+"""What the import contracts in pyproject.toml cannot check."""
 
 import ast
+import importlib.metadata
+import sys
+import tomllib
 from pathlib import Path
 
+import yaml
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+import pipeline
+
 ROOT = Path(__file__).parent.parent
-COMMANDS = {"__main__", "config", "overrides", "profile", "store", "stages", "gradients.__main__"}
-BASICS = {"console", "errors", "files", "memory", "sizes", "tensorfiles", "resume"}
+# The distributions of modules that an extra brings, and so may not be installed.
+OPTIONAL = {"lm_eval": ["lm-eval"], "ray": ["ray"]}
 
 
-def imports(path):
+def imported_libraries(path):
     for node in ast.walk(ast.parse(path.read_text("utf-8"))):
         if isinstance(node, ast.Import):
-            yield from (alias.name.split(".") for alias in node.names)
+            yield from (alias.name.partition(".")[0] for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            yield from (f"{node.module}.{alias.name}".split(".") for alias in node.names)
+            yield node.module.partition(".")[0]
 
 
-def allowed(owner, imported):
-    library, part = imported[0], imported[1] if imported[0] == "pipeline" else None
-    commands = owner[0] in COMMANDS or ".".join(owner) in COMMANDS
-    if library in ("hydra", "omegaconf") or part in COMMANDS:
-        return commands
-    if library in ("mlflow", "ray"):
-        return owner[0] == {"mlflow": "report", "ray": "stages"}[library]
-    if part and owner[0] in ("formats", *BASICS):
-        return part in (owner[0], *BASICS)
-    return library != "experiments"
-
-
-def test_imports_point_one_way():
-    wrong = [
-        f"{path.relative_to(ROOT)}: {'.'.join(imported)}"
-        for path in (ROOT / "pipeline").rglob("*.py")
-        for imported in imports(path)
-        if not allowed(path.relative_to(ROOT).with_suffix("").parts[1:], imported)
+def test_every_imported_library_is_declared():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
+    needs = project["dependencies"]
+    for name, extra in project["optional-dependencies"].items():
+        if name not in ("test", "lint"):
+            needs += extra
+    declared = {canonicalize_name(Requirement(need).name) for need in needs}
+    sources = [*ROOT.glob("pipeline/**/*.py"), *ROOT.glob("kernels/**/*.py")]
+    libraries = {library for path in sources for library in imported_libraries(path)}
+    libraries -= {"pipeline", "bitkernels", *sys.stdlib_module_names}
+    assert {"numba", "torch"} <= libraries
+    distributions = importlib.metadata.packages_distributions() | OPTIONAL
+    undeclared = [
+        library
+        for library in libraries
+        if declared.isdisjoint(map(canonicalize_name, distributions[library]))
     ]
-    assert wrong == []
-    assert not allowed(("formats", "schemes"), ["pipeline", "models"])
+    assert undeclared == []
 
 
-def test_kernels_know_nothing_of_the_pipeline():
-    used = {imported[0] for path in (ROOT / "kernels").rglob("*.py") for imported in imports(path)}
-    assert "numba" in used
-    assert not used & {"pipeline", "transformers"}
+def test_the_kernels_folder_is_no_package():
+    """transformers imports a package named `kernels`."""
     assert not (ROOT / "kernels/__init__.py").exists()
+
+
+def test_every_public_name_can_be_imported():
+    for name in dir(pipeline):
+        assert getattr(pipeline, name)
+
+
+def test_the_files_that_dvc_watches_exist():
+    stages = yaml.safe_load((ROOT / "dvc.yaml").read_text("utf-8"))["stages"].values()
+    watched = {path for stage in stages for path in stage.get("deps", [])}
+    sources = [path for path in watched if not path.startswith("manifests/")]
+    assert sources
+    assert [path for path in sources if not (ROOT / path).exists()] == []

@@ -88,7 +88,7 @@ def test_an_unchanged_rerun_does_no_work_unless_its_output_was_touched(
 ):
     first, printed = project.compress(), capsys.readouterr().out
     with monkeypatch.context() as patched:
-        patched.delattr(chain, "advance")
+        patched.delattr(chain, "run_stages")
         assert (project.compress(), capsys.readouterr().out) == (first, printed)
     (project.output / "model/config.json").unlink()
     project.compress()
@@ -110,11 +110,12 @@ def test_an_interrupt_that_a_library_disguises_is_still_one():
 def test_a_signal_in_each_stage_loses_nothing(project, tmp_path, stop):
     expected = project.compress("search.trials=2")
     project.store, project.output = tmp_path / "le dépôt", tmp_path / "la sortie é"
-    for folder in ("calibrate", "curvature", "trials", "quantize", "evaluate"):
+    signs = ("calibrate/*.lock", "sensitivity/*.lock", "trials/*/*", "quantize/*.lock")
+    for sign in (*signs, "evaluate/*.lock"):
         with subprocess.Popen(
             project.argv("search.trials=2"), stderr=subprocess.PIPE, text=True
         ) as run:
-            while not list(project.store.glob(f"{folder}/*.lock")) and run.poll() is None:
+            while not list(project.store.glob(sign)) and run.poll() is None:
                 time.sleep(0.002)
             run.send_signal(stop)
             said = run.communicate()[1]

@@ -202,12 +202,13 @@ def test_pruning_a_store_in_the_users_folder_deletes_only_results(tmp_path):
     users = ("trained/run1/a", "inputs/2024/a", "trash/a", "leases/flat.lock", "leases/flat")
     put(tmp_path, *users, "digests/a")
     store = Store(tmp_path)
-    ours = [
-        store.build(kind, digest(1), lambda path: put(path, "a")) for kind in ("trained", "inputs")
-    ]
+    ours = [tmp_path / kind / digest(1) for kind in ("trained", "inputs")]  # an earlier release's
+    for result in ours:
+        put(result, "a")
+    ours.append(store.build("calibrate", {}, [], lambda path: put(path, "a")))
     del store
-    assert [entry.path for entry in Store(tmp_path).prune(kinds=["inputs"])] == ours[1:]
+    assert [entry.path for entry in Store(tmp_path).prune(kinds=["inputs"])] == [ours[1]]
     prune = [sys.executable, "-m", "pipeline.store", "prune", "--store", tmp_path]
     subprocess.run(prune, check=True)
-    assert not ours[0].exists()
+    assert not any(result.exists() for result in ours)
     assert {(tmp_path / name).read_text() for name in users} == {"mine"}

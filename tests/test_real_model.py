@@ -18,6 +18,6 @@ def test_smollm2_to_gguf(project, tmp_path):
     path = project.output / "model.gguf"
     (tmp_path / "sample.txt").write_text(AWKWARD, "utf-8")
     ids = call("llama-tokenize", path, "-f", tmp_path / "sample.txt", "--ids", "--log-disable")
-    assert json.loads(ids) == project.open(*overrides).source.tokenizer(AWKWARD).input_ids
+    assert json.loads(ids) == project.open(*overrides).model.tokenizer(AWKWARD).input_ids
     prompt = ("-p", "one, two, three, four,", "-n", 4, "--temp", 0, "-c", 64, "-no-cnv")
     assert "five" in call("llama-completion", path, *prompt)

@@ -12,7 +12,7 @@ from pipeline.errors import UserError
 from pipeline.overrides import config_from
 from pipeline.report import page
 from pipeline.report.tracking import Tracker, metric_name
-from pipeline.stages import output
+from pipeline.stages import chain, output
 from pipeline.stages.job import run_job
 
 
@@ -50,8 +50,9 @@ def test_metric_names_are_valid_and_distinct():
 
 
 def test_names_and_generated_text_stay_text(project):
-    project.compress()
-    findings, markup = output._findings(project.open(), {}), '"><img src=x>$\\frac$'
+    inputs = project.open()
+    findings = output.gather_findings(inputs, chain.run_stages(inputs, "evaluate"))
+    markup = '"><img src=x>$\\frac$'
     findings.layers.loc[1, ["layer", "kind"]] = markup
     findings.generations[0]["compressed"] = findings.worst_tokens[0]["context"] = markup
     findings.metrics["notes"].append(markup)

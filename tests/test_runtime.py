@@ -164,16 +164,16 @@ def logits_by_steps(model, ids, prompt=5):
 )
 def test_an_export_runs_packed_and_fused(project, tmp_path, monkeypatch, kind, target, settings):
     project.model = tiny.save_model(tmp_path / "source", kind, **settings)
-    run, steps = project.open(f"target={target}"), []
+    inputs, steps = project.open(f"target={target}"), []
+    model, writer = inputs.model, inputs.target
     names = ("Q8_0", "Q5_1") if target == "llamacpp" else ("BF16", "int3-g16-asym")
-    schemes = {x.name: parse_scheme(names[not x.lookup]) for x in run.source.layers}
-    encoded = {
-        x: encode(run.source.weight(x), schemes[x.name], plain(x.cols)) for x in run.source.layers
-    }
-    path = tmp_path / run.target.file
-    run.target.write(path, schemes, encoded.get)
+    schemes = {x.name: parse_scheme(names[not x.lookup]) for x in model.layers}
+    encoded = {x: encode(model.weight(x), schemes[x.name], plain(x.cols)) for x in model.layers}
+    path = tmp_path / writer.file
+    writer.write(path, schemes, encoded.get)
     ids = torch.arange(3, 93)[None]  # past the first buffer of the cache
-    expected = run.reloaded(path)[0].whole()(ids).logits
+    reloaded = writer.load(path) or model.rebuilt(writer.read(path), torch.float32)
+    expected = reloaded(ids).logits.detach()
 
     step = fused.decode_step
     monkeypatch.setattr(fused, "decode_step", lambda *args: steps.append(step(*args)))
@@ -182,7 +182,7 @@ def test_an_export_runs_packed_and_fused(project, tmp_path, monkeypatch, kind, t
     assert len(steps) == {"gpt2": 0, "mistral": 14}.get(kind, 85)
     fast = copy.deepcopy(pipeline.load(path))
     assert 0 < (logits_by_steps(fast, ids) - expected).norm() < 0.03 * expected.norm()
-    assert weight_bytes(fast) < 0.45 * 4 * run.source.parameters
+    assert weight_bytes(fast) < 0.45 * 4 * model.parameters
 
     dense, options = pipeline.load(path, packed=False), {"max_new_tokens": 12, "do_sample": False}
     for more in ({}, {"num_beams": 2}):

@@ -19,17 +19,28 @@ from pipeline.allocate.problem import Problem
 from pipeline.allocate.search import corrections
 from pipeline.allocate.study import Outcome, run_study
 from pipeline.allocate.table import Table
+from pipeline.engine.reference import Reference
 from pipeline.errors import GateError, UserError
+from pipeline.files import read_json
 from pipeline.formats.registry import parse_scheme
-from pipeline.stages import search, sensitivity
-from pipeline.stages.judge import StoredJudge
+from pipeline.stages import chain
+
+
+def table_of(project):
+    return Table.load(project.stages("sensitivity")["sensitivity"] / chain.TABLE)
+
+
+def plan_of(project, *overrides):
+    return Plan.load(project.stages("search", *overrides)["search"] / chain.PLAN)
+
+
+def summary_of(project, *overrides):
+    return read_json(project.stages("search", *overrides)["search"] / chain.SUMMARY)
 
 
 def planned(project, *overrides):
-    run = project.open(*overrides)
-    run.check()
-    layers = search.plan(run).layers
-    return layers, run.target.file_bytes(layers)
+    layers = plan_of(project, *overrides).layers
+    return layers, project.open(*overrides).target.file_bytes(layers)
 
 
 def test_the_table_is_an_open_file_with_a_row_for_each_layer_and_scheme(project):
@@ -62,11 +73,8 @@ def test_the_tightest_of_several_budgets_holds(project):
 
 def test_a_uniform_plan_is_the_baseline_at_exactly_its_own_size(project):
     _, size = planned(project, "search.schemes=[int4-g64-asym]")
-    assert search.summary(project.open(f"objective.max_bytes={size}"))["uniform"] == "int4-g64-asym"
-    assert (
-        search.summary(project.open(f"objective.max_bytes={size - 1}"))["uniform"]
-        != "int4-g64-asym"
-    )
+    assert summary_of(project, f"objective.max_bytes={size}")["uniform"] == "int4-g64-asym"
+    assert summary_of(project, f"objective.max_bytes={size - 1}")["uniform"] != "int4-g64-asym"
 
 
 def test_the_smallest_size_that_an_error_names_is_met(project):
@@ -115,7 +123,7 @@ def test_candidate_widths_and_hardware_narrow_the_choice(project):
 
 
 def test_layers_above_the_threshold_keep_high_precision(project):
-    figures = sensitivity.table(project.open()).by_layer("sensitivity")
+    figures = table_of(project).by_layer("sensitivity")
     third = sorted(figures.values())[-4]
     plain, _ = planned(project, "objective.bits=5")
     guarded, _ = planned(project, "objective.bits=5", f"search.protect_above={third}")
@@ -125,10 +133,9 @@ def test_layers_above_the_threshold_keep_high_precision(project):
 
 
 def test_a_layer_that_never_ran_keeps_high_precision_and_is_reported(project):
-    run, name = project.open(), "model.layers.1.mlp.up_proj"
-    table = sensitivity.table(run)
+    table, name = table_of(project), "model.layers.1.mlp.up_proj"
     table.frame.loc[table.frame.layer == name, ["calls", "predicted_kl"]] = 0
-    problem = Problem(run.choices, table)
+    problem = Problem(project.open().choices, table)
     assert problem.solve(problem.smallest)[name].bits == 8
     assert name in problem.notes[0]
 
@@ -182,40 +189,43 @@ def test_a_blend_follows_latency_where_the_profile_has_it(project):
 
 
 def test_latency_counts_how_often_a_layer_runs(project):
-    table, layer = project.open().source.layers[:2]
+    table, layer = project.open().model.layers[:2]
     device, scheme = Hardware(name="d", bandwidth_gb_s=2), parse_scheme("Q8_0")
     assert device.latency_ms(layer, scheme, 3) == pytest.approx(3 * 64 * 68 / 2e6)
     assert device.latency_ms(table, scheme, 2) == pytest.approx(384 * 68 / 2e6)  # as the head only
 
 
 def test_every_trial_fits_and_the_choice_is_never_worse_than_the_knapsack(project):
-    run = project.open("search.trials=4", "objective.bits=5.8")
-    trials = search.summary(run)["trials"]
+    overrides = ("search.trials=4", "objective.bits=5.8")
+    trials, limits = summary_of(project, *overrides)["trials"], project.open(*overrides).limits
     assert [t["label"] for t in trials] == ["knapsack", "uniform", "corrected", *["sampled"] * 3]
-    assert all(trial["bytes"] <= run.limits.max_bytes for trial in trials)
-    chosen = float(StoredJudge(run).measure(search.plan(run).layers).kl.mean())
+    assert all(trial["bytes"] <= limits.max_bytes for trial in trials)
+    calibrated = project.calibrated(*overrides)
+    reference = Reference.measure(calibrated.rounder.model, calibrated.batches.search)
+    weights = calibrated.rounder.weights(plan_of(project, *overrides).layers)
+    chosen = float(reference.compare(weights, "the chosen plan").kl.mean())
     assert chosen <= trials[0]["kl"] < trials[1]["kl"]
 
 
 def test_the_study_mends_a_table_that_is_wrong_about_one_kind(project, tmp_path):
-    table = sensitivity.table(project.open())
+    table = table_of(project)
     table.frame.loc[table.frame.kind == "mlp.down_proj", "predicted_kl"] /= 20
     table.save(tmp_path / "wrong.parquet")
-    run = project.open(f"sensitivity.table={tmp_path / 'wrong.parquet'}", "search.trials=1")
-    knapsack, _, corrected = search.summary(run)["trials"]
+    overrides = (f"sensitivity.table={tmp_path / 'wrong.parquet'}", "search.trials=1")
+    knapsack, _, corrected = summary_of(project, *overrides)["trials"]
     assert corrected["chosen"]
     assert corrected["kl"] < 0.8 * knapsack["kl"]
 
 
 def test_corrections_of_a_right_table_are_one(project):
-    layers = project.open().source.layers
+    layers = project.open().model.layers
     figures = {layer.name: 1.0 + i for i, layer in enumerate(layers)}
     assert list(corrections(layers, figures, figures).values()) == pytest.approx([1] * len(layers))
 
 
 def test_any_point_of_the_frontier_can_be_exported(project):
     project.compress("search.frontier=5", "stop_after=search")
-    points = search.summary(project.open("search.frontier=5"))["frontier"]
+    points = summary_of(project, "search.frontier=5")["frontier"]
     assert len(points) >= 4
     assert [p["bytes"] for p in points] == sorted(p["bytes"] for p in points)
     assert [p["kl"] for p in points] == sorted((p["kl"] for p in points), reverse=True)
@@ -256,7 +266,7 @@ def test_an_edited_plan_is_applied_however_it_was_saved(project, tmp_path):
     ],
 )
 def test_a_bad_plan_is_refused(project, tmp_path, edit, message):
-    plan = search.plan(project.open()).to_json()
+    plan = plan_of(project).to_json()
     edit(plan)
     (tmp_path / "bad.json").write_text(json.dumps(plan))
     with pytest.raises(UserError, match=message):

@@ -17,8 +17,7 @@ from pipeline.formats.inputs import InputQuantizer
 from pipeline.formats.registry import parse_scheme
 from pipeline.formats.schemes import Encoded
 from pipeline.models.checkpoint import find_checkpoint
-from pipeline.models.pretrained import load_whole
-from pipeline.models.source import NotBlockwise, Source
+from pipeline.models.pretrained import open_checkpoint
 from pipeline.targets.base import TargetOptions
 from pipeline.targets.registry import TARGETS
 
@@ -29,10 +28,7 @@ SCHEMES = sorted(
 
 
 def open_model(folder):
-    try:
-        return Source(find_checkpoint(str(folder)))
-    except NotBlockwise:
-        return load_whole(find_checkpoint(str(folder)), "causal-lm")
+    return open_checkpoint(find_checkpoint(str(folder)))
 
 
 def rounded(source, layer, scheme):

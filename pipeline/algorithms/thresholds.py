@@ -1,18 +1,23 @@
 """Where to clip, from magnitudes counted in equal bins, a bin's width and the largest value."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import numpy as np
 import torch
 
-if TYPE_CHECKING:
-    from pipeline.algorithms.observers import Observer
-
 _CANDIDATES = 128
+
+
+class Settings(Protocol):
+    """What these methods need of an `Observer`."""
+
+    bins: int
+    max_code: float
+    percentile: float
+
+    def round(self, units: torch.Tensor, /) -> torch.Tensor: ...
 
 
 def percentile_bin(histogram: np.ndarray, percent: float) -> int:
@@ -21,18 +26,18 @@ def percentile_bin(histogram: np.ndarray, percent: float) -> int:
     return int(np.searchsorted(totals, max(rank, 1)))
 
 
-def percentile(observer: Observer, histogram: np.ndarray, width: float, peak: float) -> float:
+def percentile(observer: Settings, histogram: np.ndarray, width: float, peak: float) -> float:
     """The upper edge of the bin in which the percentile falls."""
     return min((percentile_bin(histogram, observer.percentile) + 1) * width, peak)
 
 
-def _codes(observer: Observer, values: np.ndarray, limits: np.ndarray) -> np.ndarray:
+def _codes(observer: Settings, values: np.ndarray, limits: np.ndarray) -> np.ndarray:
     """[limits, values]"""
     units = torch.from_numpy(values / limits[:, None] * observer.max_code)
     return observer.round(units.float()).double().numpy()
 
 
-def mse(observer: Observer, histogram: np.ndarray, width: float, peak: float) -> float:
+def mse(observer: Settings, histogram: np.ndarray, width: float, peak: float) -> float:
     """The limit of least squared error, with each bin's values spread over four points."""
     points = (np.arange(4 * observer.bins) + 0.5) * width / 4
     counts = histogram.repeat(4)
@@ -42,7 +47,7 @@ def mse(observer: Observer, histogram: np.ndarray, width: float, peak: float) ->
     return float(limits[(((decoded - points) / peak) ** 2 @ counts).argmin()])
 
 
-def entropy(observer: Observer, histogram: np.ndarray, width: float, peak: float) -> float:
+def entropy(observer: Settings, histogram: np.ndarray, width: float, peak: float) -> float:
     """The limit whose codes keep the distribution best, by KL divergence (Migacz 2017).
 
     The reference piles what is clipped into its last bin. The candidate spreads each code's
@@ -66,7 +71,7 @@ def entropy(observer: Observer, histogram: np.ndarray, width: float, peak: float
     return min(float(-best[1]), peak)
 
 
-METHODS: dict[str, Callable[[Observer, np.ndarray, float, float], float]] = {
+METHODS: dict[str, Callable[[Settings, np.ndarray, float, float], float]] = {
     "percentile": percentile,
     "entropy": entropy,
     "mse": mse,
