@@ -32,28 +32,14 @@ def size_bytes(folder: Path) -> int:
 
 @contextlib.contextmanager
 def atomic(path: Path) -> Iterator[Path]:
-    """Yield a scratch path for a file or folder, which becomes `path` only if the body succeeds."""
+    """Yield a scratch path for a file, which becomes `path` only if the body succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:12]}.tmp")
-    old = scratch.with_suffix(".old")
     try:
         yield scratch
-        if path.is_dir():  # a rename cannot replace a folder that has contents
-            path.rename(old)
         scratch.replace(path)
     finally:
-        if old.exists() and not path.exists():
-            old.rename(path)
         remove(scratch)
-        remove(old)
-
-
-def copy(source: Path, destination: Path) -> None:
-    with atomic(destination) as scratch:
-        if source.is_dir():
-            shutil.copytree(source, scratch, copy_function=shutil.copyfile)
-        else:
-            shutil.copyfile(source, scratch)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -67,6 +53,19 @@ def json_text(value: Any) -> str:
 
 def write_json(path: Path, value: Any) -> None:
     write_text(path, json_text(value))
+
+
+def save_state(path: Path, state: dict[str, Any]) -> None:
+    """Write JSON that names its format, to a path of the user's. It replaces only its own kind."""
+    if path.is_dir() or (path.exists() and path.stat().st_size):  # tempfile makes empty files
+        try:
+            check_format(read_json(path), state["format"], state["version"], path)
+        except UserError:
+            raise UserError(
+                f"{path} exists, and is not a {state['format']} file that this release can "
+                "read. Move it away, or choose another path."
+            ) from None
+    write_json(path, state)
 
 
 def read_json(path: Path) -> Any:

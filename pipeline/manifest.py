@@ -8,6 +8,7 @@ successor. Names are relative POSIX paths.
 import contextlib
 import filecmp
 import json
+import shutil
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path, PurePosixPath
 
@@ -30,6 +31,12 @@ def record(folder: Path, group: str) -> Record:
     """What we wrote there, whether or not it has been changed since."""
     groups = _read(folder)
     return groups[group] if group in groups else released.recognise(folder, group)
+
+
+def written(folder: Path) -> set[Path]:
+    """The files of all groups, and those of a run of the first release."""
+    names = [name for group in _read(folder).values() for name in group]
+    return {*(folder / name for name in names), *released.run_files(folder)}
 
 
 def check(folder: Path, group: str, patterns: Iterable[str], kept: Collection[Path] = ()) -> None:
@@ -72,11 +79,10 @@ def install(scratch: Path, group: str, kept: Collection[Path] = ()) -> list[str]
     The files and folders in `kept` are neither replaced nor removed.
     """
     folder = scratch.parent
-    old = record(folder, group)
-    staged = {_name(path, scratch) for path in scratch.rglob("*") if path.is_file()}
+    old, staged = record(folder, group), _staged(scratch)
     names = {name for name in {*old, *staged} if not _is_kept(folder / name, kept)}
     users = _users_files(folder, names, old)
-    differing = {name for name in users & staged if not same(scratch / name, folder / name)}
+    differing = {name for name in users & staged if not _same(scratch / name, folder / name)}
     _refuse(folder, {name for name in differing if not _is_card(name)})
     for name in sorted(differing | (users - staged)):
         log.warning(f"{folder / name} is yours or was edited, so it stays. It may be out of date.")
@@ -96,7 +102,8 @@ def install(scratch: Path, group: str, kept: Collection[Path] = ()) -> list[str]
         try:
             (scratch / name).replace(folder / name)
         except OSError:  # a subfolder is a link to another disk
-            files.copy(scratch / name, folder / name)
+            with files.atomic(folder / name) as copy:
+                shutil.copyfile(scratch / name, copy)
     for name in stale:
         for parent in PurePosixPath(name).parents[:-1]:
             with contextlib.suppress(OSError):  # it is not empty
@@ -112,7 +119,21 @@ def write_text(path: Path, text: str) -> None:
         install(scratch, path.name)
 
 
-def same(first: Path, second: Path) -> bool:
+def is_installed(scratch: Path, group: str) -> bool:
+    """Whether every staged file is in the folder already, as we wrote it there."""
+    folder, ours = scratch.parent, record(scratch.parent, group)
+    return all(
+        _same(scratch / name, folder / name)
+        and files.file_digest(scratch / name) in ours.get(name, [])
+        for name in _staged(scratch)
+    )
+
+
+def _staged(scratch: Path) -> set[str]:
+    return {_name(path, scratch) for path in scratch.rglob("*") if path.is_file()}
+
+
+def _same(first: Path, second: Path) -> bool:
     return second.is_file() and filecmp.cmp(first, second, shallow=False)
 
 

@@ -1,6 +1,7 @@
 """What a run leaves in its output folder and what a saved model is, on top of the manifest."""
 
 import glob
+import shutil
 from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 
@@ -15,6 +16,7 @@ _FILES = {  # by stage, in order
     "evaluate": ("model/README.md", "model-card.md", "report.html", "metrics.json"),
 }
 _SINGLE_FILES = (".safetensors", ".gguf")
+_COMPARISON = "comparison.html"  # of a sweep, beside the numbered folders of its jobs
 
 
 def inputs_to_keep(folder: Path, inputs: Iterable[str | Path | None], frontier: bool) -> list[Path]:
@@ -67,19 +69,30 @@ def publish(
     """Make the folder describe this run. `contents` maps names to a file, a folder or a text."""
     with manifest.staging(folder) as scratch:
         for name, content in contents.items():
-            if isinstance(content, Path):
-                files.copy(content, scratch / name)
-            else:
+            if isinstance(content, str):
                 files.write_text(scratch / name, content)
-        staged = [path.relative_to(scratch) for path in scratch.rglob("*") if path.is_file()]
+            elif content.is_dir():
+                shutil.copytree(content, scratch / name, copy_function=shutil.copyfile)
+            else:
+                shutil.copyfile(content, scratch / name)
         if last == "calibrate":  # the other files neither repeat nor contradict the statistics
             kept = [*kept, *(folder / name for names in _FILES.values() for name in names)]
-        elif all(manifest.same(scratch / name, folder / name) for name in staged):
+        elif manifest.is_installed(scratch, "run"):
             later = list(_FILES)[list(_FILES).index(last) + 1 :]  # their results still hold
             kept = [*kept, *(folder / name for stage in later for name in _FILES[stage])]
+        elif folder.name.isdigit():
+            _remove_comparison(folder.parent)
         removed = manifest.install(scratch, "run", kept)
     if stale := sorted({name.partition("/")[0] for name in removed}):
         log.info(f"Removed an earlier run's files from {folder}: {', '.join(stale)}")
+
+
+def _remove_comparison(folder: Path) -> None:
+    """One of the jobs that it compares is about to change."""
+    if manifest.record(folder, _COMPARISON):
+        with manifest.staging(folder) as nothing:
+            if manifest.install(nothing, _COMPARISON):
+                log.info(f"Removed an earlier sweep's {_COMPARISON} from {folder}")
 
 
 def save_model(path: Path, write: Callable[[Path], object]) -> None:

@@ -12,12 +12,13 @@ from torch import Tensor
 from bitkernels.histograms import EDGES, OCTAVE_BINS, OCTAVES, count_magnitudes, extremes
 from pipeline.algorithms import thresholds
 from pipeline.errors import UserError, suggestion
-from pipeline.files import check_format, read_json, write_json
+from pipeline.files import check_format, read_json, save_state
 from pipeline.formats.inputs import FP8_MAX, to_fp8
 
 FORMAT, VERSION = "bitbudget-observer", 2
 METHODS = ("maxabs", "minmax", "ema", "percentile", "entropy", "mse")
 _LARGEST_CODES = {"int8": 127, "int4": 7, "fp8": FP8_MAX}
+_TYPE_NAMES = {"torch.int8": "int8", "torch.float8_e4m3fn": "fp8", "fp8_e4m3": "fp8", "e4m3": "fp8"}
 _MOST_BINS = 65536
 _LOCK = threading.RLock()  # not one for each observer, which could then not be copied
 
@@ -162,7 +163,8 @@ class Observer:
         with _LOCK:
             seen: dict[str, Any] = {"count": self.count, "values": self.values}
             seen["average"] = self._average
-            seen |= {"min": self.min, "max": self.max} if self.count else {}
+            if self.count:
+                seen |= {"min": self.min, "max": self.max}
             seen["limit"] = self._clipping_limit()
             seen["histogram"] = {
                 str(octave): " ".join(map(str, counts.tolist()))
@@ -189,7 +191,7 @@ class Observer:
         return observer
 
     def save(self, path: str | Path) -> None:
-        write_json(Path(path), self.state_dict())
+        save_state(Path(path), self.state_dict())
 
     @classmethod
     def load(cls, path: str | Path) -> "Observer":
@@ -197,7 +199,7 @@ class Observer:
 
     @property
     def _lowest_code(self) -> float:
-        return -self.max_code - (self.method == "minmax")
+        return -self.max_code - 1 if self.method == "minmax" else -self.max_code
 
     def _calibrated(self) -> tuple[float, int]:
         scale, zero = self.scale, self.zero_point
@@ -254,10 +256,6 @@ class Observer:
         if self._limit is None and self.method in thresholds.METHODS:
             self._limit = self._threshold(self.histogram, self._top() / self.bins)
         return self._limit
-
-
-_TYPE_NAMES = dict.fromkeys(("fp8_e4m3", "e4m3", "torch.float8_e4m3fn"), "fp8")
-_TYPE_NAMES["torch.int8"] = "int8"
 
 
 def _rebinned(counts: np.ndarray, edges: np.ndarray, new_edges: np.ndarray) -> np.ndarray:

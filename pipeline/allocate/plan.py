@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.errors import UserError
-from pipeline.files import check_format, digest, read_json, write_json
+from pipeline.files import check_format, digest, read_json, save_state
 from pipeline.formats.registry import parse_scheme
 from pipeline.formats.schemes import Scheme
 
@@ -35,8 +35,8 @@ class Plan:
         schemes = {"layers": names(self.layers), "untouched": names(self.untouched)}
         return {"format": FORMAT, "version": VERSION, **vars(self), **schemes}
 
-    def save(self, path: Path) -> None:
-        write_json(path, self.to_json())
+    def save(self, path: str | Path) -> None:
+        save_state(Path(path), self.to_json())
 
     @classmethod
     def load(cls, path: Path) -> "Plan":

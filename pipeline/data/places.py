@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Collection
 from pathlib import Path
 
+from pipeline import manifest
 from pipeline.errors import UserError
 from pipeline.files import digest
 
@@ -15,8 +16,6 @@ TABLES = {".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".arrow", ".
 HUB_NAME = re.compile(r"([\w-][\w.-]*/[\w-][\w.-]*)(?::([\w.-]*)(?::([\w.-]+))?)?(?:@([\w./-]+))?")
 # What is hidden, or describes a data set and is none of it.
 _NOT_DATA = re.compile(r"\.|__|cache-.*\.|(dataset_(infos?|dict)|state)\.json$|(?i:thumbs\.db$)")
-_RESULTS = ("plan.json", "metrics.json", "statistics.json")  # each names its format first
-_OUTPUTS = {*_RESULTS, "sensitivity.parquet", "report.html", "model", "model-card.md", "frontier"}
 _STORED = re.compile(r"mlflow|mlruns|[^/]+/[0-9a-f]{20}")  # from the root of a store
 
 
@@ -38,17 +37,17 @@ def locate(path: str) -> Path | None:
 def data_files(place: Path, exclude: Collection[Path] = ()) -> list[Path]:
     """A folder's files in order of name. Of a data set that is saved in splits, those of train.
 
-    The subfolders in `exclude`, models, and the stores and outputs of any run are not data.
+    The subfolders in `exclude`, models, stores and the files that we wrote are not data.
     """
     if not place.is_dir():
         return [place]
     if (place / "dataset_dict.json").exists() and (place / "train").is_dir():
         place = place / "train"
-    excluded, files = {folder.resolve() for folder in exclude}, []
+    excluded, files, ours = {folder.resolve() for folder in exclude}, [], set[Path]()
     for parent, folders, names in os.walk(place):
-        written = _OUTPUTS if _holds_output(Path(parent)) else set()
-        paths = [Path(parent, n) for n in (*folders, *names) if n not in written]
-        paths = [path for path in paths if not _NOT_DATA.match(path.name)]
+        ours |= manifest.written(Path(parent))
+        paths = [Path(parent, name) for name in (*folders, *names) if not _NOT_DATA.match(name)]
+        paths = [path for path in paths if path not in ours]
         files += [path for path in paths if path.is_file() and path.suffix != ".gguf"]
         folders[:] = [
             path.name
@@ -60,15 +59,6 @@ def data_files(place: Path, exclude: Collection[Path] = ()) -> list[Path]:
     if not files:
         raise UserError(f"The folder {place} holds no data. Check the path.")
     return sorted(files)
-
-
-def _holds_output(folder: Path) -> bool:
-    for path in (folder / name for name in (*_RESULTS, "sensitivity.parquet")):
-        if path.is_file():
-            with path.open("rb") as file:
-                if path.suffix == ".parquet" or b'"format": "bitbudget-' in file.read(100):
-                    return True
-    return False
 
 
 def _is_store(folder: Path) -> bool:

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from pipeline.algorithms.observers import Observer
 from pipeline.errors import UserError, parsing
-from pipeline.files import check_format, read_json, write_json
+from pipeline.files import check_format, read_json, save_state
 from pipeline.models.layers import is_conv1d
 
 FORMAT, VERSION = "bitbudget-calibrator", 1
@@ -71,9 +71,7 @@ class Calibrator:
         self.detach()
 
     def observe(self, name: str, tensor: Tensor) -> None:
-        observer = self.observers.get(name) or self.observers.setdefault(
-            name, copy.deepcopy(self._blank)
-        )
+        observer = self._observer(name)
         if not (self.frozen and observer.count):
             observer.observe(tensor, name)
         elif tensor.numel():
@@ -93,7 +91,7 @@ class Calibrator:
 
     def drift(self) -> dict[str, dict[str, float]]:
         """Since `freeze`, worst first: peak over the calibrated range, and share clipped."""
-        found = {
+        drifts = {
             name: {
                 "max_abs": live["max_abs"],
                 "ratio": live["max_abs"] / max(map(abs, self.observers[name].range)),
@@ -101,7 +99,7 @@ class Calibrator:
             }
             for name, live in self._live.items()
         }
-        return dict(sorted(found.items(), key=lambda item: -item[1]["ratio"]))
+        return dict(sorted(drifts.items(), key=lambda item: -item[1]["ratio"]))
 
     def reset(self) -> None:
         self.observers, self.frozen, self._live = {}, False, {}
@@ -109,7 +107,7 @@ class Calibrator:
     def merge(self, other: "Calibrator") -> Self:
         copy.deepcopy(self._blank).merge(other._blank)  # refuses other settings before any change
         for name, theirs in other.observers.items():
-            self.observers.setdefault(name, copy.deepcopy(self._blank)).merge(theirs)
+            self._observer(name).merge(theirs)
         for name, live in other._live.items():
             own = self._live.get(name, dict.fromkeys(live, 0))
             self._live[name] = {key: own[key] + live[key] for key in live}
@@ -120,7 +118,7 @@ class Calibrator:
         state = {"format": FORMAT, "version": VERSION, "settings": self._blank.settings}
         state |= {"frozen": self.frozen, "live": self._live, "scales": self.scales()}
         observers = {name: observer.state_dict() for name, observer in self.observers.items()}
-        write_json(Path(path), state | {"observers": observers})
+        save_state(Path(path), state | {"observers": observers})
 
     @classmethod
     def load(cls, path: str | Path) -> "Calibrator":
@@ -134,12 +132,16 @@ class Calibrator:
             loaded.drift()  # fails on counts that are not whole
         return loaded
 
+    def _observer(self, name: str) -> Observer:
+        if name not in self.observers:  # of two threads that get here, one's observer stays
+            self.observers.setdefault(name, copy.deepcopy(self._blank))
+        return self.observers[name]
+
     def _see(self, name: str, module: nn.Module, *values: Any) -> None:
-        tensors = (
-            x for x in tree_leaves(values) if isinstance(x, Tensor) and x.is_floating_point()
-        )
-        if (first := next(tensors, None)) is not None:
-            self.observe(name, first)
+        for value in tree_leaves(values):
+            if isinstance(value, Tensor) and value.is_floating_point():
+                self.observe(name, value)
+                return
 
     def _after(self, name: str, module: nn.Module, args: Any, output: Any) -> None:
         self._see(name, module, output)

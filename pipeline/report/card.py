@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from pipeline.report.findings import Findings
 from pipeline.targets.registry import TARGETS
@@ -16,23 +17,32 @@ def render(findings: Findings) -> str:
     header = [] if local else [f"base_model: {json.dumps(model)}", "base_model_relation: quantized"]
     table, data = findings.comparison(), findings.config["data"]
     counts = findings.layers.scheme.value_counts()
-    gate = findings.metrics["gate"]
-    warning = f"**Failed its quality gate:** {_text('; '.join(gate['breaches']))}."
     text = "the author's data" if data["path"] else "generated or stand-in data"
     paragraphs = [
         "\n".join(["---", *header, "tags: [bitbudget, quantized]", "---"]),
         f"# {name}, compressed with bitbudget",
-        *([] if gate["passed"] else [warning]),
+    ]
+    if breaches := findings.metrics["gate"]["breaches"]:
+        paragraphs.append(f"**Failed its quality gate:** {_text('; '.join(breaches))}.")
+    paragraphs += [
         findings.verdict(),
         "\n".join(_row(row) for row in (table.columns, ["---"] * table.shape[1], *table.values)),
         f"Calibrated on {data['samples']} rows of {text}, and measured "
         f"on {data['report_samples']} further rows. KL is from the original, in nats a prediction.",
         "Layers by scheme: " + ", ".join(f"{n} {scheme}" for scheme, n in counts.items()) + ".",
-        *(_text(note) for note in findings.metrics["notes"]),
+        *(_text(_without_paths(note, data, model)) for note in findings.metrics["notes"]),
         f"```{TARGETS[target].snippet}\n```",
         "The original model's licence applies.",
     ]
     return "\n\n".join(paragraphs) + "\n"
+
+
+def _without_paths(note: str, data: dict[str, Any], model: str) -> str:
+    """A note on how data was read starts with its path."""
+    for key, name in (("path", "The data"), ("report_path", "The report data")):
+        if data[key] and note.startswith(f"{data[key]}: "):
+            return name + note.removeprefix(data[key])
+    return note.replace(model, Path(model).name)
 
 
 def _row(cells: Iterable[str]) -> str:
