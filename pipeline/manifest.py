@@ -34,8 +34,9 @@ def record(folder: Path, group: str) -> Record:
 
 
 def written(folder: Path) -> set[Path]:
-    """The files of all groups, and those of a run of the first release."""
+    """The files of all groups, and those of the first release. They may have been changed since."""
     names = [name for group in _read(folder).values() for name in group]
+    names += released.recognise(folder, "comparison.html")
     return {*(folder / name for name in names), *released.run_files(folder)}
 
 

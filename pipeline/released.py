@@ -8,7 +8,6 @@ from pathlib import Path
 
 from pipeline.files import file_digest
 
-_SINGLE = rb"bitbudget-native|<title>bitbudget sweep"  # the files that are a group of their own
 _CARD = rb"compressed with bitbudget\n.*licence applies\.\n\Z"
 _RUN = {  # a glob, and a regular expression that the file's head matches
     "statistics.json": rb"bitbudget-statistics",
@@ -34,22 +33,21 @@ _SLACK_SECONDS = 2
 
 
 def run_files(folder: Path) -> list[Path]:
-    """What a run of the release left in the folder, whether or not it has been changed since."""
-    paths = _marked(folder, _RUN) + _model_files(folder / "model", _EXPORTED)
-    if {folder / "sensitivity.parquet", folder / "metrics.json"}.intersection(paths):
-        return paths
-    # No run got further here, so a plan or a model is one that the user brought.
-    return [path for path in paths if path.name == "statistics.json"]
+    """The files that have a run's names and marks, whoever put them there or changed them."""
+    return _marked(folder, _RUN) + _model_files(folder / "model", _EXPORTED)
 
 
 def recognise(folder: Path, group: str) -> dict[str, list[str]]:
     """The manifest's record that the release would have kept, less the files changed since."""
     if group == "run":
         paths = run_files(folder)
+        if not {folder / "sensitivity.parquet", folder / "metrics.json"}.intersection(paths):
+            # No run got further here, so a plan or a model is one that the user brought.
+            paths = [path for path in paths if path.name == "statistics.json"]
     elif group == "model":  # it saved results in the native format only
         paths = _model_files(folder, _SAVED) if (folder / _SAVED[0]).exists() else []
     else:
-        paths = _marked(folder, {glob.escape(group): _SINGLE})
+        paths = _marked(folder, {glob.escape(group): rb"bitbudget-native|<title>bitbudget sweep"})
     # The writing ended with the weights or the table, or with the report and the metrics together.
     times = {path: path.stat().st_mtime for path in paths}
     ends = [times[path] for path in paths if path.suffix in (".parquet", ".safetensors", ".gguf")]

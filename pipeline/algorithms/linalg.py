@@ -9,8 +9,6 @@ import torch
 from scipy.linalg.lapack import dpotrf
 from torch import Tensor
 
-full_precision = torch._C._DisableAutocast  # on every device
-
 
 def use_threads(count: int) -> None:
     numba.set_num_threads(min(count, numba.config.NUMBA_NUM_THREADS))
@@ -32,7 +30,7 @@ def matmul(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right` for float32 matrices, without gradients."""
     if left.is_cpu and prefers_numpy():
         return torch.from_numpy(left.detach().numpy() @ right.detach().numpy())
-    with full_precision():
+    with torch._C._DisableAutocast():  # on every device
         return left.detach() @ right.detach()
 
 

@@ -3,6 +3,7 @@
 Nothing here needs a measurement, so every mistake in these settings is found before the work.
 """
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -42,11 +43,7 @@ class Choices:
     notes: tuple[str, ...] = ()
 
     def cost(self, layers: Sequence[Layer], scheme: Scheme) -> int:
-        """At most what these layers add to the file, and very nearly."""
-        target = self.target
-        return sum(
-            target.tensor_bytes(x, scheme) + target.overhead_bytes(x, scheme) for x in layers
-        )
+        return sum(self.target.cost(layer, scheme) for layer in layers)
 
     def reach(self) -> tuple[int, int]:
         """The budgets that the smallest and the largest plan need."""
@@ -87,30 +84,25 @@ def find_choices(target: Target, constraints: Constraints) -> Choices:
     listed = _listed(target, constraints)
     units: list[Unit] = []
     notes: list[str] = []
-    replaced: dict[tuple[str, str], int] = {}  # (kind, stand-in scheme) -> layers
+    replaced = Counter[tuple[str, str]]()  # layers, by kind and stand-in scheme
     for group in target.units():
         if fixed := _fixed(target, group, constraints, notes):
             units.append(Unit(group, (fixed,), fixed=True))
             continue
-        kept = [group[0].original]
-        keeps = constraints.schemes is None and (
-            constraints.bits is None or kept[0].bits in constraints.bits
-        )
+        original, hardware = group[0].original, constraints.hardware
         offered = _with_activations(target, group, listed, constraints)
-        legal = _legal(target, group, [*offered, *kept] if keeps else offered, constraints.hardware)
+        may_stay = constraints.schemes is None and (
+            constraints.bits is None or original.bits in constraints.bits
+        )
+        legal = _legal(target, group, [*offered, original] if may_stay else offered, hardware)
         if not legal:
-            others = (
-                _legal(target, group, [*target.defaults(), *kept], constraints.hardware) or kept
-            )
-            legal = [next_larger(min(listed or kept, key=density), others)]
+            others = _legal(target, group, [*target.defaults(), original], hardware) or [original]
+            legal = [next_larger(min(listed, key=density), others)]
         if not set(legal) & set(offered):
-            for layer in group:
-                key = (layer.kind, legal[0].name)
-                replaced[key] = replaced.get(key, 0) + 1
+            replaced.update((layer.kind, legal[0].name) for layer in group)
         units.append(Unit(group, tuple(legal)))
-    if constraints.activations != "none" and not any(
-        s.activations for u in units for s in u.schemes
-    ):
+    quantizes_inputs = any(scheme.activations for unit in units for scheme in unit.schemes)
+    if constraints.activations != "none" and not quantizes_inputs:
         raise UserError(
             f"target={target.name} can quantize the activations of no layer with these schemes. "
             "Use W8A8 or FP8 with target=transformers, vllm or native, or activations=none."
@@ -211,9 +203,9 @@ def _fixed(
 def check_assignment(target: Target, schemes: Assignment, origin: str) -> None:
     """Refuse a saved or edited plan that the target could not write."""
     known = dict.fromkeys(layer.name for layer in target.source.layers)
-    if strangers := [name for name in schemes if name not in known]:
-        name = strangers[0]
-        raise UserError(f"{origin} names {name}, which is no layer.{suggestion(name, known)}")
+    for name in schemes:
+        if name not in known:
+            raise UserError(f"{origin} names {name}, which is no layer.{suggestion(name, known)}")
     if missing := [name for name in known if name not in schemes]:
         raise UserError(f"{origin} has no scheme for {missing[0]}. Add one.")
     for group in target.units():

@@ -38,12 +38,13 @@ class Hardware(BaseModel):
         None if the profile has no figure for the scheme. Looking up one row is free.
         """
         rates = [ns for glob, ns in (self.ns_per_weight or {}).items() if _matches(scheme, glob)]
-        times_ns = [rate * layer.parameters for rate in rates[:1]]
+        times_ns = [rates[0] * layer.parameters] if rates else []
         if self.bandwidth_gb_s:
             times_ns.append(scheme.size_bytes(layer.rows, layer.cols) / self.bandwidth_gb_s)
         if not times_ns:
             return None
-        return max(calls - layer.lookup, 0) * (max(times_ns) / 1e6 + (self.us_per_call or 0) / 1e3)
+        products = max(calls - 1, 0) if layer.lookup else calls
+        return products * (max(times_ns) / 1e6 + (self.us_per_call or 0) / 1e3)
 
 
 def _matches(scheme: Scheme, glob: str) -> bool:

@@ -79,11 +79,8 @@ class Problem:
 
     def narrowest(self, bits: int) -> Assignment:
         """Each layer in its smallest scheme of at least `bits`, or else in its largest."""
-        plan = {}
-        for unit in self.choices.units:
-            wide = _at_least(unit, bits)
-            plan.update({layer.name: min(wide, key=density) for layer in unit.layers})
-        return plan
+        units = self.choices.units
+        return {x.name: min(_at_least(u, bits), key=density) for u in units for x in u.layers}
 
     def _kl(self, layer: str, scheme: Scheme, multipliers: Multipliers | None) -> float:
         return self.predicted[layer, scheme.name] * (multipliers or {}).get(layer, 1.0)
@@ -108,7 +105,9 @@ class Problem:
         return replace(unit, schemes=tuple(known))
 
     def _protected(self, unit: Unit, threshold: float | None) -> Unit:
-        for layer in () if unit.fixed else unit.layers:
+        if unit.fixed:
+            return unit
+        for layer in unit.layers:
             if not self.calls[layer.name]:
                 reason = "never ran during calibration, or never reached the output"
             elif threshold is not None and self._sensitivity[layer.name] > threshold:

@@ -35,11 +35,9 @@ def history_turns(history: Any) -> list[Any]:
 def as_text(value: Any) -> str:
     if isinstance(value, list):
         return "\n".join(map(as_text, value))
-    return (
-        json.dumps(value, ensure_ascii=False, default=str)
-        if isinstance(value, dict)
-        else str(value)
-    )
+    if isinstance(value, dict):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    return str(value)
 
 
 def render(turns: list[Any], tools: Any, tokenizer: Any, source: Source) -> str:
@@ -49,7 +47,7 @@ def render(turns: list[Any], tools: Any, tokenizer: Any, source: Source) -> str:
             "instruction-tuned variant, or give plain text."
         )
     try:
-        messages, tools = [_message(turn, source) for turn in turns], _parsed(tools) or None
+        messages, tools = [_message(turn, source) for turn in turns], parsed(tools) or None
         text = tokenizer.apply_chat_template(messages, tools=tools, tokenize=False)
     except Exception as error:  # a template raises what it likes
         raise UserError(
@@ -58,10 +56,10 @@ def render(turns: list[Any], tools: Any, tokenizer: Any, source: Source) -> str:
         ) from None
     source.record("template", "the model's chat template")
     given = {name for message in messages for name in message} - {"role", "content"}
+    if tools:
+        given.add("tools")
     template = tokenizer.get_chat_template(tools=tools)
-    if ignored := [
-        name for name in (given | {"tools"} if tools else given) if name not in template
-    ]:
+    if ignored := [name for name in given if name not in template]:
         source.note("fields that the model's chat template ignores", *sorted(ignored))
     return text
 
@@ -79,15 +77,15 @@ def _message(turn: dict[str, Any], source: Source) -> dict[str, Any]:
     if "function_call" in message:
         message["tool_calls"] = [{"type": "function", "function": message.pop("function_call")}]
     if "tool_calls" in message:
-        message["tool_calls"] = _parsed(message["tool_calls"])
+        message["tool_calls"] = parsed(message["tool_calls"])
         for call in message["tool_calls"]:
             function = call.get("function") or call
-            function["arguments"] = _parsed(function.get("arguments") or {})
+            function["arguments"] = parsed(function.get("arguments") or {})
     return message | {"role": _ROLES.get(role, role), "content": as_text(content)}
 
 
-def _parsed(value: Any) -> Any:
-    """Templates take tools and arguments as objects, and data sets often store them as JSON."""
+def parsed(value: Any) -> Any:
+    """Templates take turns, tools and arguments as objects, which data sets often store as JSON."""
     with contextlib.suppress(TypeError, ValueError):
         return json.loads(value)
     return value

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from pipeline.data.chats import as_text, history_turns, is_turns, render, turns_of
+from pipeline.data.chats import as_text, history_turns, is_turns, parsed, render, turns_of
 from pipeline.data.hub import hub_rows
 from pipeline.data.places import ARRAYS, IMAGES, TABLES, suffix
 from pipeline.data.records import open_text, rows_of
@@ -90,7 +90,11 @@ def _is_index(table: Path, prose: list[Path], source: Source) -> bool:
 
 
 def _fields(row: dict[Any, Any]) -> dict[str, Any]:
-    return {str(name).strip().lower(): value for name, value in row.items()}
+    fields = {str(name).strip().lower(): value for name, value in row.items()}
+    for name in fields.keys() & _CHATS:
+        if is_turns(turns := parsed(fields[name])):
+            fields[name] = turns
+    return fields
 
 
 def _prose_column(fields: dict[str, Any]) -> str | None:
@@ -131,10 +135,10 @@ def _table(
 
 
 def _has_content(value: Any) -> bool:
+    if isinstance(value, str):
+        return bool(value.strip())
     is_nan = value != value
-    return (
-        bool(value.strip()) if isinstance(value, str) else not (is_nan or value in (None, [], {}))
-    )
+    return not (is_nan or value in (None, [], {}))
 
 
 def _take(fields: dict[str, Any], names: tuple[str, ...]) -> Any:
@@ -145,31 +149,31 @@ def _document(
     fields: dict[str, Any], column: str | None, task: str, tokenizer: Any, source: Source
 ) -> Document:
     """Takes the fields that it uses out of `fields`."""
-    names = [column] if column else [name for name in _CHATS if name in fields][:1] or _INPUTS
+    chats = [name for name in _CHATS if name in fields]
+    names = [column] if column else chats[:1] or _INPUTS
     parts = {name: fields.pop(name) for name in names if name in fields}
     main = parts.get(column or "text")
     if isinstance(main[0] if isinstance(main, list) else main, int | float | bytes):
         raise UserError(f"{source.name} has numbers or bytes for a text. Check data.column.")
     texts, answer, label = [as_text(part) for part in parts.values()], None, None
-    if task != "causal-lm":
-        label = _take(fields, _LABELS + _ANSWERS if task == "seq2seq" else _LABELS)
-        if not column and parts.keys() & _PROMPTS and len(parts) == 1 and task != "seq2seq":
-            texts += map(as_text, filter(None, [_take(fields, _ANSWERS)]))
+    if task == "seq2seq":
+        label = _take(fields, _LABELS + _ANSWERS)
+    elif task != "causal-lm":
+        label = _take(fields, _LABELS)
+        is_lone_prompt = not column and len(parts) == 1 and parts.keys() & _PROMPTS
+        if is_lone_prompt and (reply := _take(fields, _ANSWERS)):
+            texts.append(as_text(reply))
     elif "text" in parts and all(text in as_text(parts["text"]) for text in texts):
         texts = [as_text(parts["text"])]  # the other fields, written out already
-    elif not column and not parts.keys() & _CHATS:
+    elif not column and not chats:
         answer = _take(fields, _ANSWERS)
 
     conversation = next(filter(is_turns, parts.values()), None)
     if conversation:
         fields |= {name: part for name, part in parts.items() if part is not conversation}
     if conversation or answer is not None:
-        turns = conversation or (turns_of("\n\n".join(texts), "user") if texts else [])
-        reply = [] if answer is None else turns_of(answer, "assistant")
-        is_complete = len(reply) > 1 and reply[0].get("role") in ("system", "user")
-        turns = history_turns(fields.pop("history", [])) + (reply if is_complete else turns + reply)
-        if turns[0].get("role") != "system" and (system := _take(fields, _SYSTEMS)):
-            turns = turns_of(system, "system") + turns
+        prompt = conversation or (turns_of("\n\n".join(texts), "user") if texts else [])
+        turns = _turns(prompt, answer, fields)
         if conversation or is_turns(answer) or (texts and tokenizer.chat_template):
             text = render(turns, _take(fields, ("tools", "functions")), tokenizer, source)
             return Document(text, label=label, chat=True)
@@ -181,6 +185,16 @@ def _document(
         return Document(texts[0], "\n\n".join(texts[1:]), label)
     source.record("template", "none")
     return Document("\n\n".join(texts), label=label)
+
+
+def _turns(prompt: list[Any], answer: Any, fields: dict[str, Any]) -> list[Any]:
+    """The whole conversation. It takes the history and the system prompt out of `fields`."""
+    reply = [] if answer is None else turns_of(answer, "assistant")
+    repeats_prompt = len(reply) > 1 and reply[0].get("role") in ("system", "user")
+    turns = history_turns(fields.pop("history", [])) + (reply if repeats_prompt else prompt + reply)
+    if turns[0].get("role") != "system" and (system := _take(fields, _SYSTEMS)):
+        return turns_of(system, "system") + turns
+    return turns
 
 
 def _cleaned(document: Document, source: Source) -> Document:

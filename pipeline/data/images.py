@@ -32,7 +32,8 @@ def images(source: Source, seed: int) -> Iterator[Labelled]:
     else:
         tables = [file for file in source.files if suffix(file) in TABLES]
         local = ((str(file), row) for file in tables for row in rows_of(file))
-        for origin, row in local if source.files else hub_rows(source.path, decode_images=True):
+        rows = local if source.files else hub_rows(source.path, decode_images=True)
+        for origin, row in rows:
             source.record("files", origin)
             if isinstance(row, dict):
                 yield from _stored(row, origin, source)

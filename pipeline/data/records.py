@@ -1,6 +1,5 @@
 """The rows of a file, read lazily: a huge file costs only what is taken from it."""
 
-import codecs
 import contextlib
 import copy
 import csv
@@ -19,12 +18,6 @@ from pipeline.errors import UserError, gist
 
 MAX_ROW_CHARACTERS = 64_000_000
 _CHUNK = 1 << 16
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16, whose mark it starts with
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _TITLE_LINES = 20  # within which a header must come
 _CELL_LINES = 1000  # of a quoted cell in TSV
 _NO_ROW = re.compile(r"[\s,;]*|sep=.\s*")  # blank, or Excel's hint
@@ -41,7 +34,9 @@ def open_text(path: Path) -> Iterator[IO[str]]:
         with path.open("rb") as file:
             raw: Any = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
             head = raw.peek(1024)[:1024]
-            encoding = next((name for mark, name in _MARKS if head.startswith(mark)), "utf-8-sig")
+            encoding = json.detect_encoding(head)
+            if encoding not in ("utf-16", "utf-32"):  # any other wide encoding is only its guess
+                encoding = "utf-8-sig"
             if encoding == "utf-8-sig" and head.count(0) > 2 + len(head) // 100:
                 raise UserError(f"{path} is binary, or UTF-16 with no byte order mark. {_AS_UTF8}")
             yield io.TextIOWrapper(raw, encoding)
@@ -88,7 +83,8 @@ def _json_rows(path: Path, names: Collection[str]) -> Iterator[Any]:
             if in_array is None and at < len(text):
                 # A list at the start of a line of JSON Lines is a row: a conversation.
                 in_array = text[at] == "[" and not _is_conversation(decoder, text, at)
-                at += in_array
+                if in_array:
+                    at += 1
                 continue
             try:
                 value, end = decoder.raw_decode(text, at)
@@ -131,7 +127,8 @@ def _is_conversation(decoder: json.JSONDecoder, text: str, at: int) -> bool:
         first = decoder.raw_decode(text[at + 1 : at + _CHUNK].lstrip())[0]
     except (ValueError, RecursionError):
         return False
-    return isinstance(first, dict) and first.keys() >= {"role", "content"}
+    keys = set(first) if isinstance(first, dict) else set()
+    return keys >= {"role", "content"} or keys >= {"from", "value"}
 
 
 def _separated_rows(path: Path, names: Collection[str]) -> Iterator[dict[str, str]]:
@@ -189,7 +186,9 @@ def _tab_rows(lines: Iterator[str]) -> Iterator[list[str]]:
             reader = csv.reader(ahead, delimiter="\t", strict=True)
             with contextlib.suppress(csv.Error):
                 if len(quoted := next(reader)) == (width or len(quoted)):
-                    row, _ = quoted, list(islice(lines, reader.line_num - 1))
+                    row = quoted
+                    for _ in range(reader.line_num - 1):  # the further lines of its cells
+                        next(lines)
         width = width or len(row)
         yield row
 

@@ -42,17 +42,16 @@ class Source:
 
     def show(self, row: str) -> None:
         if "first row" not in self.facts:
-            self.record(
-                "first row", repr(row if len(row) < 1000 else f"{row[:600]} … {row[-400:]}")
-            )
+            shortened = row if len(row) < 1000 else f"{row[:600]} … {row[-400:]}"
+            self.record("first row", repr(shortened))
 
     def description(self) -> str:
-        lines = [f"  {heading}: {listed(values)}" for heading, values in self.facts.items()]
+        lines = [f"  {heading}: {_listed(values)}" for heading, values in self.facts.items()]
         return encodable("\n".join([f"Data: {self.name}", *lines]))
 
     def notes(self) -> list[str]:
         return [
-            encodable(f"{self.name}: {remark}{': ' if names else ''}{listed(names)}.")
+            encodable(f"{self.name}: {remark}{': ' if names else ''}{_listed(names)}.")
             for remark, names in self.remarks.items()
         ]
 
@@ -84,6 +83,6 @@ def encodable(text: str) -> str:
     return text.encode(errors="replace").decode()
 
 
-def listed(names: Collection[str]) -> str:
+def _listed(names: Collection[str]) -> str:
     more = f" and {len(names) - _LISTED:,} more" if len(names) > _LISTED else ""
     return ", ".join(list(names)[:_LISTED]) + more

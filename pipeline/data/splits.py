@@ -40,10 +40,12 @@ class Splits:
 def read_splits(options: DataOptions, task: str, preprocessor: Any, config: Any) -> Splits:
     """`preprocessor` is the model's tokenizer or image processor. No path gives stand-ins."""
     reader = _Reader(options, task, preprocessor, config)
-    sources = [source := open_source(options.path, options.column, options.exclude)]
+    source = open_source(options.path, options.column, options.exclude)
+    sources = [source]
     counts = {"fit": options.samples, "search": options.search_samples}
     if options.report_path:
-        sources.append(report := open_source(options.report_path, options.column, options.exclude))
+        report = open_source(options.report_path, options.column, options.exclude)
+        sources.append(report)
         source.leave_out_copies(report.files)
     else:
         counts["report"] = options.report_samples

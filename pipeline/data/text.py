@@ -51,10 +51,10 @@ def packed_rows(
     Texts of any length run on into each other, so there is no padding and none is dropped. Where
     the tokenizer starts a text with a special token, each row starts with exactly one.
     """
-    start = [tokenizer.bos_token_id] if adds_bos(tokenizer) and not holds_arrays(source) else []
-    body, used = length - len(start), []
-    ids: list[int] = []
+    start = [] if holds_arrays(source) else _start_token(tokenizer)
+    body = length - len(start)
     if holds_arrays(source):
+        ids, used = list[int](), []
         while len(ids) < rows * body and (example := next(examples, None)):
             ids += example.value
             used.append(example)
@@ -69,9 +69,10 @@ def packed_rows(
     return torch.tensor([start + ids[i : i + body] for i in range(0, rows * body, body)]), used
 
 
-def adds_bos(tokenizer: Any) -> bool:
-    bos = tokenizer.bos_token_id
-    return bos is not None and tokenizer("a").input_ids[:1] == [bos]
+def _start_token(tokenizer: Any) -> list[int]:
+    """The id that the tokenizer puts before a text, if there is one."""
+    start = tokenizer("a").input_ids[:1]
+    return start if start == [tokenizer.bos_token_id] else []
 
 
 def _first_tokens(

@@ -1,9 +1,7 @@
 """FP8 E4M3 weights with bf16 scales."""
 
-import functools
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,11 +10,6 @@ from pipeline.formats.integer import SMALLEST_SCALE, Extent, GroupedScheme
 from pipeline.formats.schemes import QParams, bracket
 
 _ZERO_CODE = 126  # codes count the 253 finite values in rising order
-
-
-@functools.cache
-def _levels() -> np.ndarray:
-    return code_values(torch.arange(2 * _ZERO_CODE + 1)).float().numpy()
 
 
 def code_values(codes: Tensor) -> Tensor:
@@ -38,13 +31,10 @@ class Fp8Scheme(GroupedScheme):
     group: Extent
     bits = 8
     input_type = "fp8"
+    levels = code_values(torch.arange(2 * _ZERO_CODE + 1)).float().numpy()
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "name", f"fp8-{self.extent}")
-
-    @property
-    def levels(self) -> np.ndarray:
-        return _levels()
 
     def fit(self, weight: Tensor, importance: Tensor | None) -> QParams:
         peak = weight.view(len(weight), -1, self.span(weight.shape[1])).abs().amax(-1)

@@ -38,9 +38,8 @@ class _FewLevels(GroupedScheme):
 
 
 def _mean(values: Tensor, importance: Tensor) -> Tensor:
-    return (values * importance).sum(-1, keepdim=True) / importance.sum(-1, keepdim=True).clamp(
-        min=1e-30
-    )
+    total = importance.sum(-1, keepdim=True).clamp(min=1e-30)
+    return (values * importance).sum(-1, keepdim=True) / total
 
 
 @dataclass(frozen=True)
@@ -50,14 +49,11 @@ class BinaryScheme(_FewLevels):
     group: Extent
     symmetric: bool = True
     bits = 1
+    levels = np.array([0, 1], np.float32)
 
     def __post_init__(self) -> None:
         symmetry = "sym" if self.symmetric else "asym"
         object.__setattr__(self, "name", f"binary-{self.extent}-{symmetry}")
-
-    @property
-    def levels(self) -> np.ndarray:
-        return np.array([0, 1], np.float32)
 
     def layout(self, rows: int, cols: int) -> Layout:
         layout = super().layout(rows, cols)
@@ -88,13 +84,10 @@ class TernaryScheme(_FewLevels):
     group: Extent
     dense: bool
     bits = 2
+    levels = np.array([-1, 0, 1], np.float32)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "name", f"ternary{'' if self.dense else '2'}-{self.extent}")
-
-    @property
-    def levels(self) -> np.ndarray:
-        return np.array([-1, 0, 1], np.float32)
 
     def layout(self, rows: int, cols: int) -> Layout:
         layout = super().layout(rows, cols)

@@ -44,26 +44,24 @@ class Findings:
                 "KL": f"{m['kl']:.4g} ± {m['kl_stderr']:.2g}",
                 "KL p99": f"{m['kl_p99']:.3g}",
             }
-            | ({"top-1": f"{m['top1']:.1%}"} if "top1" in m else {})
-            | ({score: format(m[score], form)} if score in m else {})
             for name, m in measured.items()
         ]
-        bits = 8 * original["bytes"] / original["parameters"]
-        plain = ["original", f"{original['bytes']:,}", "1.00", f"{bits:.2f}", "0", "0"]
+        size, bits = original["bytes"], 8 * original["bytes"] / original["parameters"]
+        table = pd.DataFrame(rows)
+        table.loc[len(table)] = ["original", f"{size:,}", "1.00", f"{bits:.2f}", "0", "0"]
         if "top1" in metrics:
-            plain.append("100.0%")
-        if score in original:
-            plain.append(format(original[score], form))
-        rows.append(dict(zip(rows[0], plain, strict=True)))
-        return pd.DataFrame(rows)
+            table["top-1"] = [f"{m['top1']:.1%}" for m in measured.values()] + ["100.0%"]
+        if score in metrics:
+            table[score] = [format(m[score], form) for m in (*measured.values(), original)]
+        return table
 
     def speed(self) -> str | None:
-        if not (found := self.metrics["runtime"]):
+        if not (runtime := self.metrics["runtime"]):
             return None
         return (
-            f"Packed, on this machine: {found['tokens_per_second']:,.0f} tokens a second decoding, "
-            f"{found['prompt_tokens_per_second']:,.0f} on a prompt, "
-            f"{found['resident_mb']:,.1f} MB resident."
+            f"Packed, on this machine: {runtime['tokens_per_second']:,.0f} tokens a second "
+            f"decoding, {runtime['prompt_tokens_per_second']:,.0f} on a prompt, "
+            f"{runtime['resident_mb']:,.1f} MB resident."
         )
 
     def verdict(self) -> str:

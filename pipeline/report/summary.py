@@ -9,5 +9,6 @@ def render(findings: Findings, model: Path, report: Path) -> str:
     lines = ["", findings.comparison().to_string(index=False), ""]
     for name, scores in findings.metrics["tasks"].items():
         lines.append(f"{name}: {scores['compressed']:.4g} (original {scores['original']:.4g})")
-    lines += filter(None, [findings.speed()])
+    if speed := findings.speed():
+        lines.append(speed)
     return "\n".join([*lines, f"Model:  {model}", f"Report: {report}"])

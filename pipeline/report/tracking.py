@@ -11,7 +11,7 @@ import sqlite3
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, urlsplit
@@ -21,8 +21,10 @@ from filelock import FileLock
 
 from pipeline.console import log
 from pipeline.errors import UserError
-from pipeline.files import atomic, digest, write_json
+from pipeline.files import atomic, digest
 from pipeline.report.findings import Findings, flatten
+
+Point = tuple[str, float, int]  # a metric's name, value and step
 
 _LONGEST_VALUE, _LONGEST_NAME = 500, 200  # within what any MLflow server takes
 _EXPERIMENT_TAGS = {"mlflow.experimentKind": "custom_model_development"}  # the UI shows runs first
@@ -82,35 +84,22 @@ class Tracker:
         return f"To open it:\n  {shlex.join([_program(), 'ui', '--backend-store-uri', self.uri])}"
 
     def log_run(self, findings: Findings, files: Sequence[Path], started: float) -> str:
-        from mlflow.entities import Metric, Param
-
         passed, config = findings.metrics["gate"]["passed"], findings.config
-        name = f"{Path(findings.provenance['model']).name} {config['target']['name']}"
+        model = Path(findings.provenance["model"]).name
+        name = f"{model} {config['target']['name']} {findings.metrics['bits']:.2f} bits"
         tags = {**findings.provenance, "gate": "passed" if passed else "failed"}
         tags["mlflow.note.content"] = findings.verdict()
-        now = int(time.time() * 1000)
-        series = _series(findings)
-        metrics = [
-            Metric(metric_name(k), v, now, step) for k, v, step in series if math.isfinite(v)
-        ]
-        params = [Param(metric_name(k), _short(v)) for k, v in flatten(config).items()]
-        name += f" {findings.metrics['bits']:.2f} bits"
+        record = {"format": "bitbudget-run", "version": 1, "config": config}
+        record |= {"command": findings.command, "provenance": findings.provenance}
+        series = [point for point in _series(findings) if math.isfinite(point[1])]
         with (
             self._client(_NOT_LOGGED) as (client, experiment),
             _new_run(client, experiment, name, int(started * 1000), tags) as run_id,
-            tempfile.TemporaryDirectory() as scratch,
         ):
-            client.log_batch(run_id, metrics, params)
-            record = {
-                "config": config,
-                "command": findings.command,
-                "provenance": findings.provenance,
-            }
-            write_json(
-                Path(scratch) / "run.json", {"format": "bitbudget-run", "version": 1, **record}
-            )
-            for file in (*files, Path(scratch) / "run.json"):
+            _log_batch(client, run_id, series, config)
+            for file in files:
                 client.log_artifact(run_id, str(file))
+            client.log_dict(run_id, record, "run.json")
             client.log_table(run_id, findings.layers, "layers.json")
             if trials := findings.search["trials"] + findings.search["frontier"]:
                 client.log_table(run_id, pd.json_normalize(trials), "trials.json")
@@ -133,21 +122,17 @@ class Tracker:
         self, name: str, config: dict[str, Any], curve: Sequence[dict[str, float]]
     ) -> str:
         """A training run: each point's figures at its `step`."""
-        from mlflow.entities import Metric, Param
-
-        now = int(time.time() * 1000)
-        metrics = [
-            Metric(key, float(value), now, int(point["step"]))
+        series = [
+            (key, float(value), int(point["step"]))
             for point in curve
             for key, value in point.items()
             if key != "step"
         ]
-        params = [Param(metric_name(k), _short(v)) for k, v in flatten(config).items()]
         with (
             self._client("The figures above are not logged.") as (client, experiment),
             _new_run(client, experiment, name) as run_id,
         ):
-            client.log_batch(run_id, metrics, params)
+            _log_batch(client, run_id, series, config)
             client.set_terminated(run_id)
         return run_id
 
@@ -269,8 +254,17 @@ def _new_run(
         raise
 
 
-def _series(findings: Findings) -> Iterator[tuple[str, float, int]]:
-    """Name, value and step. A layer's step is its block, so MLflow charts it by depth."""
+def _log_batch(client: Any, run_id: str, series: Iterable[Point], config: dict[str, Any]) -> None:
+    from mlflow.entities import Metric, Param
+
+    now_ms = int(time.time() * 1000)
+    metrics = [Metric(metric_name(name), value, now_ms, step) for name, value, step in series]
+    params = [Param(metric_name(name), _short(value)) for name, value in flatten(config).items()]
+    client.log_batch(run_id, metrics, params)
+
+
+def _series(findings: Findings) -> Iterator[Point]:
+    """A layer's step is its block, so MLflow charts it by depth."""
     for name, value in findings.scalars().items():
         yield name, float(value), 0
     for stage, seconds in findings.seconds.items():

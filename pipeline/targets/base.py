@@ -100,11 +100,13 @@ class Target(ABC):
     def overhead_bytes(self, layer: Layer, scheme: Scheme) -> int:
         """The layer's index entries and alignment: at most this."""
 
+    def cost(self, layer: Layer, scheme: Scheme) -> int:
+        """At most what the layer adds to the file, and very nearly."""
+        return self.tensor_bytes(layer, scheme) + self.overhead_bytes(layer, scheme)
+
     def file_bytes(self, schemes: Schemes) -> int:
         """The exact size of the file. Override it where the bounds above are not exact."""
-        sizes = (self.tensor_bytes, self.overhead_bytes)
-        layers = self.source.layers
-        return self.fixed_bytes() + sum(size(x, schemes[x.name]) for x in layers for size in sizes)
+        return self.fixed_bytes() + sum(self.cost(x, schemes[x.name]) for x in self.source.layers)
 
     def write(
         self, path: Path, schemes: Schemes, encoder: Encoder, tensors: Tensors | None = None

@@ -19,9 +19,8 @@ class BitnetFolder(CompressedFolder):
 
     def encoded(self, layer: Layer) -> Encoded:
         settings = self.settings
-        if settings.get("quantization_mode", "offline") != "offline" or settings.get(
-            "use_rms_norm"
-        ):
+        is_packed = settings.get("quantization_mode", "offline") == "offline"
+        if not is_packed or settings.get("use_rms_norm"):
             raise UserError(
                 f"{self.path} is not packed, or has a norm inside each layer (quantization_mode="
                 "online or use_rms_norm). Load it with transformers."

@@ -100,15 +100,15 @@ class CompressedFolder(Stored):
         if f"{weight}_scale" not in self._index:
             return self.unquantized(layer)
         scheme = self.scheme(layer.name)
-        arguments, middle = _weight_arguments(scheme), 2 ** (scheme.bits - 1)
+        middle = 2 ** (scheme.bits - 1)
         if f"{weight}_packed" in self._index:
             codes = from_words(self.tensor(f"{weight}_packed"), scheme.bits, layer.cols)
-        elif arguments["type"] == "float":
+        elif _is_fp8(scheme):
             codes = value_codes(self.tensor(weight))
         else:
             codes = (self.tensor(weight).short() + middle).to(torch.uint8)
         qparams = {"scale": self.tensor(f"{weight}_scale")}
-        if not arguments["symmetric"]:
+        if not _weight_arguments(scheme)["symmetric"]:
             zero = self.tensor(f"{weight}_zero_point")
             if zero.dtype == torch.int32:
                 qparams["zero"] = from_words(zero.T, scheme.bits, layer.rows).T
@@ -235,7 +235,7 @@ class Transformers(Target):
             else:
                 groups.setdefault((scheme, _format(layer, scheme)), []).extend(layer.modules)
         formats = {name for _, name in groups} or {"dense"}
-        config = {
+        config: dict[str, Any] = {
             "quant_method": "compressed-tensors",
             "quantization_status": "compressed",
             "format": formats.pop() if len(formats) == 1 else "mixed-precision",
@@ -245,8 +245,9 @@ class Transformers(Target):
                 for number, ((scheme, name), modules) in enumerate(groups.items())
             },
         }
-        cache = {"kv_cache_scheme": _input_arguments(InputFormat("fp8", static=True))}
-        return config | (cache if self.cache_scales else {})
+        if self.cache_scales:
+            config["kv_cache_scheme"] = _input_arguments(InputFormat("fp8", static=True))
+        return config
 
     def load(self, path: Path) -> nn.Module:
         with silenced(), torch.no_grad():
@@ -256,14 +257,17 @@ class Transformers(Target):
 
 
 def _is_int8(scheme: Scheme) -> bool:
-    arguments = _weight_arguments(scheme)
-    return arguments["type"] == "int" and scheme.bits == 8 and arguments["symmetric"]
+    return bool(re.match(r"int8-\w+-sym", scheme.name))
+
+
+def _is_fp8(scheme: Scheme) -> bool:
+    return scheme.name.startswith("fp8-")
 
 
 def _format(layer: Layer, scheme: Scheme) -> str:
     """All but "pack-quantized" keep one byte a weight."""
     inputs = scheme.activations.dtype if scheme.activations else None
-    if _weight_arguments(scheme)["type"] == "float":
+    if _is_fp8(scheme):
         return "float-quantized" if inputs == "fp8" else "naive-quantized"
     if layer.lookup:
         return "naive-quantized"
@@ -322,7 +326,7 @@ def _weight_arguments(scheme: Scheme) -> dict[str, Any]:
     weights: Any = scheme.weights
     grouped = isinstance(weights.group, int)
     return {
-        "type": "float" if weights.input_type == "fp8" else "int",
+        "type": "float" if _is_fp8(scheme) else "int",
         "num_bits": weights.bits,
         "symmetric": weights.symmetric,
         "strategy": "group" if grouped else weights.group,

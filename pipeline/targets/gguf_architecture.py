@@ -47,6 +47,7 @@ class Architecture:
         self.name = gguf.MODEL_ARCH_NAMES[_ARCHITECTURES[kind]]
         self._names = gguf.get_tensor_name_map(_ARCHITECTURES[kind], source.depth)
         self.rope: dict[str, Any] = getattr(self.config, "rope_parameters", None) or {}
+        self._scaling = self.rope.get("rope_type", "default")
         self.notes: list[str] = []
         self._refuse_what_would_be_lost()
         self.context = self.config.max_position_embeddings
@@ -104,10 +105,6 @@ class Architecture:
         if self._scaling == "yarn":
             writer.add_rope_scaling_orig_ctx_len(self.rope["original_max_position_embeddings"])
 
-    @property
-    def _scaling(self) -> str:
-        return self.rope.get("rope_type", "default")
-
     def _extra_tensors(self) -> dict[str, np.ndarray]:
         """Llama 3's scaling is stored as the divisor of each frequency."""
         if self._scaling != "llama3":
@@ -118,24 +115,29 @@ class Architecture:
         return {"rope_freqs.weight": (plain / scaled).astype(np.float32)}
 
     def _refuse_what_would_be_lost(self) -> None:
-        settings = self.config.to_dict()
-        checks = [(key, settings.get(key, valid[0]), valid) for key, valid in _FIXED.items()]
-        scalings = ("default", "linear", "yarn", *(["llama3"] if self.name == "llama" else []))
-        checks.append(("rope_type", self._scaling, scalings))
-        checks.append(("partial_rotary_factor", self.rope.get("partial_rotary_factor", 1), (1,)))
-        heads, _, width = self.source.heads
+        config, rope = self.config, self.rope
+        settings, (heads, _, width) = config.to_dict(), self.source.heads
+        for key, valid in _FIXED.items():
+            _require(key, settings.get(key, valid[0]), *valid)
+        if self.name == "llama":
+            _require("rope_type", self._scaling, "default", "linear", "yarn", "llama3")
+        else:
+            _require("rope_type", self._scaling, "default", "linear", "yarn")
+        _require("partial_rotary_factor", rope.get("partial_rotary_factor", 1), 1)
         if self.name == "qwen2":
-            checks.append(("head_dim", width, (self.config.hidden_size // heads,)))
+            _require("head_dim", width, config.hidden_size // heads)
         if self.name == "qwen3":
-            checks.append(("attention_bias", self.config.attention_bias, (False,)))
+            _require("attention_bias", config.attention_bias, False)
         if self._scaling == "yarn":
-            checks += [(key, self.rope.get(key), valid) for key, valid in _FIXED_IN_YARN.items()]
-            usual = 1 + 0.1 * math.log(self.rope["factor"])
-            given = self.rope.get("attention_factor") or usual
-            checks.append(("attention_factor", round(given, 4), (round(usual, 4),)))
-        for key, value, valid in checks:
-            if value not in valid:
-                raise UserError(
-                    f"The model has {key}={value}, and target=llamacpp writes only "
-                    f"{' or '.join(map(str, valid))}. Use target=transformers."
-                )
+            for key, valid in _FIXED_IN_YARN.items():
+                _require(key, rope.get(key), *valid)
+            usual = round(1 + 0.1 * math.log(rope["factor"]), 4)
+            _require("attention_factor", round(rope.get("attention_factor") or usual, 4), usual)
+
+
+def _require(key: str, value: Any, *valid: Any) -> None:
+    if value not in valid:
+        raise UserError(
+            f"The model has {key}={value}, and target=llamacpp writes only "
+            f"{' or '.join(map(str, valid))}. Use target=transformers."
+        )

@@ -8,6 +8,8 @@ import numpy as np
 
 from pipeline.errors import UserError, gist
 
+STOP_KEYS = ("eos", "eot", "eom", "fim_pad")  # llama.cpp ends a generation at the id in each
+
 
 def row_order(architecture: str, parameter: str, rows: int, head_width: int) -> np.ndarray | None:
     """The source row at each place in the file, where they differ.
@@ -29,10 +31,11 @@ class _Reader(gguf.GGUFReader):
         at, data = orig_offs + 12, self.data.data
         if kind[0] != gguf.GGUFValueType.STRING:
             at += int(count[0]) * np.dtype(self.gguf_scalar_to_np[kind[0]]).itemsize
-        for _ in range(int(count[0]) if kind[0] == gguf.GGUFValueType.STRING else 0):
-            at += 8 + int.from_bytes(data[at : at + 8], "little")
-            if at > len(data):
-                raise ValueError("it ends inside its header")
+        else:
+            for _ in range(int(count[0])):
+                at += 8 + int.from_bytes(data[at : at + 8], "little")
+                if at > len(data):
+                    raise ValueError("it ends inside its header")
         return at - orig_offs, [kind, count], [], [gguf.GGUFValueType.ARRAY]
 
 

@@ -17,6 +17,7 @@ from tokenizers import Tokenizer
 
 from pipeline.errors import UserError
 from pipeline.models.model import Model
+from pipeline.targets.gguf_file import STOP_KEYS
 
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
@@ -40,8 +41,7 @@ _NO_SPACE = {
     "always": "puts none where there is one already",
 }
 _BYTE = re.compile(r"<0x[0-9A-F]{2}>")
-# llama.cpp ends a generation at the ids in these keys, and at any token with one of these texts.
-_STOP_KEYS = ("eos", "eot", "eom", "fim_pad")
+# llama.cpp also ends a generation at any token with one of these texts.
 _STOP_TEXTS = re.compile(
     r"<\|(eot_id|eom_id|im_end|end|endoftext|end_of_text|return|calls?|flush)\|>|</s>|_?<EOT>|"
     r"\[EO[ST]\]|<(eos|end_of_turn|end_of_utterance|turn\||\|tool_response)>|"
@@ -63,7 +63,7 @@ class Vocabulary:
         for option in ("dropout", "continuing_subword_prefix", "end_of_word_suffix"):
             if model[option]:
                 raise _refusal(f"has {option}={model[option]}")
-        self.merges = [m.split(" ") if isinstance(m, str) else m for m in model["merges"]]
+        self.merges = model["merges"]  # pairs, whichever way the file spells them
         self.splitters = _steps(self.spec["pre_tokenizer"], "pretokenizers")
         self.normalizers = _steps(self.spec["normalizer"], "normalizers")
         self.byte_level = any(step["type"] == "ByteLevel" for step in self.splitters)
@@ -140,8 +140,8 @@ class Vocabulary:
         by_text = {i for i, text in enumerate(self.tokens) if _STOP_TEXTS.fullmatch(text)}
         # The keys go first to the tokens that llama.cpp would not know by their text.
         waiting = sorted((i for i in stops if i != ids.get("eos")), key=lambda i: i in by_text)
-        ids.update(zip([key for key in _STOP_KEYS if key not in ids], waiting, strict=False))
-        stopping = by_text | {ids[key] for key in _STOP_KEYS if key in ids}
+        ids.update(zip([key for key in STOP_KEYS if key not in ids], waiting, strict=False))
+        stopping = by_text | {ids[key] for key in STOP_KEYS if key in ids}
         if "fim_pad" not in ids:
             stopping |= {i for i, text in enumerate(self.tokens) if _FIM_PAD_TEXTS.fullmatch(text)}
         if lost := set(stops) - stopping:
@@ -201,7 +201,8 @@ class Vocabulary:
         patterns = []
         for step in self.splitters:
             if step["type"] == "ByteLevel" and not step["add_prefix_space"]:
-                patterns += [_GPT2] if step.get("use_regex", True) else []
+                if step["use_regex"]:
+                    patterns.append(_GPT2)
             elif step["type"] == "Digits" and step["individual_digits"]:
                 patterns.append(r"\p{N}")
             elif step["type"] == "Split" and step["behavior"] == "Isolated" and not step["invert"]:

@@ -24,7 +24,7 @@ from pipeline.models.layers import Layer
 from pipeline.models.pretrained import empty_model
 from pipeline.targets.base import Encoder, Schemes, Target, Tensors
 from pipeline.targets.gguf_architecture import Architecture
-from pipeline.targets.gguf_file import open_gguf, row_order
+from pipeline.targets.gguf_file import STOP_KEYS, open_gguf, row_order
 from pipeline.targets.gguf_vocabulary import Vocabulary
 from pipeline.targets.stored import Stored
 from pipeline.tensorfiles import TYPES
@@ -33,7 +33,7 @@ CONFIG_KEY = "bitbudget.config"  # config.json, from which `pipeline.load` build
 _F16, _F32 = FLOAT_SCHEMES[torch.float16], FLOAT_SCHEMES[torch.float32]
 # IQ4_NL has Q4_0's size and less error, and the ternary types need a model trained for them.
 _DEFAULTS = [name for name in GGML_SCHEMES if name not in ("Q4_0", "TQ1_0", "TQ2_0")]
-_MOSTLY = {"Q3_K": "Q3_K_M", "Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M"}
+_PRESETS = {"F32": "ALL_F32", **{name: f"MOSTLY_{name}_M" for name in ("Q3_K", "Q4_K", "Q5_K")}}
 
 
 class GgufFile(Stored):
@@ -63,12 +63,11 @@ class GgufFile(Stored):
     def skeleton(self, model: nn.Module | None) -> Any:
         if model is not None:
             return model
+        scales_rope = any("rope.scaling" in key for key in self._fields)
         try:
             if text := self._field(CONFIG_KEY):
                 config = AutoConfig.for_model(**json.loads(text))
-            elif "rope_freqs.weight" in self._tensors or any(
-                "rope.scaling" in k for k in self._fields
-            ):
+            elif scales_rope or "rope_freqs.weight" in self._tensors:
                 raise ValueError("it scales RoPE")
             else:  # another tool's file
                 config = AutoConfig.from_pretrained(self.path.parent, gguf_file=self.path.name)
@@ -80,8 +79,7 @@ class GgufFile(Stored):
         config.tie_word_embeddings = "output.weight" not in self._tensors
         vars(config).pop("quantization_config", None)
         built = empty_model(config, None, self.path)
-        kinds = ("eos", "eot", "eom", "fim_pad")  # llama.cpp stops at each
-        stops = [self._field(f"tokenizer.ggml.{kind}_token_id") for kind in kinds]
+        stops = [self._field(f"tokenizer.ggml.{kind}_token_id") for kind in STOP_KEYS]
         built.generation_config.eos_token_id = [i for i in stops if i is not None] or None
         return built
 
@@ -219,6 +217,4 @@ class LlamaCpp(Target):
         for layer in self.source.layers:
             counts[schemes[layer.name].name] += layer.parameters
         name = counts.most_common(1)[0][0]
-        return gguf.LlamaFileType[
-            "ALL_F32" if name == "F32" else f"MOSTLY_{_MOSTLY.get(name, name)}"
-        ]
+        return gguf.LlamaFileType[_PRESETS.get(name, f"MOSTLY_{name}")]

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from pipeline.algorithms.biases import BIAS_SCHEME, encode_bias, is_bias
 from pipeline.console import progress
-from pipeline.errors import UserError
+from pipeline.errors import UserError, parsing
 from pipeline.files import read_json, write_json
 from pipeline.formats.registry import parse_scheme
 from pipeline.formats.schemes import Encoded, Scheme
@@ -59,16 +59,12 @@ class NativeFile(Stored):
         super().__init__(path)
         self.file = path / WEIGHTS if path.is_dir() else path
         header = read_header(self.file, FORMAT, VERSION)
-        try:
+        with parsing(f"The header of {self.file}", "Export again."):
             self.architecture = str(header["class"])
             self.layers, self._biases = (
                 {k: (parse_scheme(s), int(rows), int(cols)) for k, (s, rows, cols) in part.items()}
                 for part in (header["layers"], header["biases"])
             )
-        except (KeyError, TypeError, ValueError, AttributeError) as error:
-            raise UserError(
-                f"The header of {self.file} is damaged ({error}). Export again."
-            ) from None
 
     def schemes(self) -> dict[str, str]:
         return {name: scheme.name for name, (scheme, _, _) in self.layers.items()}
@@ -151,10 +147,9 @@ class Native(Target):
             yield from source.counters.items()
             for name in source.untouched:
                 tensor = tensors(name)
-                yield (
-                    name,
-                    BIAS_SCHEME.pack(encode_bias(tensor)) if name in self._biases else tensor,
-                )
+                if name in self._biases:
+                    tensor = BIAS_SCHEME.pack(encode_bias(tensor))
+                yield name, tensor
             for layer in progress(source.layers, "quantize"):
                 yield layer.name, schemes[layer.name].pack(encoder(layer))
 

@@ -34,12 +34,12 @@ def find_export(path: str | Path) -> Path:
 
 def format_of(place: Path) -> str | None:
     """None for a model in which nothing is packed, and for what is no model."""
-    if place.is_file() and place.suffix.lower() != ".safetensors":
-        with place.open("rb") as file:
-            return "gguf" if file.read(4) == b"GGUF" else None
     if place.is_file():
         with place.open("rb") as file:
-            return "native" if FORMAT.encode() in file.read(256) else None
+            head = file.read(256)
+        if place.suffix.lower() == ".safetensors":
+            return "native" if FORMAT.encode() in head else None
+        return "gguf" if head.startswith(b"GGUF") else None
     if (place / WEIGHTS).is_file():
         return "native"
     config = read_json(place / "config.json") if (place / "config.json").exists() else None

@@ -1,0 +1,98 @@
+"""What we save replaces only its own kind, is never taken for data, and names no local path."""
+
+import json
+from pathlib import Path
+
+import pytest
+import tiny
+
+from pipeline import Calibrator, Observer, Plan, UserError, manifest, outputs
+from pipeline.data.documents import documents
+from pipeline.data.places import data_files
+from pipeline.data.sources import open_source
+
+SAMPLES = Path(__file__).with_name("samples") / "v1"
+FINISHED = {"plan.json": "plan", "model/config.json": "model", "metrics.json": "metrics"}
+
+
+@pytest.mark.parametrize("kind", [Observer, Calibrator, Plan])
+def test_saving_replaces_only_a_file_of_the_same_format(tmp_path, kind):
+    sample = SAMPLES / f"{kind.__name__.lower()}.json"
+    value = kind.load(sample)
+    (tmp_path / "thesis").mkdir()
+    users = {"thesis/a.txt": "mine", "notes.txt": "mine", "other.json": '{"format": "other"}'}
+    for name, text in users.items():
+        (tmp_path / name).write_text(text)
+    for name in ("thesis", *users):
+        with pytest.raises(UserError, match="choose another path"):
+            value.save(tmp_path / name)
+    assert {name: (tmp_path / name).read_text() for name in users} == users
+
+    for content in (b"", sample.read_bytes() + b"\n"):
+        (tmp_path / "ours.json").write_bytes(content)
+        value.save(tmp_path / "ours.json")
+        assert (tmp_path / "ours.json").read_bytes() != content
+
+
+def test_a_comparison_goes_when_one_of_its_jobs_changes(tmp_path):
+    comparison = tmp_path / "comparison.html"
+    outputs.publish(tmp_path / "0", "evaluate", FINISHED, [])
+    manifest.write_text(comparison, "ours")
+    outputs.publish(tmp_path / "0", "search", {"plan.json": "plan"}, [])
+    assert comparison.exists()
+    outputs.publish(tmp_path / "0", "search", {"plan.json": "another"}, [])
+    assert not comparison.exists()
+
+    manifest.write_text(comparison, "ours")
+    comparison.write_text("edited")
+    outputs.publish(tmp_path / "0", "evaluate", FINISHED, [])
+    assert comparison.read_text() == "edited"
+
+
+def test_a_plan_edited_in_place_does_not_keep_the_old_model(tmp_path):
+    outputs.publish(tmp_path, "evaluate", FINISHED, [])
+    (tmp_path / "plan.json").write_text("edited")
+    outputs.publish(tmp_path, "search", {"plan.json": "edited"}, [tmp_path / "plan.json"])
+    assert [path.name for path in tmp_path.glob("[!.]*")] == ["plan.json"]
+
+
+def test_a_result_is_not_saved_into_the_export_of_a_run(tmp_path):
+    export = {"model/config.json": "run", "model/bitbudget_plan.json": "run"}
+    outputs.publish(tmp_path, "quantize", export, [])
+    with pytest.raises(UserError, match=r"config\.json"):
+        outputs.save_model(tmp_path / "model", lambda to: (to / "config.json").write_text("saved"))
+    assert (tmp_path / "model/config.json").read_text() == "run"
+
+
+def test_only_the_files_that_we_wrote_are_left_out_of_the_data(tmp_path):
+    outputs.publish(tmp_path, "evaluate", FINISHED, [])
+    manifest.write_text(tmp_path / "sweep/comparison.html", "ours")
+    manifest.write_text(tmp_path / "manifests/inputs.json", "{}")
+    (tmp_path / "released").mkdir()
+    for name in ("plan.json", "sensitivity.parquet"):
+        (tmp_path / "released" / name).write_bytes((SAMPLES / name).read_bytes())
+    users = [tmp_path / "model/notes.txt", tmp_path / "report.html"]
+    for path in users:
+        path.write_text("mine")
+    assert data_files(tmp_path) == users
+
+
+def test_the_model_card_names_no_data_path(project, tmp_path):
+    project.text = tmp_path / "private.jsonl"
+    rows = [json.dumps({"text": line, "id": 1}) for line in tiny.text().splitlines()]
+    project.text.write_text("\n".join(rows))
+    assert f"{project.text}: fields not used: id." in project.compress()["notes"]
+    card = (project.output / "model/README.md").read_text()
+    assert "The data: fields not used: id." in card
+    assert str(tmp_path.parent) not in card
+
+
+TURNS = [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "A"}]
+
+
+@pytest.mark.parametrize("row", [TURNS, {"messages": json.dumps(TURNS)}])
+def test_turns_are_a_chat_as_a_bare_list_and_as_json_text(tmp_path, row):
+    (tmp_path / "a.jsonl").write_text(f"{json.dumps(row)}\n" * 2)
+    source = open_source(str(tmp_path / "a.jsonl"), None)
+    read = documents(source, "causal-lm", tiny.byte_level_tokenizer())
+    assert [document.text for document in read] == ["<s>user: Q</s><s>assistant: A</s>"] * 2
