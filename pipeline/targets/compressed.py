@@ -217,6 +217,7 @@ class Transformers(Target):
         if len(shards) > 1:
             index = {"metadata": {"total_size": sum(map(data_bytes, shards))}, "weight_map": places}
             write_json(path / "model.safetensors.index.json", index)
+        assert self.source.checkpoint
         self.source.checkpoint.copy_companions(path)
         config = read_json(self.source.checkpoint.folder / "config.json")
         if self.source.config.tie_word_embeddings and not self.source.head.lookup:

@@ -64,6 +64,7 @@ class Architecture:
             )
         self.extra_tensors = self._extra_tensors()
         parameters = sum(parameter.numel() for parameter in source.module.parameters())
+        assert source.checkpoint
         self.metadata, notes = read_metadata(source.checkpoint, parameters, self.context)
         self.notes += notes
 

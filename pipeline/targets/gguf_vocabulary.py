@@ -101,6 +101,7 @@ class Vocabulary:
             writer.add_chat_template(template)
 
     def _backend(self) -> Tokenizer:
+        assert self.source.checkpoint
         path = self.source.checkpoint.folder / "tokenizer.json"
         if path.is_file():
             backend = Tokenizer.from_file(str(path))

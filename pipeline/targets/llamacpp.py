@@ -184,6 +184,7 @@ class LlamaCpp(Target):
 
     def _begin(self, path: Path, schemes: Schemes) -> gguf.GGUFWriter:
         """Write everything before the tensors' data, which must follow in the order listed."""
+        assert self.source.checkpoint
         writer = gguf.GGUFWriter(path, self.architecture.name)
         writer.add_name(Path(self.source.checkpoint.name).name)
         writer.add_quantized_by("bitbudget")
