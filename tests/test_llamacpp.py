@@ -109,8 +109,8 @@ def test_llama_cpp_agrees_with_the_evaluate_stage(project, tmp_path, kind):
     target = LlamaCpp(open_model(project.model))
     smallest = find_choices(target, Constraints()).reach()[0]
     budget = smallest + sum(layer.parameters for layer in target.source.layers) // 20
-    overrides = ("target=llamacpp", f"objective.max_bytes={budget}")
-    metrics = project.compress(*overrides, "data.report_samples=16")
+    overrides = ("target=llamacpp", f"objective.max_bytes={budget}", "data.report_samples=16")
+    metrics = project.compress(*overrides)
     path = project.output / "model.gguf"
     assert metrics["bytes"] == path.stat().st_size <= metrics["budget_bytes"]
     assert metrics["bytes"] > 0.995 * metrics["budget_bytes"]
@@ -118,9 +118,13 @@ def test_llama_cpp_agrees_with_the_evaluate_stage(project, tmp_path, kind):
     assert stored >= set(project.read("plan.json")["layers"].values())
     ids, theirs = log_probabilities(path, tiny.text(), 48, 16, tmp_path)
     source = logits(project.model, ids)
-    ours = kl(source, second_half(pipeline.load(path, packed=False)(ids).logits))
+    loaded = pipeline.load(path, packed=False)
+    ours = kl(source, second_half(loaded(ids).logits))
     assert kl(source, theirs) == pytest.approx(ours, rel=0.1)
-    assert metrics["kl"] == pytest.approx(ours, rel=0.5)
+    rows = torch.cat([b["input_ids"] for b in project.calibrated(*overrides).batches.report])
+    stock = AutoModelForCausalLM.from_pretrained(project.model, dtype=torch.float32)
+    p, q = (model(rows).logits[:, :-1].detach().log_softmax(-1) for model in (stock, loaded))
+    assert metrics["kl"] == pytest.approx(kl(p, q), rel=0.01)
     assert "model.gguf" in (project.output / "model-card.md").read_text()
 
 

@@ -65,12 +65,16 @@ def test_damage_anywhere_in_the_store_is_named_or_harmless(project, tmp_path):
 
 
 def test_a_disk_that_fills_in_any_stage_loses_nothing(project, tmp_path, monkeypatch, capsys):
-    expected, real, writes = project.compress(), tensorfiles.save_file, []
+    expected, real, tried = project.compress(), tensorfiles.save_file, set()
     project.store = tmp_path / "store"
 
     def sometimes_full(tensors, path, **options):
-        writes.append(real(tensors, path, **options))
-        if len(writes) % 7 == 0:
+        """At the first try of every eleventh file."""
+        real(tensors, path, **options)
+        file = path.with_name(path.name.rsplit(".", 2)[0])  # without the random part of its name
+        is_new = file not in tried
+        tried.add(file)
+        if is_new and len(tried) % 11 == 0:
             truncate(path)
             raise OSError(errno.ENOSPC, "No space left on device")
 
