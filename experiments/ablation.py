@@ -34,7 +34,8 @@ VARIANTS: dict[str, tuple[list[str], list[str]]] = {
 
 def rounder_without(rounder: Rounder, plan: Assignment, parts: list[str]) -> Rounder:
     """One whose cache holds the plan's layers, as a solver that lacks these parts rounds them."""
-    lesser, absent = copy.copy(rounder), dict[str, Any].fromkeys(parts)
+    absent: dict[str, Any] = dict.fromkeys(parts)
+    lesser = copy.copy(rounder)
     model, lesser.cache = rounder.model, {}
     layers = [layer for layer in model.layers if not plan[layer.name].is_float]
     for layer, curvature in curvatures(model, rounder.calibration, layers, "rounding"):

@@ -45,8 +45,9 @@ def test_a_killed_run_resumes_to_the_bytes_of_an_unbroken_one(project, tmp_path)
     done = project.command(*overrides, *moved, cwd=launch, env=os.environ | {"PYTHONHASHSEED": "1"})
     assert done.returncode == 0, done.stderr
     assert "sensitivity: reused" in done.stderr
-    stages = ("calibrate", "sensitivity", "search", "quantize", "evaluate", "the original")
-    assert [line for line in done.stderr.splitlines() if not line.startswith(stages)] == []
+    stages = ("calibrate", "sensitivity", "search", "quantize", "evaluate")
+    ours = (*stages, "Data:", "rounding", "running the original")
+    assert [line for line in done.stderr.splitlines() if not line.startswith(ours)] == []
     plan = project.read("plan.json")
     project.output = launch / "out"
     assert project.read("plan.json") == plan

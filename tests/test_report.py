@@ -101,8 +101,8 @@ def test_every_experiment_runs(project, name):
 def test_a_dry_run_describes_and_writes_nothing(project, tmp_path, capsys):
     project.store = tmp_path / "store"
     project.compress("dry_run=true", "target=llamacpp")
+    assert list(tmp_path.iterdir()) == []
     said = capsys.readouterr().out
     smallest, _ = project.open("target=llamacpp").choices.reach()
     for expected in ("mlp.down_proj", "Q6_K", f"Reachable: {smallest:,}", "minutes", "of disk"):
         assert expected in said
-    assert list(tmp_path.iterdir()) == []
