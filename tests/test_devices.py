@@ -7,8 +7,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from pipeline.algorithms import devices
+from pipeline.engine import verify
 from pipeline.errors import UserError
 from pipeline.files import read_json
+from pipeline.stages import chain
 
 META = torch.device("meta")
 aten = torch.ops.aten
@@ -71,15 +73,15 @@ def test_a_run_on_another_device_agrees_with_the_cpu(project, tmp_path, monkeypa
         launched.append(kernel.__name__)
         getattr(rounding, kernel.__name__)(*(x.values_here.numpy() for x in arguments))
 
-    def run():
-        return project.stages("evaluate", *overrides)
-
-    expected, launched = run(), []
+    expected, launched = project.stages("evaluate", *overrides), []
+    # transformers builds its own models on the meta device, which the stand-in has taken over.
+    monkeypatch.setattr(verify, "_stock", lambda model: None)
     monkeypatch.setattr(devices, "launch", launch)
     monkeypatch.setattr(devices, "choose", lambda name: META)
     monkeypatch.setattr(devices, "kernel_problem", lambda device: "")
+    inputs = project.open(*overrides)
     with StandIn():
-        folders = run()
+        folders = chain.run_stages(inputs, "evaluate").folders
     assert StandIn.products
     assert set(launched) == {"round_block"}
     assert_alike(folders, expected)

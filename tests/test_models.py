@@ -28,6 +28,7 @@ from pipeline.models.pretrained import open_checkpoint
 from pipeline.models.weights import ShardReader
 
 IDS = torch.randint(3, 378, (3, 40), generator=torch.Generator().manual_seed(0))
+MORE_ROWS = ("data.samples=48", "data.gradient_samples=48", "data.search_samples=16")
 
 
 def source_of(folder):
@@ -95,7 +96,7 @@ def test_statistics_equal_those_of_the_stock_model(project):
 @pytest.mark.parametrize("tied", [True, False])
 def test_predictions_and_shares_follow_measured_single_layer_kl(project, tmp_path, tied):
     project.model = tiny.save_model(tmp_path / "model", tie_word_embeddings=tied)
-    overrides, scheme = ("target=llamacpp", "data.samples=48"), parse_scheme("Q5_0")
+    overrides, scheme = ("target=llamacpp", *MORE_ROWS), parse_scheme("Q5_0")
     calibrated = project.calibrated(*overrides)
     source, rounder = calibrated.rounder.model, calibrated.rounder
     reference = Reference.measure(source, calibrated.batches.search)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from pipeline import memory
 from pipeline.algorithms.curvature import lower_triangle
-from pipeline.algorithms.linalg import gram
+from pipeline.algorithms.linalg import gram, row_squares
 from pipeline.allocate.choices import Choices
 from pipeline.allocate.plan import Assignment
 from pipeline.console import progress
@@ -117,6 +117,8 @@ def _backward_pass(
     for number, batch in enumerate(progress(batches, "calibrate")):
         predictions = backward(network, batch, number, visit, direction, options.loss)
         count, positions = count + len(predictions.values), positions + predictions.positions
+    del network
+    memory.trim()
     if not count:
         raise UserError("The data gave no predictions. Give rows of at least two tokens.")
     divisor = float(count)
@@ -169,12 +171,14 @@ class _Sums:
         self._sizes[product.call] = sizes
         self._rows += squares.sum(0).cpu()
         self._observe(product.columns().flatten(1), sizes)
-        if self._outputs is not None:  # left at full size, a few tokens would decide the matrix
-            norms = sizes.sqrt()[:, None].to(g.device)
-            self._outputs += gram(g / (norms + norms.median()).clamp(min=1e-30)).cpu()
+        if self._outputs is not None and (live := sizes > 0).any():
+            # Left at full size, a few tokens would decide the matrix.
+            norms = sizes.sqrt()
+            factors = live / (norms + norms[live].median())
+            self._outputs += gram(g * factors[:, None].to(g.device)).cpu()
 
     def _observe(self, x: Tensor, sizes: Tensor) -> None:
-        by_place = torch.stack([*x.aminmax(dim=1), x.mean(1), x.norm(dim=1) ** 2 / x.shape[1]], 1)
+        by_place = torch.stack([x.amin(1), x.amax(1), x.mean(1), row_squares(x) / x.shape[1]], 1)
         self._inputs.append(by_place.cpu()[sizes != 0].double())
 
     def factors(self, divisor: float) -> dict[str, Tensor]:

@@ -71,8 +71,7 @@ class CausalLanguageModel(Classification):
     def select(self, values: Tensor, inputs: dict[str, Any], labels: Any) -> Predictions:
         ids, mask = inputs.get("input_ids"), inputs.get("attention_mask")
         real = torch.ones_like(values[..., 0], dtype=torch.bool) if mask is None else mask.bool()
-        has_next = real & real.roll(-1, 1)
-        has_next[:, -1] = False
+        has_next = nn.functional.pad(real[:, :-1] & real[:, 1:], (0, 1))
         return _unpadded(values, has_next, None if ids is None else ids.roll(-1, 1))
 
 

@@ -1,5 +1,6 @@
 """`target=transformers`: a compressed-tensors folder that a plain `from_pretrained` loads."""
 
+import copy
 import re
 from collections.abc import Iterator
 from functools import cached_property
@@ -9,10 +10,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM
 
 from pipeline.console import progress, silenced
-from pipeline.errors import UserError
+from pipeline.errors import UserError, gist
 from pipeline.files import read_json, write_json
 from pipeline.formats.fp8 import code_values, value_codes
 from pipeline.formats.inputs import InputFormat, InputQuantizer
@@ -21,6 +21,7 @@ from pipeline.formats.registry import parse_scheme
 from pipeline.formats.schemes import Encoded, Scheme
 from pipeline.models.checkpoint import find_checkpoint
 from pipeline.models.layers import Layer
+from pipeline.models.model import Model
 from pipeline.targets.base import Encoder, Schemes, Target, Tensors
 from pipeline.targets.llamacpp import LlamaCpp
 from pipeline.targets.stored import Stored
@@ -153,6 +154,12 @@ class Transformers(Target):
                 )
             owners = [key.removesuffix(".k_proj") for key in keys]
             self.cache_scales = [f"{owner}.{side}_scale" for owner in owners for side in "kv"]
+        self._unpacked = _read_while_loading(source)
+        if self._unpacked:
+            self.notes.append(
+                "transformers cannot load this model with these layers packed, so they stay in "
+                f"floating point: {', '.join(sorted(self._unpacked))}."
+            )
         self._fixed_slots = self._untouched_slots()
         self._fixed_slots |= dict.fromkeys(self.cache_scales, ("BF16", (1,)))
 
@@ -162,7 +169,8 @@ class Transformers(Target):
         return [parse_scheme(name) for name in _DEFAULTS if wide or name != "BF16"]
 
     def allows(self, layer: Layer, scheme: Scheme) -> bool:
-        if not _STORABLE.match(scheme.name) or not scheme.fits(layer.cols):
+        storable = _STORABLE.match(scheme.name) and scheme.fits(layer.cols)
+        if not storable or layer.kind in self._unpacked:
             return scheme.is_float
         # transformers crashes on a packed embedding.
         return not layer.lookup or (_is_int8(scheme) and not scheme.activations)
@@ -251,10 +259,32 @@ class Transformers(Target):
         return config
 
     def load(self, path: Path) -> nn.Module:
-        with silenced(), torch.no_grad():
-            model = AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32)
-            model(torch.zeros(1, 1, dtype=torch.long))  # the first pass expands the weights
+        try:
+            with silenced(), torch.no_grad():
+                model = type(self.source.module).from_pretrained(path, dtype=torch.float32)
+                model(torch.zeros(1, 1, dtype=torch.long))  # the first pass expands the weights
+        except (AttributeError, KeyError, RuntimeError, ValueError) as error:
+            raise UserError(
+                f"transformers cannot load this model once it is packed ({gist(error)}). Use "
+                "target=native, which reuses the calibration."
+            ) from None
         return model.requires_grad_(False)
+
+
+def _read_while_loading(model: Model) -> set[str]:
+    """The kinds of layer whose `weight`, which a packed one lacks, transformers would ask for."""
+    module, kinds = copy.deepcopy(model.module), set()
+    for layer in {x.kind: x for x in model.layers if not x.lookup}.values():
+        linear, parts = module.get_submodule(layer.name), layer.name.split(".")
+        weight = linear._parameters.pop("weight")
+        try:
+            with torch.random.fork_rng(devices=[]):
+                for depth in range(1, len(parts) + 1):
+                    module._init_weights(module.get_submodule(".".join(parts[:depth])))
+        except AttributeError:
+            kinds.add(layer.kind)
+        linear.weight = weight
+    return kinds
 
 
 def _is_int8(scheme: Scheme) -> bool:

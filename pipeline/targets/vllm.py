@@ -48,6 +48,8 @@ class Vllm(Transformers):
 
     def allows(self, layer: Layer, scheme: Scheme) -> bool:
         on_gpu = self.options.device == "gpu"
+        if layer.kind in self._unpacked:  # evaluate reloads the file in transformers
+            return scheme.is_float
         if scheme.activations:
             # Its scaled products: 8 bits of one type on both sides, with no groups.
             usable = scheme.activations.dtype == "int8" or on_gpu
