@@ -148,6 +148,7 @@ def test_any_target_is_written_from_a_path_or_a_model(shared, tmp_path, target, 
     path = result.save(tmp_path / "out")
     assert pipeline.quantization_info(path)["bytes"] == result.metrics["bytes"]
     assert result.metrics["bits"] <= 9
+    assert len(result.source.blocks) == 2
     if target in ("transformers", "vllm"):
         reloaded = AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32)
         assert AutoTokenizer.from_pretrained(path)("river").input_ids

@@ -43,7 +43,7 @@ def test_a_sweep_computes_what_the_stock_model_does(saved, streamed):
     family, folder = saved
     model, batches = open_checkpoint(find_checkpoint(str(folder))), families.batches(family)
     model.streamed = streamed
-    verify(model, batches[:1])
+    verify(model, batches)
     logits, visited = swept(model, batches)
     stock = families.stock(folder)
     for batch, ours in zip(batches, logits, strict=True):

@@ -12,6 +12,7 @@ from pipeline.console import log, silenced
 from pipeline.engine.sweep import Sweep, loading_blocks
 from pipeline.errors import UserError, gist, out_of_memory
 from pipeline.models import tasks
+from pipeline.models.layers import Block
 from pipeline.models.model import Model, Tail
 from pipeline.models.network import Network, spans
 from pipeline.models.taps import Product, Tap
@@ -27,15 +28,18 @@ def verify(model: Model, batches: Sequence[Any], with_tail: bool = True) -> None
     """
     if not model.blocks:
         return
-    network, order, bodies = Network(model), [], {}
+    network, order, bodies = Network(model), list[Block](), dict[str, Any]()
+
+    def reach(block: Block, module: nn.Module, args: Any) -> None:
+        order.append(block)
+
+    def record(name: str, module: nn.Module, args: Any, output: Any) -> None:
+        bodies.setdefault(name, output)
+
     for block in model.blocks:
-        network.module.get_submodule(block.name).register_forward_pre_hook(
-            partial(lambda block, *_: order.append(block), block)
-        )
+        network.module.get_submodule(block.name).register_forward_pre_hook(partial(reach, block))
     for name in _bodies(model):
-        network.module.get_submodule(name).register_forward_hook(
-            partial(lambda name, *call: bodies.setdefault(name, call[-1]), name)
-        )
+        network.module.get_submodule(name).register_forward_hook(partial(record, name))
     with loading_blocks(network), network.running():
         expected = [network.predict(batches[0])[0].values.cpu()]
         first_order = list(order)
