@@ -120,13 +120,13 @@ def compress(
     )
     choices = find_choices(writer, constraints)
     smallest, largest = choices.reach()
-    limits = Limits(size_limits(source, max_bytes, ratio, bits) | {"The largest plan": largest})  # type: ignore[arg-type]
+    limits = Limits(size_limits(source, max_bytes, ratio, bits) | {"The largest plan": largest})
     limits.check_reach(smallest, source)
 
     with reporting_to(progress), memory.spilling_ends(), tempfile.TemporaryDirectory() as scratch:
         limit = memory_limit or machine.available_bytes()
         batches, work, notes = _batches(source, given, data, bool(trials), seed)
-        estimates.place(source, work, devices.choose(device), limit, Path(scratch))  # type: ignore[arg-type]
+        estimates.place(source, work, devices.choose(device), limit, Path(scratch))
         verify(source, batches.fit[:2], with_tail=loss is None)
         options = calibration_options(
             choices,
@@ -139,7 +139,7 @@ def compress(
         )
         needed = estimates.memory_bytes(source, work, False) + estimates.kept_bytes(source, work)
         solving = Options(rounding=rounding)
-        rounder, table = _measure(source, batches.fit, options, choices, solving, needed <= limit)  # type: ignore[operator]
+        rounder, table = _measure(source, batches.fit, options, choices, solving, needed <= limit)
         scorer, study = PlanScorer(rounder, batches.search, {}), SearchOptions(trials, seed=seed)
         searched = search(
             table, choices, limits, study, scorer, lambda *key: Journal(Path(scratch, digest(key)))

@@ -95,7 +95,7 @@ def input_errors(
 
     if layers:
         watch(Network(model), batches, "sensitivity, activations", add)
-    errors = {}
+    errors: dict[tuple[str, InputFormat], float] = {}
     for layer in layers:
         costs = fisher[layer.name]["rows"] @ model.weight(layer).square() / 2
         errors |= {(layer.name, f): float((squares[layer.name, f] * costs).sum()) for f in formats}

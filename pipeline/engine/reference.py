@@ -79,6 +79,7 @@ class Reference:
             return model.weight(layer).to(network.device).neg_().add_(rounded)
 
         def visit(product: Product) -> None:
+            assert product.gradient is not None
             moved = product.outputs(error(product.layer))
             shares[product.layer.name] += float((moved * product.gradient).sum())
 

@@ -43,6 +43,8 @@ def refine_blocks(
         if block.name not in cache and calibration.statistics[block.layers[-1].name]["calls"]
     }
     wanted = [layer for own in layers.values() for layer in own]
+    for layer in wanted:  # what a run left that was killed inside the block
+        cache.pop(entry_name(layer, rounded.plan[layer.name]), None)
     measured = curvatures(model, calibration, wanted, "refining, Hessians")
     known: dict[str, Curvature] = {}
     for block, _ in zip(quantized, original, strict=False):

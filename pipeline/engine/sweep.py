@@ -182,7 +182,8 @@ def loading_blocks(network: Network, tap: Tap | None = None) -> Any:
             return forward(*args, **kwargs)
 
         modes = (contextlib.nullcontext(), network.running(tap))  # of the first run and the second
-        options = {"use_reentrant": False, "preserve_rng_state": False}
-        return checkpoint(loaded, context_fn=lambda: modes, **options)
+        return checkpoint(
+            loaded, use_reentrant=False, preserve_rng_state=False, context_fn=lambda: modes
+        )
 
     return network.intercepted({block.name: partial(run, block) for block in network.model.blocks})

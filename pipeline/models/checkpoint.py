@@ -84,7 +84,7 @@ def _download(name: str, revision: str | None) -> Path:
     from huggingface_hub.errors import IncompleteSnapshotError
     from huggingface_hub.utils import disable_progress_bars, enable_progress_bars
 
-    wanted = ["config.json", "model*.safetensors", _INDEX, *_COMPANIONS]
+    wanted = ["config.json", "adapter_config.json", "model*.safetensors", _INDEX, *_COMPANIONS]
     try:
         if try_to_load_from_cache(name, "config.json", revision=revision):
             disable_progress_bars()

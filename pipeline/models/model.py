@@ -5,6 +5,7 @@ import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Protocol
 
 import torch
@@ -12,7 +13,8 @@ from torch import Tensor, nn
 
 from pipeline import memory
 from pipeline.errors import UserError
-from pipeline.files import read_json
+from pipeline.files import digest, file_digest, read_json
+from pipeline.formats.inputs import InputQuantizer
 from pipeline.formats.schemes import FLOAT_SCHEMES, Encoded, FloatScheme
 from pipeline.models.checkpoint import Checkpoint, load_tokenizer
 from pipeline.models.layers import Block, Layer, find_blocks, find_layers
@@ -53,12 +55,13 @@ class Model:
         self.module: Any = module.eval().requires_grad_(False)
         self.layers, self.tensor, self.task, self.checkpoint = tuple(layers), read, task, checkpoint
         has_experts = any(layer.expert is not None for layer in layers)
-        if has_experts and hasattr(module, "set_experts_implementation"):
+        if has_experts and hasattr(self.module, "set_experts_implementation"):
             self.module.set_experts_implementation("eager")  # one product for each expert
         self.config: Any = getattr(module, "config", None)
         self.blocks = find_blocks(module, self.layers)
         self.parameters = sum(parameter.numel() for parameter in module.parameters())
         self.notes: list[str] = []
+        self.sha256: Callable[[Path], str] = file_digest  # a store's remembers unchanged files
         self.home = torch.device("cpu")  # where the user's own copy of the model was
         # How it runs: `engine.estimates.place` and `engine.verify` settle these.
         self.device, self.streamed = torch.device("cpu"), False
@@ -117,7 +120,8 @@ class Model:
 
     def rebuilt(self, weights: Weights, dtype: torch.dtype | None = None) -> nn.Module:
         """An ordinary module on the CPU with these weights, by default in the original's types."""
-        values, quantizers = {name: weights.tensor(name) for name in self.untouched}, {}
+        values = {name: weights.tensor(name) for name in self.untouched}
+        quantizers: dict[str, InputQuantizer] = {}
         for name, layers in by_parameter(self.layers).items():
             encoded = {layer: weights.encoded(layer) for layer in layers}
             values[name] = self.parameter(layers, encoded.__getitem__).contiguous()
@@ -149,10 +153,12 @@ class Model:
     @cached_property
     def weights_id(self) -> str:
         """Names the model in saved plans and tables."""
-        digest = hashlib.sha256()
+        if self.checkpoint and self.checkpoint.shards:
+            return digest([self.sha256(shard) for shard in self.checkpoint.shards])
+        sha256 = hashlib.sha256()
         for layer in self.layers:
-            digest.update(self.weight(layer).numpy().data)
-        return digest.hexdigest()[:20]
+            sha256.update(self.weight(layer).numpy().data)
+        return sha256.hexdigest()[:20]
 
     @cached_property
     def size_bytes(self) -> int:

@@ -1,8 +1,6 @@
 """From a Hugging Face checkpoint to a Model. Only transformers' own classes are built."""
 
 import re
-from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,7 +9,6 @@ from accelerate import init_empty_weights
 from torch import Tensor, nn
 
 from pipeline.errors import UserError, gist
-from pipeline.files import digest, file_digest
 from pipeline.models.checkpoint import Checkpoint
 from pipeline.models.layers import Layer, find_layers
 from pipeline.models.model import Model, state_of, with_tensors
@@ -26,17 +23,14 @@ _AUTO_CLASSES = {
 }
 
 
-def open_checkpoint(
-    checkpoint: Checkpoint, task: str = "auto", sha256: Callable[[Path], str] = file_digest
-) -> Model:
-    """`sha256` may remember the digests of files that have not changed."""
+def open_checkpoint(checkpoint: Checkpoint, task: str = "auto") -> Model:
     module = _skeleton(checkpoint, task)
     shards = ShardReader(checkpoint, module)
     _untie_different_tables(module, shards)
-    state, tensors = module.state_dict(keep_vars=True), {}
+    state, keys = module.state_dict(keep_vars=True), dict[int, str]()
     for name in shards.empty:  # a tied tensor may be stored under any of its names
-        tensors.setdefault(id(state[name]), name)
-    stored = {name: tensors[id(t)] for name, t in state.items() if id(t) in tensors}
+        keys.setdefault(id(state[name]), name)
+    stored = {name: keys[id(t)] for name, t in state.items() if id(t) in keys}
     for name, tensor in state_of(module).items():
         if name not in stored and isinstance(tensor, nn.Parameter):
             raise UserError(
@@ -59,13 +53,14 @@ def open_checkpoint(
         layers = [layer for layer in layers if not _holds_positions(layer)]
     model = Model(skeleton, layers, read, task, checkpoint)
     model.size_bytes = checkpoint.size_bytes
-    model.weights_id = digest([sha256(shard) for shard in checkpoint.shards])
     if unused := shards.unused:
         listed = ", ".join(unused[:8]) + (f" and {len(unused) - 8} more" if unused[8:] else "")
         model.notes.append(
             f"{type(module).__name__} does not load these tensors, so the export lacks them: "
             f"{listed}."
         )
+    for adapter in sorted(checkpoint.folder.glob("*/adapter_config.json")):
+        model.notes.append(f"The adapter in the subfolder {adapter.parent.name} is not applied.")
     return model
 
 

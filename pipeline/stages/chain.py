@@ -31,7 +31,7 @@ from pipeline.models.checkpoint import find_checkpoint
 from pipeline.runtime import speed
 from pipeline.stages import cluster, tasks
 from pipeline.stages.checks import hessian_limit
-from pipeline.stages.inputs import Inputs, open_inputs
+from pipeline.stages.inputs import Inputs, model_key, open_inputs
 from pipeline.tensorfiles import TensorFolder, tensors_digest
 
 TABLE, PLAN, UNIFORM, SUMMARY = "sensitivity.parquet", "plan.json", "uniform.json", "summary.json"
@@ -95,7 +95,7 @@ def run_stages(inputs: Inputs, last: Stage) -> Results:
 def calibrate_stage(inputs: Inputs) -> Calibrated:
     config, model, store = inputs.config, inputs.model, inputs.store
     verify(model, examples(model, inputs.splits))
-    written = TensorFolder(store.place("splits", {}, inputs.model_key))
+    written = TensorFolder(store.place("splits", {}, model_key(model)))
     batches = make_batches(
         model, inputs.splits, inputs.data, config.data.gradient_samples, inputs.precision, written
     )
@@ -117,7 +117,7 @@ def calibrate_stage(inputs: Inputs) -> Calibrated:
 
     device = model.device.type  # a GPU's sums differ a little
     folder = store.build(
-        "calibrate", [options, device], [inputs.model_key, tensors_digest(batches.fit)], build
+        "calibrate", [options, device], [model_key(model), tensors_digest(batches.fit)], build
     )
     statistics = read_json(folder / STATISTICS)["layers"]
     calibration = Calibration(

@@ -2,6 +2,7 @@
 
 import shutil
 from collections import Counter
+from pathlib import Path
 
 import pandas as pd
 
@@ -56,11 +57,15 @@ def check_disk(inputs: Inputs) -> None:
     config = inputs.config
     if config.sensitivity.table and config.stop_after in ("sensitivity", "search"):
         return
-    if (needed := _disk_bytes(inputs)) > (free := shutil.disk_usage(inputs.store.root).free):
+    if (needed := _disk_bytes(inputs)) > (free := _free_bytes(inputs.store.root)):
         raise UserError(
             f"The run needs about {megabytes(needed)} more disk, and {config.store} has "
             f"{megabytes(free)} free. Choose another `store`, or `python -m pipeline.store prune`."
         )
+
+
+def _free_bytes(folder: Path) -> int:
+    return shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
 
 
 def _disk_bytes(inputs: Inputs) -> int:
@@ -73,7 +78,7 @@ def hessian_limit(inputs: Inputs) -> int:
     if (limit := inputs.config.store_limit) is not None:
         return limit
     held = size_bytes(inputs.store.root / "hessians")
-    spare = shutil.disk_usage(inputs.store.root).free + held - _disk_bytes(inputs)
+    spare = _free_bytes(inputs.store.root) + held - _disk_bytes(inputs)
     return min(max(2 * inputs.model.size_bytes, _LEAST_STORE_LIMIT), max(spare, 0))
 
 

@@ -37,9 +37,7 @@ class Inputs:
     config: Config
     store: Store
     model: Model
-    model_key: str  # of its weights, config and tokenizer
     data: DataOptions
-    data_sha256: str | None
     splits: Splits
     target: Target
     choices: Choices
@@ -56,9 +54,9 @@ def open_inputs(config: Config, checkpoint: Checkpoint, sharers: int = 1) -> Inp
     """It also sets the process's threads and spilling. `sharers` jobs share the memory."""
     use_threads(threads := min(config.threads or machine.cores(), machine.cores()))
     device, store = devices.choose(config.device), Store(Path(config.store))
-    model = open_checkpoint(checkpoint, config.model.task, store.content_digest)
-    described_by = [*checkpoint.folder.glob("README.md"), checkpoint.folder / "config.json"]
-    files = {f.name: store.content_digest(f) for f in (*described_by, *checkpoint.companions)}
+    model = open_checkpoint(checkpoint, config.model.task)
+    if not config.dry_run:  # which writes nothing
+        model.sha256 = store.content_digest
     target, search = _target(config, model), config.search
     constraints = Constraints(
         schemes=None if search.schemes is None else list(map(parse_scheme, search.schemes)),
@@ -104,9 +102,7 @@ def open_inputs(config: Config, checkpoint: Checkpoint, sharers: int = 1) -> Inp
         config=config,
         store=store,
         model=model,
-        model_key=digest(model.weights_id, type(model.module).__name__, files),
         data=data,
-        data_sha256=data.path and data_digest(data.path, store.content_digest, data.exclude),
         splits=splits,
         target=target,
         choices=choices,
@@ -118,6 +114,19 @@ def open_inputs(config: Config, checkpoint: Checkpoint, sharers: int = 1) -> Inp
         threads=threads,
         notes=notes,
     )
+
+
+def model_key(model: Model) -> str:
+    """Of its weights, class, config, tokenizer and card."""
+    assert model.checkpoint
+    folder = model.checkpoint.folder
+    files = [*folder.glob("README.md"), folder / "config.json", *model.checkpoint.companions]
+    contents = {file.name: model.sha256(file) for file in files}
+    return digest(model.weights_id, type(model.module).__name__, contents)
+
+
+def data_sha256(data: DataOptions, store: Store) -> str | None:
+    return data.path and data_digest(data.path, store.content_digest, data.exclude)
 
 
 def _target(config: Config, model: Model) -> Target:
@@ -186,8 +195,8 @@ def _saved_plan(path: str, target: Target, hardware: Hardware | None) -> Assignm
     plan, model = Plan.load(Path(path)), target.source
     _refuse_another_model(plan, path, model)
     # A plan may list as untouched a matrix that is now a layer, or the other way round.
-    schemes = {x.name: x.original for x in model.layers if x.parameter in plan.untouched}
-    schemes |= {k: s for k, s in plan.layers.items() if f"{k}.weight" not in model.untouched}
+    schemes = {k: s for k, s in plan.layers.items() if f"{k}.weight" not in model.untouched}
+    schemes |= {x.name: x.original for x in model.layers if x.parameter in plan.untouched}
     try:
         check_assignment(target, schemes, path)
     except UserError:

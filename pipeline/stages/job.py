@@ -76,9 +76,10 @@ def run_job(config: Config, sharers: int = 1, receipt: Receipt | None = None) ->
     if config.dry_run:
         return
     from pipeline.stages import chain, output
+    from pipeline.stages.inputs import data_sha256
 
     if repeated:
-        repeated.check_data(inputs.data_sha256)
+        repeated.check_data(data_sha256(inputs.data, inputs.store))
     results = chain.run_stages(inputs, config.stop_after)
     if config.stop_after != "evaluate":
         output.publish(inputs, results, config.stop_after, {})

@@ -21,7 +21,7 @@ from pipeline.report import card, page, summary
 from pipeline.report.findings import Findings
 from pipeline.report.tracking import Tracker
 from pipeline.stages.chain import PLAN, STATISTICS, SUMMARY, TABLE, Results
-from pipeline.stages.inputs import Inputs, cache_bytes
+from pipeline.stages.inputs import Inputs, cache_bytes, data_sha256
 
 METRICS, REPORT = "metrics.json", "report.html"
 _LIBRARIES = ("torch", "transformers", "compressed-tensors", "gguf", "numba", "optuna", "mlflow")
@@ -125,7 +125,7 @@ def gather_findings(inputs: Inputs, results: Results) -> Findings:
             "model": model.name,
             "model_revision": model.checkpoint.revision or "a local folder",
             "weights_id": model.weights_id,
-            "data_sha256": inputs.data_sha256 or "no data was given",
+            "data_sha256": data_sha256(inputs.data, inputs.store) or "no data was given",
             "precision": inputs.precision,
             "device": str(model.device),
             "bitbudget": __version__,
