@@ -54,9 +54,9 @@ class Model:
             )
         self.module: Any = module.eval().requires_grad_(False)
         self.layers, self.tensor, self.task, self.checkpoint = tuple(layers), read, task, checkpoint
-        has_experts = any(layer.expert is not None for layer in layers)
-        if has_experts and hasattr(self.module, "set_experts_implementation"):
-            self.module.set_experts_implementation("eager")  # one product for each expert
+        choose_experts = getattr(module, "set_experts_implementation", None)
+        if choose_experts and any(layer.expert is not None for layer in layers):
+            choose_experts("eager")  # one product for each expert
         self.config: Any = getattr(module, "config", None)
         self.blocks = find_blocks(module, self.layers)
         self.parameters = sum(parameter.numel() for parameter in module.parameters())
