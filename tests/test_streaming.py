@@ -71,7 +71,7 @@ def test_experts_and_encoders_stream_too(project, tmp_path, monkeypatch, tight, 
 
 
 def test_a_dry_run_reads_no_weights(project, monkeypatch, capsys):
-    monkeypatch.setattr(weights, "load_tensor", lambda *_: pytest.fail("a weight was read"))
+    monkeypatch.setattr(weights, "load_tensors", lambda *_: pytest.fail("a weight was read"))
     project.compress("dry_run=true")
     assert "Estimates for a cold run" in capsys.readouterr().out
 

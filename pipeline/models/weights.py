@@ -6,6 +6,7 @@ rules that `from_pretrained` follows are applied here, to one parameter when it 
 
 import copy
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from transformers.core_model_loading import WeightConverter, dot_natural_key, re
 
 from pipeline.errors import UserError, gist
 from pipeline.models.checkpoint import Checkpoint
-from pipeline.tensorfiles import TYPES, load_tensor
+from pipeline.tensorfiles import TYPES, load_tensors
 
 
 class ShardReader:
@@ -49,13 +50,16 @@ class ShardReader:
     def read(self, name: str) -> Tensor:
         return self._converted(self._first[name])[name]
 
-    def _convert(self, first: str, load: Any) -> dict[str, Tensor]:
+    def _convert(
+        self, first: str, load: Callable[[list[str]], dict[str, Tensor]]
+    ) -> dict[str, Tensor]:
+        tensors = load([key for key, _ in self._sources[first]])
         key, pattern = self._sources[first][0]
         if pattern is None:
-            return {first: load(key)}
+            return {first: tensors[key]}
         converter = copy.deepcopy(self._converters[pattern])
         for key, pattern in self._sources[first]:
-            converter.add_tensor(first, key, pattern, load(key))
+            converter.add_tensor(first, key, pattern, tensors.pop(key))
         try:
             made = converter.convert(first, model=self._module, config=self._module.config)
         except (RuntimeError, ValueError, IndexError) as error:
@@ -65,11 +69,18 @@ class ShardReader:
             ) from None
         return {name: t[0] if isinstance(t, list) else t for name, t in made.items()}
 
-    def _load(self, key: str) -> Tensor:
-        return load_tensor(self._checkpoint.tensors[key].file, key)
+    def _load(self, keys: list[str]) -> dict[str, Tensor]:
+        """Each shard is opened once, since its index takes longer to read than an expert."""
+        stored, tensors = self._checkpoint.tensors, dict[str, Tensor]()
+        for file in {stored[key].file for key in keys}:
+            tensors |= load_tensors(file, *(key for key in keys if stored[key].file == file))
+        return tensors
 
-    def _empty(self, key: str) -> Tensor:
-        stored = self._checkpoint.tensors[key]
-        if stored.dtype not in TYPES or stored.dtype.startswith("F8"):
-            raise UserError(f"{key} is {stored.dtype}. Start from bf16, fp16 or fp32 weights.")
-        return torch.empty(stored.shape, dtype=TYPES[stored.dtype], device="meta")
+    def _empty(self, keys: list[str]) -> dict[str, Tensor]:
+        tensors = {}
+        for key in keys:
+            stored = self._checkpoint.tensors[key]
+            if stored.dtype not in TYPES or stored.dtype.startswith("F8"):
+                raise UserError(f"{key} is {stored.dtype}. Start from bf16, fp16 or fp32 weights.")
+            tensors[key] = torch.empty(stored.shape, dtype=TYPES[stored.dtype], device="meta")
+        return tensors
