@@ -161,6 +161,7 @@ def test_any_target_is_written_from_a_path_or_a_model(shared, tmp_path, target, 
     assert kl == pytest.approx(result.metrics["kl"], rel=0.01)
 
 
+@pytest.mark.slow
 def test_the_api_writes_the_bytes_that_the_command_does(project, tmp_path):
     project.text = tmp_path / "long.txt"
     project.text.write_text(tiny.text(3000), "utf-8")

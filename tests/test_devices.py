@@ -61,7 +61,10 @@ class StandIn(TorchDispatchMode):
 @pytest.mark.parametrize(
     "overrides",
     [
-        ["data.path=null", "search.trials=1", "+experiment=best", "target=llamacpp"],
+        pytest.param(
+            ["data.path=null", "search.trials=1", "+experiment=best", "target=llamacpp"],
+            marks=pytest.mark.slow,
+        ),
         ["target=native", "quantize.activations=static", "objective.bits=9"],
     ],
 )

@@ -17,6 +17,7 @@ from pipeline.models.network import Network
 from pipeline.models.pretrained import open_checkpoint
 
 NATIVE = ("target=native", "objective.bits=9", "evaluate.uniform=false", "search.bits=[4,8]")
+QUICK = ("gemma4_text", "gpt_oss", "qwen3_5_moe_text", "LlavaForConditionalGeneration")
 
 
 @pytest.fixture(scope="module", params=families.FAMILIES)
@@ -75,9 +76,15 @@ def test_gradients_do_not_depend_on_streaming(saved):
     assert dense - {name for name, _ in held} == set()
 
 
-def test_a_whole_run_writes_a_file_that_reloads(saved, project):
-    family, project.model = saved
-    metrics = project.compress(*NATIVE, *["data.path=null"] * ("Image" in family))
+@pytest.mark.parametrize(
+    "family",
+    [f if f in QUICK else pytest.param(f, marks=pytest.mark.slow) for f in families.FAMILIES],
+)
+def test_a_whole_run_writes_a_file_that_reloads(project, tmp_path, family):
+    project.model = families.save(tmp_path / "source", family)
+    if "Image" in family:
+        project.text = "null"
+    metrics = project.compress(*NATIVE)
     batch = families.batches(family)[1]
     original = families.stock(project.model)(**batch).logits
     reloaded = pipeline.load(project.output, activations="float")(**batch).logits

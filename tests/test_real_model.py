@@ -4,6 +4,9 @@ import json
 import pydoc_data.topics
 
 from test_llamacpp import AWKWARD, call
+from tokenizers import Tokenizer
+
+from pipeline.models.checkpoint import find_checkpoint
 
 
 def test_smollm2_to_gguf(project, tmp_path):
@@ -18,6 +21,7 @@ def test_smollm2_to_gguf(project, tmp_path):
     path = project.output / "model.gguf"
     (tmp_path / "sample.txt").write_text(AWKWARD, "utf-8")
     ids = call("llama-tokenize", path, "-f", tmp_path / "sample.txt", "--ids", "--log-disable")
-    assert json.loads(ids) == project.open(*overrides).model.tokenizer(AWKWARD).input_ids
+    rules = find_checkpoint(project.model).folder / "tokenizer.json"  # its class drops some of them
+    assert json.loads(ids) == Tokenizer.from_file(str(rules)).encode(AWKWARD).ids
     prompt = ("-p", "one, two, three, four,", "-n", 4, "--temp", 0, "-c", 64, "-no-cnv")
     assert "five" in call("llama-completion", path, *prompt)

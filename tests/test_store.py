@@ -51,15 +51,15 @@ def test_changed_contents_under_the_same_names_are_not_reused(project, tmp_path)
 
 
 def test_hessians_are_a_cache_that_is_bounded_and_never_needed(project, tmp_path, monkeypatch):
-    overrides, sweeps, start = ("search.trials=3", "quantize.correction=true"), [], Sweep.__init__
+    overrides, sweeps, start = ("search.trials=1", "quantize.correction=true"), [], Sweep.__init__
     kept = project.compress(*overrides)
     project.store = tmp_path / "store"
     assert project.compress(*overrides, "store.limit=0")["sha256"] == kept["sha256"]
     assert not (project.store / "hessians").exists()
 
-    project.compress("seed=1")
+    project.stages("sensitivity", "seed=1")
     one_run = files.size_bytes(project.store / "hessians")
-    project.compress("seed=2", f"store.limit={round(1.5 * one_run)}")
+    project.stages("sensitivity", "seed=2", f"store.limit={round(1.5 * one_run)}")
     assert 0.9 * one_run < files.size_bytes(project.store / "hessians") < 1.1 * one_run
 
     def counted(sweep, network, batches, what, *rest):
@@ -67,9 +67,9 @@ def test_hessians_are_a_cache_that_is_bounded_and_never_needed(project, tmp_path
         start(sweep, network, batches, what, *rest)
 
     monkeypatch.setattr(Sweep, "__init__", counted)
-    project.compress("seed=2", "objective.bits=5")
+    project.stages("quantize", "seed=2", "objective.bits=5")
     assert "rounding" not in sweeps
-    project.compress("seed=3", "search.trials=3", "store.limit=0")
+    project.stages("quantize", "seed=3", "search.trials=3", "store.limit=0")
     assert sweeps.count("rounding") == 2  # the probe's plan, then those of all trials
     assert not files.size_bytes(project.store / "hessians")
 

@@ -60,7 +60,9 @@ def test_a_streamed_run_writes_the_same_file(project, tmp_path, monkeypatch, tig
     assert not any("streamed" in note for note in whole["notes"])
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "BertForSequenceClassification"])
+@pytest.mark.parametrize(
+    "family", ["qwen3_moe", pytest.param("BertForSequenceClassification", marks=pytest.mark.slow)]
+)
 def test_experts_and_encoders_stream_too(project, tmp_path, monkeypatch, tight, family):
     project.model = families.save(tmp_path / "m", family)
     overrides = ("target=native", "search.trials=1", "objective.bits=7", "search.bits=[4,8]")
