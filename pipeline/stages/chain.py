@@ -95,7 +95,8 @@ def run_stages(inputs: Inputs, last: Stage) -> Results:
 def calibrate_stage(inputs: Inputs) -> Calibrated:
     config, model, store = inputs.config, inputs.model, inputs.store
     verify(model, examples(model, inputs.splits))
-    written = TensorFolder(store.place("splits", {}, model_key(model)))
+    source = model_key(model)
+    written = TensorFolder(store.place("splits", {}, source))
     batches = make_batches(
         model, inputs.splits, inputs.data, config.data.gradient_samples, inputs.precision, written
     )
@@ -117,7 +118,7 @@ def calibrate_stage(inputs: Inputs) -> Calibrated:
 
     device = model.device.type  # a GPU's sums differ a little
     folder = store.build(
-        "calibrate", [options, device], [model_key(model), tensors_digest(batches.fit)], build
+        "calibrate", [options, device], [source, tensors_digest(batches.fit)], build
     )
     statistics = read_json(folder / STATISTICS)["layers"]
     calibration = Calibration(
