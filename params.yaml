@@ -32,6 +32,7 @@ search:
   bits: null
   skip: []
   pins: null
+  vision: false
   protect_above: null
   trials: 3
   frontier: 0

@@ -44,6 +44,7 @@ search:
   bits: null # candidate widths, such as [4,8]
   skip: [] # patterns of layers that stay as they are
   pins: null # {pattern: scheme}
+  vision: false # also quantize a vision-language model's tower and projector
   protect_above: null # a layer of higher sensitivity keeps 8 bits or more
   trials: 3 # besides the two baselines; 0 takes the knapsack's plan
   frontier: 0 # trials of the size and quality frontier

@@ -73,6 +73,10 @@ class TargetOptions(_Section):
     name: Literal["transformers", "vllm", "llamacpp", "native"]
     tensor_parallel: PositiveInt = 1
     device: Literal["gpu", "cpu"] = "gpu"
+    capability: PositiveFloat | None = None
+    version: str | None = None
+    template: str | None = None
+    converter: str | None = None
 
 
 class Calibrate(_Section):
@@ -90,6 +94,7 @@ class SearchOptions(_Section):
     bits: Annotated[list[PositiveInt], BeforeValidator(_listed), Field(min_length=1)] | None
     skip: Names
     pins: dict[str, str] | None
+    vision: bool = False
     protect_above: NonNegativeFloat | None
     trials: NonNegativeInt
     frontier: NonNegativeInt
@@ -160,6 +165,8 @@ PATH_KEYS = (
     "model.path",
     "data.path",
     "data.report_path",
+    "target.template",
+    "target.converter",
     "sensitivity.table",
     "search.plan",
     "evaluate.task_folder",

@@ -1,1 +1,3 @@
 name: llamacpp
+template: null # a float GGUF of the model, whose metadata, tokenizer and names are kept
+converter: null # a folder with llama.cpp's convert_hf_to_gguf.py, which makes the template

@@ -1,16 +1,20 @@
 """A Hugging Face checkpoint on disk: found, and checked before any work starts."""
 
 import shutil
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError, safe_open
 
 from pipeline.console import log
 from pipeline.errors import UserError, gist
 from pipeline.files import read_json
+
+if TYPE_CHECKING:  # a run that is already up to date never imports torch
+    from torch import Tensor
 
 _INDEX = "model.safetensors.index.json"
 # Everything besides weights and config.json that defines the model for its users.
@@ -24,7 +28,7 @@ _COMPANIONS = (
     "spiece.model",
     "chat_template.*",
     "additional_chat_templates/*.jinja",
-    "preprocessor_config.json",
+    "*processor_config.json",
     "LICENSE*",
 )
 
@@ -47,6 +51,20 @@ class Checkpoint:
     @property
     def size_bytes(self) -> int:
         return sum(shard.stat().st_size for shard in self.shards)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """config.json, as an export of the model starts from it."""
+        return read_json(self.folder / "config.json")
+
+    def load(self, keys: Sequence[str]) -> dict[str, "Tensor"]:
+        """Each shard is opened once, since its index takes longer to read than an expert."""
+        from pipeline.tensorfiles import load_tensors
+
+        tensors: dict[str, Tensor] = {}
+        for file in {self.tensors[key].file for key in keys}:
+            tensors |= load_tensors(file, *(key for key in keys if self.tensors[key].file == file))
+        return tensors
 
     @property
     def companions(self) -> list[Path]:

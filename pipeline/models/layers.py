@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -30,6 +31,8 @@ class Layer:
     aliases: tuple[str, ...] = ()  # further modules that share the matrix
     bare: str | None = None  # its parameter, if no module of its own multiplies by it
     expert: int | None = None  # its place in a parameter that fuses several
+    router: bool = False  # it chooses among experts
+    vision: bool = False  # in a language model's tower for pictures or sound, or its projector
 
     @property
     def parameters(self) -> int:
@@ -98,17 +101,50 @@ def find_layers(model: nn.Module) -> tuple[Layer, ...]:
                 key = (id(parameter), layer.expert)
                 by_weight[key] = _shared(by_weight[key], layer) if key in by_weight else layer
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
-    matches = [_NUMBERED.fullmatch(layer.name) for layer in by_weight.values()]
+    matches = [_NUMBERED.fullmatch(layer.kind) for layer in by_weight.values()]
     one_stack = len({match[1] for match in matches if match}) == 1
-    layers = []
-    for layer, match in zip(by_weight.values(), matches, strict=True):
+    layers, towers, mixtures = [], _tower_parameters(model), _expert_counts(model)
+    for ((identity, _), layer), match in zip(by_weight.items(), matches, strict=True):
         if match:
             kind = match[3] if one_stack else f"{match[1]}.*.{match[3]}"
             layer = replace(layer, kind=kind, block=int(match[2]))
         if layer.owns_input and model.get_submodule(layer.name) is head:
             layer = replace(layer, head=layer.name)
-        layers.append(layer)
+        layers.append(replace(layer, router=_routes(layer, mixtures), vision=identity in towers))
     return tuple(layers)
+
+
+def _tower_parameters(model: Any) -> set[int]:
+    """By identity: those of a vision-language model that text alone never reaches."""
+    config = getattr(model, "config", None)
+    if not hasattr(config, "get_text_config") or config.is_encoder_decoder:
+        return set()
+    if config.get_text_config() is config or not model.can_generate():
+        return set()
+    language = [*model.get_decoder().parameters(), *model.get_output_embeddings().parameters()]
+    return set(map(id, model.parameters())) - set(map(id, language))
+
+
+def _expert_counts(model: nn.Module) -> dict[str, int]:
+    """By the name of each module that holds `experts`, be they fused or a list of modules."""
+    counts = {}
+    for name, module in model.named_modules():
+        experts = getattr(module, "experts", None)
+        if isinstance(experts, nn.ModuleList | nn.ModuleDict):
+            counts[name] = len(experts)
+        elif isinstance(experts, nn.Module):
+            fused = [len(weight) for weight in experts.parameters() if weight.dim() == 3]
+            counts[name] = max(fused, default=0)
+    return counts
+
+
+def _routes(layer: Layer, mixtures: dict[str, int]) -> bool:
+    """A matrix beside the experts with a row for each of them, or a shared expert's gate."""
+    owner = layer.name
+    while owner and owner not in mixtures:
+        owner = owner.rpartition(".")[0]
+    inside = layer.name.removeprefix(owner).lstrip(".")
+    return owner in mixtures and layer.rows in (1, mixtures[owner]) and "experts" not in inside
 
 
 def find_blocks(model: nn.Module, layers: Sequence[Layer]) -> list[Block]:
@@ -165,7 +201,7 @@ def _layers_of(prefix: str, module: nn.Module, own_name: str, weight: Tensor) ->
         name = prefix if usual and prefix else parameter + (f".{expert}" if fused else "")
         yield Layer(
             name=name,
-            kind=name,
+            kind=parameter if fused else name,
             block=None,
             rows=rows,
             cols=cols,

@@ -61,6 +61,7 @@ class Model:
         self.blocks = find_blocks(module, self.layers)
         self.parameters = sum(parameter.numel() for parameter in module.parameters())
         self.notes: list[str] = []
+        self.unloaded: list[str] = []  # the checkpoint's tensors that the module has no place for
         self.sha256: Callable[[Path], str] = file_digest  # a store's remembers unchanged files
         self.home = torch.device("cpu")  # where the user's own copy of the model was
         # How it runs: `engine.estimates.place` and `engine.verify` settle these.

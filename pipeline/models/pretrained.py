@@ -52,7 +52,7 @@ def open_checkpoint(checkpoint: Checkpoint, task: str = "auto") -> Model:
     if task == "causal-lm":
         layers = [layer for layer in layers if not _holds_positions(layer)]
     model = Model(skeleton, layers, read, task, checkpoint)
-    model.size_bytes = checkpoint.size_bytes
+    model.size_bytes, model.unloaded = checkpoint.size_bytes, shards.unused
     if unused := shards.unused:
         listed = ", ".join(unused[:8]) + (f" and {len(unused) - 8} more" if unused[8:] else "")
         model.notes.append(

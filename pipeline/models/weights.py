@@ -16,7 +16,7 @@ from transformers.core_model_loading import WeightConverter, dot_natural_key, re
 
 from pipeline.errors import UserError, gist
 from pipeline.models.checkpoint import Checkpoint
-from pipeline.tensorfiles import TYPES, load_tensors
+from pipeline.tensorfiles import TYPES
 
 
 class ShardReader:
@@ -45,7 +45,7 @@ class ShardReader:
             for name, tensor in self._convert(first, self._empty).items():
                 self._first[name], self.empty[name] = first, tensor
         # Fused experts are asked for once each, so the last conversion is kept.
-        self._converted = functools.lru_cache(1)(lambda first: self._convert(first, self._load))
+        self._converted = functools.lru_cache(1)(lambda key: self._convert(key, checkpoint.load))
 
     def read(self, name: str) -> Tensor:
         return self._converted(self._first[name])[name]
@@ -68,13 +68,6 @@ class ShardReader:
                 "Download or copy the model again."
             ) from None
         return {name: t[0] if isinstance(t, list) else t for name, t in made.items()}
-
-    def _load(self, keys: list[str]) -> dict[str, Tensor]:
-        """Each shard is opened once, since its index takes longer to read than an expert."""
-        stored, tensors = self._checkpoint.tensors, dict[str, Tensor]()
-        for file in {stored[key].file for key in keys}:
-            tensors |= load_tensors(file, *(key for key in keys if stored[key].file == file))
-        return tensors
 
     def _empty(self, keys: list[str]) -> dict[str, Tensor]:
         tensors = {}

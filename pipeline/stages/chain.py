@@ -253,7 +253,7 @@ def _export_key(inputs: Inputs, calibrated: Calibrated, plan: Assignment) -> tup
     refinement, sources = _refinement(inputs.config), [calibrated.rounding_key]
     if refinement.train_steps:
         sources.append(tensors_digest(calibrated.batches.search))
-    return [plan_for(inputs.target, plan).to_json(), refinement, inputs.target.options], sources
+    return [plan_for(inputs.target, plan).to_json(), refinement, inputs.target.identity()], sources
 
 
 def _write(inputs: Inputs, calibrated: Calibrated, plan: Assignment, folder: Path) -> list[str]:

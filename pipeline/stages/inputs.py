@@ -131,8 +131,8 @@ def data_sha256(data: DataOptions, store: Store) -> str | None:
 
 def _target(config: Config, model: Model) -> Target:
     options = TargetOptions(
-        config.target.tensor_parallel,
-        config.target.device,
+        **config.target.model_dump(exclude={"name"}),
+        cache=None if config.dry_run else Path(config.store) / "targets",
         fp8_cache=config.quantize.kv_cache == "fp8",
         int8_biases=config.quantize.bias == "int8",
     )

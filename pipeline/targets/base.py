@@ -2,9 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from torch import Tensor, nn
 
@@ -25,6 +25,11 @@ Schemes = Mapping[str, Scheme]  # by layer name
 class TargetOptions:
     tensor_parallel: int = 1
     device: Literal["gpu", "cpu"] = "gpu"
+    capability: float | None = None  # of the GPU that vLLM will run on, such as 8.9
+    version: str | None = None  # of vLLM
+    template: str | None = None  # a float GGUF of the model
+    converter: str | None = None  # the folder of llama.cpp's convert_hf_to_gguf.py
+    cache: Path | None = None  # for what is slow to make and can be made again; None keeps nothing
     fp8_cache: bool = False
     int8_biases: bool = False
 
@@ -68,6 +73,10 @@ class Target(ABC):
     @abstractmethod
     def prepare(self) -> None:
         """Refuse a model that this runtime cannot serve, and note what the export will change."""
+
+    def identity(self) -> Any:
+        """What decides the file's bytes besides the model and the plan, for the store's keys."""
+        return replace(self.options, cache=None)
 
     @abstractmethod
     def defaults(self) -> list[Scheme]:
