@@ -47,6 +47,12 @@ class Checkpoint:
     revision: str | None  # the hub's commit
     shards: tuple[Path, ...]
     tensors: dict[str, StoredTensor]
+    gguf: Path | None = None  # the file, if the model is a float GGUF
+
+    @property
+    def plain(self) -> bool:
+        """Whether `folder` holds the model as float safetensors, which any tool can read."""
+        return bool(self.shards) and all(shard.suffix == ".safetensors" for shard in self.shards)
 
     @property
     def size_bytes(self) -> int:

@@ -53,12 +53,6 @@ def open_checkpoint(checkpoint: Checkpoint, task: str = "auto") -> Model:
         layers = [layer for layer in layers if not _holds_positions(layer)]
     model = Model(skeleton, layers, read, task, checkpoint)
     model.size_bytes, model.unloaded = checkpoint.size_bytes, shards.unused
-    if unused := shards.unused:
-        listed = ", ".join(unused[:8]) + (f" and {len(unused) - 8} more" if unused[8:] else "")
-        model.notes.append(
-            f"{type(module).__name__} does not load these tensors, so the export lacks them: "
-            f"{listed}."
-        )
     for adapter in sorted(checkpoint.folder.glob("*/adapter_config.json")):
         model.notes.append(f"The adapter in the subfolder {adapter.parent.name} is not applied.")
     return model
