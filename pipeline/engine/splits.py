@@ -14,6 +14,7 @@ from pipeline.engine import Cache
 from pipeline.engine.estimates import Workload
 from pipeline.errors import UserError
 from pipeline.files import digest
+from pipeline.models.cache import cache_bytes
 from pipeline.models.checkpoint import load_image_processor
 from pipeline.models.generation import continue_rows, whole_network
 from pipeline.models.model import Model
@@ -143,7 +144,8 @@ def _sampled(
     )
     if (start := next((token for token in starts if token is not None), None)) is None:
         raise UserError("The model has no start token to sample text from. Give data.path.")
-    most = max(1, _CACHE_BYTES // (4 * (model.cache_values or model.embedding.cols) * length))
+    row_bytes = cache_bytes(model, length, 4) or 4 * model.embedding.cols * length
+    most = max(1, _CACHE_BYTES // row_bytes)
     waves, pieces = (
         torch.arange(count).chunk(math.ceil(count / most)),
         math.ceil(length / _PIECE_TOKENS),

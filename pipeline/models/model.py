@@ -208,14 +208,6 @@ class Model:
         return queries, shared, getattr(config, "head_dim", None) or config.hidden_size // queries
 
     @property
-    def cache_values(self) -> int:
-        """How many numbers the attention cache holds for one token."""
-        if self.task != "causal-lm" or not hasattr(self.config, "get_text_config"):
-            return 0
-        _, shared, width = self.heads
-        return 2 * self.config.get_text_config().num_hidden_layers * shared * width
-
-    @property
     def stop_tokens(self) -> list[int]:
         """The ids that end a generation."""
         assert self.checkpoint

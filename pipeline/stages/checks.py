@@ -12,7 +12,8 @@ from pipeline.engine import estimates
 from pipeline.engine.splits import must_write
 from pipeline.errors import UserError
 from pipeline.files import size_bytes
-from pipeline.stages.inputs import Inputs, cache_bytes
+from pipeline.models.cache import cache_bytes
+from pipeline.stages.inputs import Inputs
 
 _LEAST_STORE_LIMIT = 5_000_000_000
 
@@ -21,7 +22,8 @@ def check_settings(inputs: Inputs) -> None:
     config, model, target = inputs.config, inputs.model, inputs.target
     given = inputs.search.given
     smallest = target.file_bytes(given) if given else inputs.choices.reach()[0]
-    inputs.limits.check_reach(smallest, model, cache_bytes(target, config.objective.context))
+    cache = cache_bytes(model, config.objective.context, target.cache_value_bytes)
+    inputs.limits.check_reach(smallest, model, cache)
     if not model.streamed:
         return
     remedy = "or raise memory.limit so that it fits"

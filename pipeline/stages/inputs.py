@@ -22,6 +22,7 @@ from pipeline.engine.splits import read_data, workload
 from pipeline.errors import UserError
 from pipeline.files import digest
 from pipeline.formats.registry import parse_scheme
+from pipeline.models.cache import cache_bytes
 from pipeline.models.checkpoint import Checkpoint
 from pipeline.models.model import Model
 from pipeline.models.pretrained import open_checkpoint
@@ -156,11 +157,6 @@ def _with_search(work: estimates.Workload, config: Config, schemes: int) -> esti
     )
 
 
-def cache_bytes(target: Target, context: int) -> int:
-    """Of the attention cache, in the target's runtime."""
-    return target.cache_value_bytes * target.source.cache_values * context
-
-
 def _limits(
     objective: Objective, hardware: Hardware | None, target: Target, has_plan: bool
 ) -> Limits:
@@ -180,7 +176,8 @@ def _limits(
         if not isinstance(memory_mb, float):
             continue
         setting = f"{section}.memory_mb={memory_mb:g} at objective.context={objective.context}"
-        room = math.floor(memory_mb * 1e6) - cache_bytes(target, objective.context)
+        cache = cache_bytes(model, objective.context, target.cache_value_bytes)
+        room = math.floor(memory_mb * 1e6) - cache
         if target.stays_packed:
             sizes[setting] = room
         elif room < model.size_bytes:

@@ -16,12 +16,13 @@ from pipeline.engine.splits import data_task
 from pipeline.errors import UserError
 from pipeline.files import json_text, read_json
 from pipeline.formats.lowbit import lowbit_warning
+from pipeline.models.cache import cache_bytes
 from pipeline.overrides import command_for
 from pipeline.report import card, page, summary
 from pipeline.report.findings import Findings
 from pipeline.report.tracking import Tracker
 from pipeline.stages.chain import PLAN, STATISTICS, SUMMARY, TABLE, Results
-from pipeline.stages.inputs import Inputs, cache_bytes, data_sha256
+from pipeline.stages.inputs import Inputs, data_sha256
 
 METRICS, REPORT = "metrics.json", "report.html"
 _LIBRARIES = ("torch", "transformers", "compressed-tensors", "gguf", "numba", "optuna", "mlflow")
@@ -149,7 +150,7 @@ def _metrics(inputs: Inputs, searched: dict[str, Any], evaluated: dict[str, Any]
         own = {k: v for k, v in uniform.items() if not k.startswith("original_")}
         metrics["uniform"] = {"scheme": searched["uniform"], **own}
     if target.stays_packed:
-        cache = cache_bytes(target, inputs.config.objective.context)
+        cache = cache_bytes(model, inputs.config.objective.context, target.cache_value_bytes)
         metrics["memory_mb"] = (metrics["bytes"] + cache) / 1e6
     if "latency_ms" in searched:
         metrics["predicted_latency_ms"] = searched["latency_ms"]
