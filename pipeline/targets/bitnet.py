@@ -7,7 +7,7 @@ from pipeline.formats.inputs import InputFormat, InputQuantizer
 from pipeline.formats.lowbit import TernaryScheme
 from pipeline.formats.schemes import Encoded
 from pipeline.models.layers import Layer
-from pipeline.targets.compressed import CompressedFolder
+from pipeline.targets.compressed_folder import CompressedFolder
 
 _SCHEME = TernaryScheme("tensor", dense=False)
 _INPUTS = InputQuantizer(InputFormat("int8", static=False), peak_code=127)

@@ -6,7 +6,8 @@ from pipeline.errors import UserError
 from pipeline.files import read_json
 from pipeline.targets.base import Target
 from pipeline.targets.bitnet import BitnetFolder
-from pipeline.targets.compressed import CompressedFolder, Transformers
+from pipeline.targets.compressed import Transformers
+from pipeline.targets.compressed_folder import CompressedFolder
 from pipeline.targets.llamacpp import GgufFile, LlamaCpp
 from pipeline.targets.native import FORMAT, WEIGHTS, Native, NativeFile
 from pipeline.targets.stored import Stored

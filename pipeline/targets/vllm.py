@@ -1,11 +1,18 @@
-"""`target=vllm`: the compressed-tensors folders that vLLM's Marlin or CPU kernel accepts."""
+"""`target=vllm`: the compressed-tensors folders that vLLM's loaders and kernels accept."""
+
+import re
+from collections.abc import Hashable
+from pathlib import Path
+
+from torch import nn
 
 from pipeline.errors import UserError
 from pipeline.formats.integer import IntScheme
 from pipeline.formats.registry import parse_scheme
 from pipeline.formats.schemes import Scheme
 from pipeline.models.layers import Layer
-from pipeline.targets.compressed import Transformers
+from pipeline.targets.compressed import ANY_MODEL, Transformers
+from pipeline.targets.vllm_layers import experts_of, layer_inputs, rank_shape
 
 _DEFAULTS = (
     "int4-channel-sym",
@@ -15,10 +22,17 @@ _DEFAULTS = (
     "int8-channel-sym",
     "int8-g128-sym",
 )
-_SCALED = (("int8-channel-sym", "int8"), ("fp8-channel", "fp8"))
+_SYMMETRIC = ("int4-g128-sym", "int4-g64-sym", "int4-g32-sym", "int8-g32-sym")
+_RECENT_DEFAULTS = ("int2-g32-asym", *(f"int{bits}-g64-asym" for bits in (3, 5, 6, 7)))
 _GROUPS = (32, 64, 128, "channel")
-_FUSED = {"q_proj": "qkv", "k_proj": "qkv", "v_proj": "qkv", "gate_proj": "up", "up_proj": "up"}
-_SPLIT_BY_INPUT = ("o_proj", "down_proj")  # the other layers are split across ranks by output
+_RECENT = (0, 35)  # the release whose rules are known
+_LEAST_CAPABILITY, _FP8_CAPABILITY = 7.5, 8.9
+# The last release to run each of these. Its transformers back end does not take them either.
+_DROPPED = {
+    "FalconMambaForCausalLM": (0, 34),
+    "JambaForCausalLM": (0, 34),
+    "MambaForCausalLM": (0, 34),
+}
 
 
 class Vllm(Transformers):
@@ -28,54 +42,157 @@ class Vllm(Transformers):
     takes_ranks = True
 
     def prepare(self) -> None:
+        self._read_options()
         super().prepare()
         source, ranks = self.source, self.options.tensor_parallel
         self.cache_value_bytes = 1 if self.options.fp8_cache else 2
+        self._check_architecture()
+        self._shapes = {layer.name: rank_shape(source, layer, ranks) for layer in source.layers}
+        split = [x for x in source.layers if x.block is not None and not (x.router or x.vision)]
+        uneven = any(side % 1 for layer in split for side in self._shapes[layer.name])
         heads, shared, _ = source.heads
-        uneven = any(_split_side(x) % ranks for x in source.layers if x.block is not None)
         if uneven or heads % ranks or (shared % ranks and ranks % shared):
             raise UserError(
                 f"vLLM cannot split {heads} heads, {shared} key-value heads and this model's "
                 f"widths over {ranks} ranks. Choose a target.tensor_parallel that divides them."
             )
-        ends = ", ".join(layer.name for layer in source.layers_in(None))
-        self.notes.append(f"Left in floating point, which every vLLM release loads: {ends}.")
+        self._inputs = layer_inputs(source)
+        ends = [x.name for x in source.layers_in(None) if not (self._takes_head(x) or x.vision)]
+        self.notes.append(
+            f"Left in floating point, which every vLLM release loads: {', '.join(ends)}."
+        )
+
+    def _read_options(self) -> None:
+        capability, version = self.options.capability, self.options.version
+        self._on_gpu = self.options.device == "gpu"
+        if capability and not self._on_gpu:
+            raise UserError("target.capability describes a GPU. With target.device=cpu, omit it.")
+        if capability and not _LEAST_CAPABILITY <= capability < 20:
+            raise UserError(
+                f"vLLM's quantized kernels need a compute capability of {_LEAST_CAPABILITY} or "
+                f"more, written as in 8.9, and target.capability is {capability:g}. For an older "
+                "GPU use target=llamacpp."
+            )
+        self._version = _parse_version(version) if version else None
+        self._recent = self._on_gpu and (self._version or (0, 0)) >= _RECENT
+        if self._on_gpu and (capability or version) and not self._recent:
+            self.notes.append(
+                "Only 4 and 8 bits are offered. Other schemes need target.version=0.35 or later."
+            )
+
+    def _check_architecture(self) -> None:
+        source = self.source
+        architecture = type(source.module).__name__
+        if last := _DROPPED.get(architecture):
+            dropped = f"vLLM cannot load {architecture} after release {last[0]}.{last[1]}."
+            if self._version and self._version > last:
+                raise UserError(f"{dropped} Use target=transformers or llamacpp.")
+            self.notes.append(dropped)
+        parameters = [layer.parameter for layer in source.layers if layer.expert is None]
+        if rebuilt := next((x for x in parameters if self._names.is_rebuilt(x)), None):
+            self.notes.append(
+                f"{rebuilt} is stored as transformers holds it, and not as the original does. "
+                "Start vLLM with `--model-impl transformers`."
+            )
+
+    def _prepare_experts(self) -> None:
+        for layer in self._experts:
+            known = layer.parameter.endswith((".gate_up_proj", ".up_proj", ".down_proj"))
+            if not self._names.stacked_from(layer.parameter) and (layer.transposed or not known):
+                raise UserError(
+                    f"vLLM cannot load {layer.parameter} from compressed-tensors, which stores "
+                    f"each expert's gate, up and down projections apart. {ANY_MODEL} "
+                    "target=llamacpp takes many such models too."
+                )
+        self._only_vllm = bool(self._experts and (self._recent or self._unstackable_expert()))
+        if self._only_vllm:
+            self.notes.append(
+                "Each block's experts share a scheme. vLLM and `pipeline.load` read them, and "
+                "transformers does not."
+            )
+        else:
+            super()._prepare_experts()
 
     def defaults(self) -> list[Scheme]:
-        schemes = [parse_scheme(name) for name in _DEFAULTS]
-        usable = [scheme for scheme in schemes if self.options.device == "gpu" or scheme.bits == 4]
+        names = list(_DEFAULTS)
+        if self._recent or any(map(experts_of, self.source.layers)):
+            names += _SYMMETRIC
+        if self._recent:
+            names += _RECENT_DEFAULTS
+        schemes = [parse_scheme(name) for name in names]
+        usable = [scheme for scheme in schemes if self._on_gpu or scheme.bits == 4]
         return usable + [scheme for scheme in super().defaults() if scheme.bits >= 16]
 
     def allows(self, layer: Layer, scheme: Scheme) -> bool:
-        on_gpu = self.options.device == "gpu"
-        if layer.kind in self._unpacked:  # evaluate reloads the file in transformers
+        if scheme.is_float or layer.name in self._floats or layer.lookup:
             return scheme.is_float
+        if layer.block is None:
+            plain = isinstance(scheme, IntScheme) and scheme.symmetric
+            return self._takes_head(layer) and plain and self._runs_integers(layer, scheme)
+        if experts_of(layer):
+            return self._runs_experts(layer, scheme)
         if scheme.activations:
-            # Its scaled products: 8 bits of one type on both sides, with no groups.
-            usable = scheme.activations.dtype == "int8" or on_gpu
-            shape = (scheme.weights.name, scheme.activations.dtype) in _SCALED
-            return usable and shape and layer.block is not None
-        if not isinstance(scheme, IntScheme):
-            return scheme.is_float
-        if layer.block is None or scheme.group not in _GROUPS:
+            return self._runs_activations(layer, scheme)
+        if scheme.name == "fp8-channel":
+            return self._recent
+        return self._runs_integers(layer, scheme)
+
+    def _takes_head(self, layer: Layer) -> bool:
+        """A tied head is the embedding, which vLLM and transformers pack in different ways."""
+        return self._recent and bool(layer.head) and not layer.lookup
+
+    def _runs_integers(self, layer: Layer, scheme: Scheme) -> bool:
+        """Marlin's and the CPU's weight-only schemes, and in recent releases Humming's."""
+        if not isinstance(scheme, IntScheme) or scheme.group not in _GROUPS:
             return False
-        by_input, ranks = layer.name.endswith(_SPLIT_BY_INPUT), self.options.tensor_parallel
-        rows = layer.rows if by_input else layer.rows // ranks
-        cols = layer.cols // ranks if by_input else layer.cols
+        usual = scheme.bits == 4 or (scheme.bits == 8 and scheme.symmetric and self._on_gpu)
+        if not usual and not (self._recent and scheme.bits <= 8):
+            return False
         # On each rank: whole groups, and whole words of codes and of zero points.
-        tile = 8 if on_gpu else 32
-        if not scheme.fits(cols) or cols % tile or rows % tile:
+        tile = 8 if self._on_gpu and usual else 32
+        rows, cols = self._shapes[layer.name]
+        if layer.head or (self._recent and scheme.symmetric):  # rows are padded
+            rows = 0
+        elif layer.expert is not None:
+            rows /= len(self._names.parts(layer))
+        return cols % tile == 0 and rows % tile == 0 and scheme.fits(int(cols))
+
+    def _runs_experts(self, layer: Layer, scheme: Scheme) -> bool:
+        if not isinstance(scheme, IntScheme) or scheme.group == "channel":
             return False
-        return scheme.bits == 4 or (scheme.bits == 8 and scheme.symmetric and on_gpu)
+        return (scheme.symmetric or self._recent) and self._runs_integers(layer, scheme)
+
+    def _runs_activations(self, layer: Layer, scheme: Scheme) -> bool:
+        assert scheme.activations
+        weights, inputs = scheme.weights, scheme.activations
+        if (weights.name, inputs.dtype) == ("int8-channel-sym", "int8"):
+            return True
+        if (weights.name, inputs.dtype) == ("fp8-channel", "fp8"):
+            # An older GPU would leave the activations as they are.
+            return self._on_gpu and (self.options.capability or _FP8_CAPABILITY) >= _FP8_CAPABILITY
+        is_w4a8 = re.fullmatch(r"int4-\w+-sym\+int8-dynamic", scheme.name)
+        return self._recent and bool(is_w4a8) and self._runs_integers(layer, weights)
 
     def units(self) -> list[tuple[Layer, ...]]:
-        units: dict[tuple[str, str], list[Layer]] = {}
+        """A block's experts, and the layers of one module that have one input."""
+        units: dict[Hashable, list[Layer]] = {}
         for layer in self.source.layers:
-            parent, _, last = layer.name.rpartition(".")
-            units.setdefault((parent, _FUSED.get(last, last)), []).append(layer)
+            key: Hashable = layer.name
+            if layer.expert is not None and not self._only_vllm:
+                key = "experts"
+            elif experts := experts_of(layer):
+                key = experts
+            elif layer.block is not None and not (layer.router or layer.lookup or layer.bare):
+                parent = self._names.module(layer.name).rpartition(".")[0]
+                key = (parent, self._inputs[layer.name])
+            units.setdefault(key, []).append(layer)
         return [tuple(unit) for unit in units.values()]
 
+    def load(self, path: Path) -> nn.Module | None:
+        return None if self._only_vllm else super().load(path)
 
-def _split_side(layer: Layer) -> int:
-    """The side of a block's layer that is divided among the ranks."""
-    return layer.cols if layer.name.endswith(_SPLIT_BY_INPUT) else layer.rows
+
+def _parse_version(version: str) -> tuple[int, int]:
+    if not (match := re.match(r"v?(\d+)\.(\d+)", version)):
+        raise UserError(f"target.version={version} is no release of vLLM. Write it as in 0.35.")
+    return int(match[1]), int(match[2])
