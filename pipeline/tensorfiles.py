@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import json
 import math
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
@@ -154,7 +154,7 @@ def load_tensor(path: Path, name: str) -> Tensor:
     return load_tensors(path, name)[name]
 
 
-def tensors_digest(batches: Sequence[Mapping[str, Tensor]]) -> str:
+def tensors_digest(batches: Iterable[Mapping[str, Tensor]]) -> str:
     sha256 = hashlib.sha256()
     for name, tensor in (item for batch in batches for item in sorted(batch.items())):
         sha256.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())

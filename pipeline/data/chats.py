@@ -4,6 +4,7 @@ import contextlib
 import json
 from typing import Any
 
+from pipeline.data.pictures import is_picture
 from pipeline.data.sources import Source
 from pipeline.errors import UserError, gist
 
@@ -40,14 +41,19 @@ def as_text(value: Any) -> str:
     return str(value)
 
 
-def render(turns: list[Any], tools: Any, tokenizer: Any, source: Source) -> str:
+def render(
+    turns: list[Any], tools: Any, tokenizer: Any, source: Source, parts: bool = False
+) -> str:
+    """With `parts`, `tokenizer` is a processor, whose template takes each turn's list of parts."""
     if not getattr(tokenizer, "chat_template", None):
         raise UserError(
             f"{source.name} holds conversations, but the model has no chat template. Use its "
             "instruction-tuned variant, or give plain text."
         )
     try:
-        messages, tools = [_message(turn, source) for turn in turns], parsed(tools) or None
+        messages, tools = [_message(turn) for turn in turns], parsed(tools) or None
+        if not parts:
+            messages = [m | {"content": _plain_text(m["content"], source)} for m in messages]
         text = tokenizer.apply_chat_template(messages, tools=tools, tokenize=False)
     except Exception as error:  # a template raises what it likes
         raise UserError(
@@ -58,22 +64,17 @@ def render(turns: list[Any], tools: Any, tokenizer: Any, source: Source) -> str:
     given = {name for message in messages for name in message} - {"role", "content"}
     if tools:
         given.add("tools")
-    template = tokenizer.get_chat_template(tools=tools)
+    template = str(tokenizer.chat_template) if parts else tokenizer.get_chat_template(tools=tools)
     if ignored := [name for name in given if name not in template]:
         source.note("fields that the model's chat template ignores", *sorted(ignored))
     return text
 
 
-def _message(turn: dict[str, Any], source: Source) -> dict[str, Any]:
+def _message(turn: dict[str, Any]) -> dict[str, Any]:
     """Parquet gives each turn the keys of all the others, as nulls."""
     message = {name: value for name, value in turn.items() if value not in (None, [])}
     role = str(message.pop("from", None) or message["role"]).lower()
     content = message.pop("value", None) or message.get("content", "")
-    if isinstance(content, list):
-        parts = [part.get("text") if isinstance(part, dict) else part for part in content]
-        if None in parts:
-            source.note("the parts of turns that are not text are left out")
-        content = "".join(filter(None, parts))
     if "function_call" in message:
         message["tool_calls"] = [{"type": "function", "function": message.pop("function_call")}]
     if "tool_calls" in message:
@@ -81,7 +82,18 @@ def _message(turn: dict[str, Any], source: Source) -> dict[str, Any]:
         for call in message["tool_calls"]:
             function = call.get("function") or call
             function["arguments"] = parsed(function.get("arguments") or {})
-    return message | {"role": _ROLES.get(role, role), "content": as_text(content)}
+    return message | {"role": _ROLES.get(role, role), "content": content}
+
+
+def _plain_text(content: Any, source: Source) -> str:
+    if not isinstance(content, list):
+        return as_text(content)
+    texts = [part.get("text") if isinstance(part, dict) else part for part in content]
+    if any(map(is_picture, content)):
+        source.note("the model takes no pictures, so those in the turns are left out")
+    elif None in texts:
+        source.note("the parts of turns that are not text are left out")
+    return "".join(filter(None, texts))
 
 
 def parsed(value: Any) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 
 from pipeline.data.chats import as_text, history_turns, is_turns, parsed, render, turns_of
 from pipeline.data.hub import hub_rows
+from pipeline.data.pictures import Picture, Vision, is_picture, read_picture, with_parts
 from pipeline.data.places import ARRAYS, IMAGES, TABLES, suffix
 from pipeline.data.records import open_text, rows_of
 from pipeline.data.sources import Source, encodable
@@ -25,6 +26,8 @@ _INPUTS = (
 _ANSWERS = ("output", "completion", "response", "answer", "chosen", "solution", "summary", "target")
 _LABELS = ("label", "labels", "target", "answer", "summary", "output")
 _SYSTEMS = ("system", "system_prompt")
+_TOOLS = ("tools", "functions")
+_PICTURES = ("images", "image")
 _PIECE = 1 << 14  # characters of a long line that are read at a time
 _NOT_TEXT = {".zip", ".tar", ".bz2", ".xz", ".zst", ".xlsx", ".docx", ".pdf", ".pt", ".pkl"}
 _NOT_TEXT |= IMAGES | ARRAYS
@@ -38,17 +41,21 @@ class Document:
     label: Any = None
     chat: bool = False  # the template has added its own special tokens
     whole: bool = True  # False for a line of running text, which keeps its own line end
+    pictures: tuple[Picture, ...] = ()
 
 
-def documents(source: Source, task: str, tokenizer: Any, seed: int = 0) -> Iterator[Document]:
+def documents(
+    source: Source, task: str, tokenizer: Any, seed: int = 0, vision: Vision | None = None
+) -> Iterator[Document]:
     if source.path is None:
         yield from _manual(seed)
     elif not source.files:
-        yield from _table(hub_rows(source.path, decode_images=False), source, task, tokenizer)
-    for file in _text_files(source):
+        rows = hub_rows(source.path, decode_images=False)
+        yield from _table(rows, source, task, tokenizer, vision)
+    for file in _text_files(source, takes_pictures=vision is not None):
         if suffix(file) in TABLES:
             rows = ((str(file), row) for row in rows_of(file, _known_names(source)))
-            yield from _table(rows, source, task, tokenizer)
+            yield from _table(rows, source, task, tokenizer, vision)
             continue
         source.record("files", file)
         with open_text(file) as text:
@@ -63,7 +70,7 @@ def _known_names(source: Source) -> tuple[str, ...]:
     return (source.column.strip().lower(),) if source.column else (*_CHATS, *_INPUTS, "chosen")
 
 
-def _text_files(source: Source) -> list[Path]:
+def _text_files(source: Source, takes_pictures: bool) -> list[Path]:
     """Beside tables only prose is read, and beside prose only tables that hold texts themselves."""
     files = [file for file in source.files if suffix(file) not in _NOT_TEXT]
     if source.files and not files:
@@ -73,7 +80,10 @@ def _text_files(source: Source) -> list[Path]:
     if tables := [file for file in files if suffix(file) in TABLES]:
         prose = [file for file in files if _PROSE_FILE.fullmatch(file.name)]
         files = sorted(prose + [t for t in tables if not (prose and _is_index(t, prose, source))])
-    if unread := sorted(set(source.files) - set(files)):
+    unread = sorted(set(source.files) - set(files))
+    if takes_pictures and tables:  # whose rows name the pictures
+        unread = [file for file in unread if suffix(file) not in IMAGES]
+    if unread:
         source.note("files not read", *(file.name for file in unread))
     return files
 
@@ -107,7 +117,11 @@ def _prose_column(fields: dict[str, Any]) -> str | None:
 
 
 def _table(
-    rows: Iterator[tuple[str, Any]], source: Source, task: str, tokenizer: Any
+    rows: Iterator[tuple[str, Any]],
+    source: Source,
+    task: str,
+    tokenizer: Any,
+    vision: Vision | None,
 ) -> Iterator[Document]:
     asked, guessed = source.column.strip().lower() if source.column else None, None
     for origin, row in rows:
@@ -124,7 +138,7 @@ def _table(
             raise UserError(f"{problem} Its columns are: {names}. Name one with data.column.")
         filled = {k: v for k, v in fields.items() if _has_content(v)}
         unused = dict(filled)
-        document = _document(unused, column, task, tokenizer, source)
+        document = _document(unused, column, task, tokenizer, source, vision, origin)
         source.record("fields", *(name for name in filled if name not in unused))
         if unused:
             source.note("fields not used", *(name[:40] for name in unused))
@@ -146,7 +160,13 @@ def _take(fields: dict[str, Any], names: tuple[str, ...]) -> Any:
 
 
 def _document(
-    fields: dict[str, Any], column: str | None, task: str, tokenizer: Any, source: Source
+    fields: dict[str, Any],
+    column: str | None,
+    task: str,
+    tokenizer: Any,
+    source: Source,
+    vision: Vision | None,
+    origin: str,
 ) -> Document:
     """Takes the fields that it uses out of `fields`."""
     chats = [name for name in _CHATS if name in fields]
@@ -171,11 +191,20 @@ def _document(
     conversation = next(filter(is_turns, parts.values()), None)
     if conversation:
         fields |= {name: part for name, part in parts.items() if part is not conversation}
+    has_pictures = bool(vision and fields.keys() & _PICTURES)
+    if has_pictures and texts and not conversation and answer is None:  # the text is a caption
+        texts, answer = [], "\n\n".join(texts)
     if conversation or answer is not None:
         prompt = conversation or (turns_of("\n\n".join(texts), "user") if texts else [])
+        if has_pictures and not prompt and not is_turns(answer):
+            prompt = turns_of("", "user")
         turns = _turns(prompt, answer, fields)
+        if vision and (has_pictures or any(map(_shows_picture, turns))):
+            return _processed_chat(turns, fields, vision, source, origin)
         if conversation or is_turns(answer) or (texts and tokenizer.chat_template):
-            text = render(turns, _take(fields, ("tools", "functions")), tokenizer, source)
+            if vision and vision.needs_parts:
+                return _processed_chat(turns, fields, vision, source, origin)
+            text = render(turns, _take(fields, _TOOLS), tokenizer, source)
             return Document(text, label=label, chat=True)
         if texts:
             source.note("the model has no chat template, so a row's fields are joined as text")
@@ -185,6 +214,23 @@ def _document(
         return Document(texts[0], "\n\n".join(texts[1:]), label)
     source.record("template", "none")
     return Document("\n\n".join(texts), label=label)
+
+
+def _processed_chat(
+    turns: list[Any], fields: dict[str, Any], vision: Vision, source: Source, origin: str
+) -> Document:
+    """A chat in the processor's template. It takes the pictures and the tools out of `fields`."""
+    if not vision.processor:
+        raise UserError(f"{source.name} holds pictures. {vision.problem}")
+    turns, cells = with_parts(turns, _take(fields, _PICTURES), source)
+    text = render(turns, _take(fields, _TOOLS), vision.processor, source, parts=True)
+    pictures = tuple(read_picture(cell, origin, source) for cell in cells)
+    return Document(text, chat=True, pictures=pictures)
+
+
+def _shows_picture(turn: Any) -> bool:
+    content = turn.get("content") if isinstance(turn, dict) else None
+    return isinstance(content, list) and any(map(is_picture, content))
 
 
 def _turns(prompt: list[Any], answer: Any, fields: dict[str, Any]) -> list[Any]:

@@ -28,7 +28,7 @@ def images(source: Source, seed: int) -> Iterator[Labelled]:
         for file in pictures:
             source.record("files", file)
             label = file.parent.name if Path(source.path) in file.parent.parents else None
-            yield _open(file, file), label
+            yield open_image(file, file), label
     else:
         tables = [file for file in source.files if suffix(file) in TABLES]
         local = ((str(file), row) for file in tables for row in rows_of(file))
@@ -44,7 +44,7 @@ def _stored(row: dict[str, Any], origin: str, source: Source) -> Iterator[Labell
     label = "label" if "label" in row else "labels"
     for name, cell in row.items():
         if isinstance(cell, dict) and cell.get("bytes"):
-            cell = _open(io.BytesIO(cell["bytes"]), origin)
+            cell = open_image(io.BytesIO(cell["bytes"]), origin)
         if isinstance(cell, Image.Image):
             source.record("fields", name, *row.keys() & {label})
             if unused := sorted(row.keys() - {name, label}):
@@ -53,7 +53,7 @@ def _stored(row: dict[str, Any], origin: str, source: Source) -> Iterator[Labell
             return
 
 
-def _open(file: Any, origin: object) -> Image.Image:
+def open_image(file: Any, origin: object) -> Image.Image:
     try:
         with Image.open(file) as image:
             return ImageOps.exif_transpose(image).convert("RGB")
@@ -65,7 +65,7 @@ def _stand_ins(seed: int) -> Iterator[Labelled]:
     """Crops of the photograph that matplotlib ships, turned and recoloured at random."""
     from matplotlib.cbook import get_sample_data
 
-    photo = _open(get_sample_data("grace_hopper.jpg", asfileobj=False), "matplotlib")
+    photo = open_image(get_sample_data("grace_hopper.jpg", asfileobj=False), "matplotlib")
     rng = random.Random(seed)
     while True:
         side = round(min(photo.size) * rng.uniform(0.25, 1))

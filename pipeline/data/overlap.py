@@ -29,13 +29,14 @@ def repeats_last(examples: Iterator[Example], source: Source) -> Iterator[Exampl
 def unseen(examples: Iterable[Example], seen: list[Example], source: Source) -> Iterator[Example]:
     """Without what is in `seen`. Running text may have been cut or wrapped at other places."""
     contents = {example.content for example in seen}
+    pictures = {picture.digest for example in seen for picture in example.pictures}
     text = "".join(example.content for example in seen)
     passages = {text[i : i + _PASSAGE] for i in range(0, len(text), _PASSAGE)}
     window, repeated = "", False
     for example in examples:
         content = example.content
         if example.whole:
-            repeated = content in contents
+            repeated = content in contents or any(p.digest in pictures for p in example.pictures)
         elif content:  # a blank line goes with the line before it
             counts = repeated or not window or len(content) >= _SHORT_LINE
             window = window[1 - _PASSAGE :] + content

@@ -70,8 +70,18 @@ def _is_store_or_model(folder: Path) -> bool:
     return is_model or _is_store(folder)
 
 
-def data_digest(path: str, digest_file: Callable[[Path], str], exclude: Collection[Path]) -> str:
-    """Names the data in a run's provenance: local data by its bytes, and a hub's by its name."""
+def data_digest(
+    path: str,
+    digest_file: Callable[[Path], str],
+    exclude: Collection[Path],
+    pictures: Collection[Path] = (),
+) -> str:
+    """Names the data in a run's provenance: local data by its bytes, and a hub's by its name.
+
+    `pictures` are the files that the rows which were read name.
+    """
+    if pictures:
+        return digest(data_digest(path, digest_file, exclude), list(map(digest_file, pictures)))
     place = locate(path)
     if place is None:
         return digest(path)

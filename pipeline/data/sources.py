@@ -18,6 +18,7 @@ class Example:
     value: Any  # what its task makes a row from: a text, token ids or named tensors
     label: Any = None
     whole: bool = True  # False for a line of running text, or a piece of a flat array of tokens
+    pictures: tuple[Any, ...] = ()  # a `Picture` for each that a chat shows
 
 
 @dataclass
@@ -27,6 +28,7 @@ class Source:
     column: str | None = None
     facts: dict[str, dict[str, None]] = field(default_factory=lambda: defaultdict(dict))
     remarks: dict[str, dict[str, None]] = field(default_factory=lambda: defaultdict(dict))
+    picture_files: set[Path] = field(default_factory=set)  # that the rows read so far name
 
     @property
     def name(self) -> str:

@@ -1,18 +1,22 @@
 """The fit, search and report splits of the user's data, or of stand-ins for it."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from itertools import islice
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from itertools import chain, islice, tee
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
+from pipeline.data.arrays import holds_arrays
 from pipeline.data.examples import padded_rows, separate_examples
+from pipeline.data.mixed import PictureEncoder, PictureRow, has_pictures, mixed_rows
 from pipeline.data.overlap import repeats_last, unseen
+from pipeline.data.pictures import Vision
 from pipeline.data.sources import Example, Source, open_source
 from pipeline.data.text import FEWER_ROWS, causal_examples, packed_rows
 from pipeline.errors import UserError
+from pipeline.tensorfiles import tensors_digest
 
 Rows = dict[str, Tensor]  # the keyword arguments of `forward`, each [rows, ...]
 
@@ -28,6 +32,7 @@ class DataOptions:
     length: int
     seed: int
     exclude: tuple[Path, ...] = ()  # folders that are never data
+    processor: Mapping[str, Any] | None = None  # settings for a model's image processor
 
 
 @dataclass(frozen=True)
@@ -35,11 +40,20 @@ class Splits:
     rows: dict[str, Rows]  # by split
     notes: list[str]  # for the log and the report
     description: str  # for the log alone, since it quotes the data
+    pictures: dict[str, list[PictureRow]] = field(default_factory=dict)  # further rows, by split
+    picture_files: tuple[Path, ...] = ()  # that the rows name
+
+    def digest(self) -> str:
+        """Of every row as the model gets it."""
+        pictured = (row.batch() for rows in self.pictures.values() for row in rows)
+        return tensors_digest(chain(self.rows.values(), pictured))
 
 
-def read_splits(options: DataOptions, task: str, preprocessor: Any, config: Any) -> Splits:
+def read_splits(
+    options: DataOptions, task: str, preprocessor: Any, config: Any, vision: Vision | None = None
+) -> Splits:
     """`preprocessor` is the model's tokenizer or image processor. No path gives stand-ins."""
-    reader = _Reader(options, task, preprocessor, config)
+    reader = _Reader(options, task, preprocessor, config, vision)
     source = open_source(options.path, options.column, options.exclude)
     sources = [source]
     counts = {"fit": options.samples, "search": options.search_samples}
@@ -49,7 +63,9 @@ def read_splits(options: DataOptions, task: str, preprocessor: Any, config: Any)
         source.leave_out_copies(report.files)
     else:
         counts["report"] = options.report_samples
-    rows, used = reader.take(repeats_last(reader.examples(source), source), source, counts)
+    rows, pictures, used = reader.take(
+        repeats_last(reader.examples(source), source), source, counts
+    )
     contents = [example.content for example in used if example.whole]
     if len(set(contents)) < len(contents):
         source.note(
@@ -58,15 +74,23 @@ def read_splits(options: DataOptions, task: str, preprocessor: Any, config: Any)
         )
     if options.report_path:
         examples = unseen(reader.examples(report), used, report)
-        rows |= reader.take(examples, report, {"report": options.report_samples})[0]
+        own_rows, own_pictures, _ = reader.take(
+            examples, report, {"report": options.report_samples}
+        )
+        rows, pictures = rows | own_rows, pictures | own_pictures
     notes = [note for source in sources for note in source.notes()]
-    return Splits(rows, notes, "\n".join(source.description() for source in sources))
+    description = "\n".join(source.description() for source in sources)
+    files = sorted({file for source in sources for file in source.picture_files})
+    return Splits(rows, notes, description, pictures, tuple(files))
 
 
-def read_report_split(options: DataOptions, task: str, preprocessor: Any, config: Any) -> Splits:
+def read_report_split(
+    options: DataOptions, task: str, preprocessor: Any, config: Any, vision: Vision | None = None
+) -> Splits:
     """`report_path` alone, for a model that writes its other splits itself."""
     alone = replace(options, path=options.report_path, report_path=None)
-    return read_splits(replace(alone, samples=0, search_samples=0), task, preprocessor, config)
+    alone = replace(alone, samples=0, search_samples=0)
+    return read_splits(alone, task, preprocessor, config, vision)
 
 
 @dataclass(frozen=True)
@@ -75,26 +99,36 @@ class _Reader:
     task: str
     preprocessor: Any
     config: Any
+    vision: Vision | None
 
     def examples(self, source: Source) -> Iterator[Example]:
         length, seed = self.options.length, self.options.seed
         if self.task == "causal-lm":
-            return causal_examples(source, self.preprocessor, seed)
+            return causal_examples(source, self.preprocessor, seed, self.vision)
         return separate_examples(source, self.task, self.preprocessor, self.config, length, seed)
 
     def take(
         self, examples: Iterator[Example], source: Source, counts: dict[str, int]
-    ) -> tuple[dict[str, Rows], list[Example]]:
-        """The first rows, dealt to the splits in order, and the examples that they hold."""
+    ) -> tuple[dict[str, Rows], dict[str, list[PictureRow]], list[Example]]:
+        """The first rows, dealt to the splits in order: those without pictures, those with them,
+        and the examples that they hold.
+        """
         counts = {split: count for split, count in counts.items() if count}
         total = sum(counts.values())
         try:
+            if self.vision and not holds_arrays(source):
+                examples, ahead = tee(examples)
+                if has_pictures(ahead, self.preprocessor, total * self.options.length):
+                    encoder = self._encoder(self.vision)
+                    texts, pictures, used = mixed_rows(examples, source, encoder, counts)
+                    return {split: {"input_ids": texts[split]} for split in texts}, pictures, used
+                examples = (example for example in examples if not example.pictures)
             if self.task == "causal-lm":
                 ids, used = packed_rows(
                     examples, source, self.preprocessor, total, self.options.length
                 )
                 parts = zip(counts, ids.split(list(counts.values())), strict=True)
-                return {split: {"input_ids": part.clone()} for split, part in parts}, used
+                return {split: {"input_ids": part.clone()} for split, part in parts}, {}, used
             if len(used := list(islice(examples, total))) < total:
                 raise UserError(
                     f"{source.name} holds {len(used):,} examples, and {total:,} are needed. Give "
@@ -106,4 +140,9 @@ class _Reader:
         for split, count in counts.items():
             own = list(islice(remaining, count))
             rows[split] = padded_rows(own, source, self.task, self.preprocessor, self.config)
-        return rows, used
+        return rows, {}, used
+
+    def _encoder(self, vision: Vision) -> PictureEncoder:
+        positions = getattr(self.config, "max_position_embeddings", None)
+        settings, length = self.options.processor or {}, self.options.length
+        return PictureEncoder(vision.processor, settings, length, vision.placeholder, positions)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from pipeline.data.arrays import array_batches, holds_arrays
 from pipeline.data.documents import documents
+from pipeline.data.pictures import Vision
 from pipeline.data.sources import Example, Source, open_source
 from pipeline.errors import UserError
 
@@ -23,14 +24,17 @@ def text_rows(place: Path, tokenizer: Any, rows: int, length: int) -> Tensor:
     return packed_rows(causal_examples(source, tokenizer), source, tokenizer, rows, length)[0]
 
 
-def causal_examples(source: Source, tokenizer: Any, seed: int = 0) -> Iterator[Example]:
+def causal_examples(
+    source: Source, tokenizer: Any, seed: int = 0, vision: Vision | None = None
+) -> Iterator[Example]:
     """Each holds a text or, from arrays, a list of token ids."""
     if not holds_arrays(source):
-        for document in documents(source, "causal-lm", tokenizer, seed):
+        for document in documents(source, "causal-lm", tokenizer, seed, vision):
             text = document.text + ("\n\n" if document.whole and not document.chat else "")
             if text.strip():
                 source.show(document.text)
-            yield Example("".join(text.split()), text, whole=document.whole)
+            content = "".join([*text.split(), *(picture.digest for picture in document.pictures)])
+            yield Example(content, text, whole=document.whole, pictures=document.pictures)
         return
     for batch in array_batches(source, "input_ids"):
         ids = batch["input_ids"]
@@ -51,7 +55,7 @@ def packed_rows(
     Texts of any length run on into each other, so there is no padding and none is dropped. Where
     the tokenizer starts a text with a special token, each row starts with exactly one.
     """
-    start = [] if holds_arrays(source) else _start_token(tokenizer)
+    start = [] if holds_arrays(source) else start_token(tokenizer)
     body = length - len(start)
     if holds_arrays(source):
         ids, used = list[int](), []
@@ -69,7 +73,7 @@ def packed_rows(
     return torch.tensor([start + ids[i : i + body] for i in range(0, rows * body, body)]), used
 
 
-def _start_token(tokenizer: Any) -> list[int]:
+def start_token(tokenizer: Any) -> list[int]:
     """The id that the tokenizer puts before a text, if there is one."""
     start = tokenizer("a").input_ids[:1]
     return start if start == [tokenizer.bos_token_id] else []

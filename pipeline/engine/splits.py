@@ -1,14 +1,17 @@
 """The fit, search and report splits as batches. What the data lacks, the model writes itself."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from pipeline import memory
 from pipeline.console import progress
+from pipeline.data.mixed import PictureRow
+from pipeline.data.pictures import Vision
 from pipeline.data.splits import DataOptions, Rows, Splits, read_report_split, read_splits
 from pipeline.engine import Cache
 from pipeline.engine.estimates import Workload
@@ -19,7 +22,7 @@ from pipeline.models.checkpoint import load_image_processor
 from pipeline.models.generation import continue_rows, whole_network
 from pipeline.models.model import Model
 from pipeline.models.products import Precision
-from pipeline.models.tasks import IGNORED, with_answers
+from pipeline.models.tasks import IGNORED, picture_token, with_answers
 from pipeline.tensorfiles import tensors_digest
 
 _BATCH_TOKENS, _BATCH_IMAGES = 1024, 4
@@ -27,6 +30,7 @@ _PIECE_TOKENS = 256  # wide batches of short texts are sampled much faster than 
 _CACHE_BYTES = 1_000_000_000  # of attention cache, while sampling
 _ANSWERED_AT_ONCE = 32
 _IMAGE_USES = 180  # of a weight in one image: about as often in ViT-B/16 as in ResNet-50
+_PATCH_VALUES = 3 * 16 * 16  # of pixels, for each place in a usual vision tower
 
 
 @dataclass(frozen=True)
@@ -61,16 +65,46 @@ def read_data(model: Model, options: DataOptions) -> Splits:
         raise UserError(f"The model takes {positions} tokens at most. Lower data.length.")
     tokenizer, splits = model.tokenizer, Splits({}, [], "Data: text that the model writes itself")
     if options.path or task != "causal-lm":
-        splits = read_splits(options, task, tokenizer, config)
+        splits = read_splits(options, task, tokenizer, config, _vision(model))
     elif options.report_path:
-        splits = read_report_split(options, task, tokenizer, config)
-    highest = max((int(rows["input_ids"].max()) for rows in splits.rows.values()), default=0)
+        splits = read_report_split(options, task, tokenizer, config, _vision(model))
+    ids = [rows["input_ids"] for rows in splits.rows.values()]
+    ids += [row.ids for rows in splits.pictures.values() for row in rows]
+    highest = max((int(own.max()) for own in ids if len(own)), default=0)
     if highest >= model.embedding.rows:
         raise UserError(
             f"The tokenizer gives id {highest}, but the embedding has {model.embedding.rows} "
             "rows. Use the tokenizer that belongs to this model."
         )
     return splits
+
+
+def _vision(model: Model) -> Vision | None:
+    has_tower = any(layer.vision for layer in model.layers)
+    if not (model.checkpoint and has_tower and model.task == "causal-lm"):
+        return None
+    from pipeline.models.processor import load_processor  # other models need not wait for this
+
+    placeholder = picture_token(model.module)
+    try:
+        return Vision(load_processor(model.checkpoint), placeholder)
+    except UserError as error:  # it is raised again at the first picture
+        return Vision(None, placeholder, str(error))
+
+
+def require_pictures(model: Model, splits: Splits) -> None:
+    """For a run that quantizes the vision tower, which text never reaches."""
+    if not any(layer.vision for layer in model.layers):
+        raise UserError(
+            f"search.vision=true is for a language model with a vision tower, and {model.name} is "
+            "not one. Leave it out."
+        )
+    if not splits.pictures.get("fit"):
+        raise UserError(
+            "search.vision=true needs pictures among the first data.samples rows, since text never "
+            "reaches the vision tower. Give chat rows with pictures in data.path, or leave "
+            "search.vision out to keep the tower in float."
+        )
 
 
 def must_write(model: Model, splits: Splits) -> bool:
@@ -85,15 +119,22 @@ def workload(model: Model, splits: Splits, options: DataOptions, gradient_sample
         length, batch = _IMAGE_USES, _BATCH_IMAGES * _IMAGE_USES
     elif fit:
         length = fit["input_ids"].shape[1]
+    if pictures := splits.pictures.get("fit"):
+        # A picture has more places in the tower than tokens in its row, and each batch holds them.
+        places = [max(len(row.ids), row.pixel_values // _PATCH_VALUES) for row in pictures]
+        length = (fit["input_ids"].numel() + sum(places)) // options.samples
+        batch = max(batch, *places)
     first = min(gradient_samples, options.samples) if model.task == "causal-lm" else options.samples
     sampled = 0 if fit else options.samples + options.search_samples + options.report_samples
     return Workload(batch, options.samples * length, first * length, sampled=sampled * length)
 
 
 def examples(model: Model, splits: Splits) -> list[Any]:
-    """Two small batches, to check the model on."""
+    """Two small batches to check the model on, and the smallest row with pictures."""
     if model.task == "causal-lm":
-        return [{"input_ids": torch.arange(1, 1 + length)[None]} for length in (4, 3)]
+        texts = [{"input_ids": torch.arange(1, 1 + length)[None]} for length in (4, 3)]
+        pictures = [row for rows in splits.pictures.values() for row in rows]
+        return texts + _picture_batches(sorted(pictures, key=lambda row: row.pixel_values)[:1])
     rows = splits.rows["fit"]
     if model.task == "seq2seq":
         rows = rows | {"labels": rows["input_ids"][:, :4].contiguous()}
@@ -117,13 +158,28 @@ def make_batches(
             rows[split] = rows[split] | _answers(model, rows[split], cache)
     # A row of a language model has many predictions. Other models need all of their examples.
     first = gradient_samples if model.task == "causal-lm" else options.samples
+    pictures = {split: _picture_batches(splits.pictures.get(split, [])) for split in rows}
+    # The backward pass gets rows with pictures and rows without them in the data's proportion.
+    shown = math.ceil(len(pictures["fit"]) * min(1, first / options.samples))
     start, rest = (
         _batches({name: values[part] for name, values in rows["fit"].items()}, options.samples)
-        for part in (slice(first), slice(first, None))
+        for part in (slice(first - shown), slice(first - shown, None))
     )
+    start, rest = pictures["fit"][:shown] + start, pictures["fit"][shown:] + rest
     # The search prunes trials on its first quarter.
-    search = _batches(rows["search"], max(1, options.search_samples // 4))
-    return Batches(start + rest, search, _batches(rows["report"], counts[2]), len(start))
+    search = pictures["search"] + _batches(rows["search"], max(1, options.search_samples // 4))
+    report = pictures["report"] + _batches(rows["report"], counts[2])
+    return Batches(start + rest, search, report, len(start))
+
+
+def _picture_batches(rows: Sequence[PictureRow]) -> list[Rows]:
+    """A row each, since they differ in length. A streamed run keeps them in mapped files."""
+    return [{name: _mapped(tensor) for name, tensor in row.batch().items()} for row in rows]
+
+
+def _mapped(tensor: Tensor) -> Tensor:
+    memory.spill(copy := tensor.clone())  # numpy owns the processor's tensors, so they cannot move
+    return copy
 
 
 def _batches(rows: Mapping[str, Tensor], most: int) -> list[Rows]:

@@ -42,8 +42,8 @@ def verify(model: Model, batches: Sequence[Any], with_tail: bool = True) -> None
         network.module.get_submodule(name).register_forward_hook(partial(record, name))
     with loading_blocks(network), network.running():
         expected = [network.predict(batches[0])[0].values.cpu()]
-        first_order = list(order)
-        expected += [network.predict(batch)[0].values.cpu() for batch in batches[1:]]
+        first_order, first_bodies = list(order), dict(bodies)
+        expected += [_predicted(network, batch) for batch in batches[1:]]
     del network
     if stock := _stock(model):
         expected = [tasks.predict(stock, model.task, batch)[0].values for batch in batches]
@@ -55,8 +55,8 @@ def verify(model: Model, batches: Sequence[Any], with_tail: bool = True) -> None
     reached = {block.name for block in first_order}
     model.blocks = [block for block in model.blocks if block.name not in reached] + first_order
     runs_once = len(reached) == len(first_order)
-    if runs_once and with_tail and bodies:
-        model.tail = Tail(batches[0], tree_map_only(Tensor, Tensor.cpu, bodies))
+    if runs_once and with_tail and first_bodies:
+        model.tail = Tail(batches[0], tree_map_only(Tensor, Tensor.cpu, first_bodies))
         if _agrees(model, batches, expected):
             return
         model.tail = None
@@ -69,6 +69,18 @@ def verify(model: Model, batches: Sequence[Any], with_tail: bool = True) -> None
             f"As read here, {model.name} does not compute what it does in transformers. Load it "
             "with `from_pretrained`, and pass it to `pipeline.compress`."
         )
+
+
+def _predicted(network: Network, batch: Any) -> Tensor:
+    try:
+        return network.predict(batch)[0].values.cpu()
+    except (RuntimeError, ValueError) as error:
+        if out_of_memory(error) or not tasks.shows_pictures(batch):
+            raise
+        raise UserError(
+            f"{network.model.name} cannot run a row with pictures ({gist(error)}). Check "
+            "data.processor, and that the processor in its folder is its own."
+        ) from None
 
 
 def _bodies(model: Model) -> list[str]:

@@ -117,7 +117,31 @@ def predict(model: nn.Module, task: str, batch: Any, call: Any = None) -> tuple[
         kwargs = kwargs | {"labels": labels}  # the decoder's input is made from them
     output = (call or model)(*args, **kwargs)
     inputs = {"input_ids": args[0], **kwargs} if args else kwargs
-    return TASKS[task].select(values_of(output).float(), inputs, labels), output
+    predictions = TASKS[task].select(values_of(output).float(), inputs, labels)
+    if task == "causal-lm" and shows_pictures(batch):
+        text = is_predicted(model, batch, predictions.labels)
+        values, targets, rows = predictions.values, predictions.labels, predictions.rows
+        predictions = Predictions(values[text], targets[text], rows[text], predictions.positions)
+    return predictions, output
+
+
+def is_predicted(model: nn.Module, batch: Any, ids: Tensor) -> Tensor:
+    """For each of some of a batch's tokens. A picture is given to a model, and not predicted."""
+    placeholder = picture_token(model)
+    if placeholder is None or not shows_pictures(batch):
+        return torch.ones_like(ids, dtype=torch.bool)
+    return ids != placeholder
+
+
+def picture_token(model: nn.Module) -> int | None:
+    """The id that stands in a vision-language model's rows for each part of a picture."""
+    return getattr(getattr(model, "config", None), "image_token_id", None)
+
+
+def shows_pictures(batch: Any) -> bool:
+    """Whether it is a vision-language model's batch, with pictures in its text."""
+    names = batch if isinstance(batch, Mapping) else ()
+    return "input_ids" in names and any("pixel_values" in name for name in names)
 
 
 def values_of(output: Any) -> Tensor:
