@@ -1,6 +1,7 @@
 """Continue many rows at once, by sampling or greedily."""
 
 import inspect
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from pipeline.console import log, progress
 from pipeline.models.model import Model, Weights
 from pipeline.models.network import Network
 from pipeline.models.products import Precision
+from pipeline.models.tasks import moved
 
 
 class _Preallocated(DynamicLayer):
@@ -78,6 +80,22 @@ def continue_rows(
         chosen = logits.argmax(-1) if generator is None else _draw(logits.softmax(-1), generator)
         pieces.append(chosen[:, None])
     return torch.cat(pieces, 1)
+
+
+@torch.no_grad()
+def answers(network: Network, prompts: Sequence[Mapping[str, Tensor]], count: int) -> list[Tensor]:
+    """At most `count` greedy tokens after each prompt, which is one row with pictures.
+
+    Each family has its own way to carry pictures through the steps, which `generate` knows.
+    """
+    options = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "use_cache": True}
+    written = []
+    for prompt in prompts:
+        inputs = moved(prompt, network.device)
+        with network.running():
+            ids = network.module.generate(**inputs, **options, max_new_tokens=count)
+        written.append(ids[0, prompt["input_ids"].shape[1] :].cpu())
+    return written
 
 
 def _draw(probabilities: Tensor, generator: torch.Generator) -> Tensor:

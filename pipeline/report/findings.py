@@ -49,6 +49,10 @@ class Findings:
         size, bits = original["bytes"], 8 * original["bytes"] / original["parameters"]
         table = pd.DataFrame(rows)
         table.loc[len(table)] = ["original", f"{size:,}", "1.00", f"{bits:.2f}", "0", "0"]
+        if "kl_pictures" in metrics:
+            table["KL with pictures"] = [
+                f"{m['kl_pictures']:.4g} ± {m['kl_pictures_stderr']:.2g}" for m in measured.values()
+            ] + ["0"]
         if "top1" in metrics:
             table["top-1"] = [f"{m['top1']:.1%}" for m in measured.values()] + ["100.0%"]
         if score in metrics:
