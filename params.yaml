@@ -11,6 +11,7 @@ data:
   gradient_samples: 16
   search_samples: 8
   report_samples: 8
+  processor: null
 objective:
   max_bytes: null
   ratio: null

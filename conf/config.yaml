@@ -18,6 +18,7 @@ data:
   gradient_samples: 16 # how many of those rows the backward pass uses
   search_samples: 8 # further rows, which score the search's trials
   report_samples: 8 # further rows, which only evaluate sees
+  processor: null # settings for the pictures in chat rows, such as {do_image_splitting: false}
 
 objective: # all that are set must hold; with none set, bits is 6
   max_bytes: null # of the weight files: 91726592, 90MB or 1.5GiB

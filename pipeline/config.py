@@ -56,6 +56,7 @@ class Data(_Section):
     gradient_samples: PositiveInt
     search_samples: Annotated[int, Field(ge=2)]  # a standard error needs two rows
     report_samples: Annotated[int, Field(ge=2)]
+    processor: dict[str, Any] | None = None
 
 
 class Objective(_Section):

@@ -1,6 +1,7 @@
 """From a config to the plain values that the stages work on, each checked before any work."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -18,7 +19,7 @@ from pipeline.data.places import data_digest
 from pipeline.data.splits import DataOptions, Splits
 from pipeline.engine import estimates
 from pipeline.engine.search import SearchOptions
-from pipeline.engine.splits import read_data, workload
+from pipeline.engine.splits import read_data, require_pictures, workload
 from pipeline.errors import UserError
 from pipeline.files import digest
 from pipeline.formats.registry import parse_scheme
@@ -77,6 +78,8 @@ def open_inputs(config: Config, checkpoint: Checkpoint, sharers: int = 1) -> Inp
         exclude=(store.root, Path(config.output), checkpoint.folder),
     )
     splits = read_data(model, data)
+    if search.vision:
+        require_pictures(model, splits)
     options = SearchOptions(
         search.trials, search.frontier, search.protect_above, config.hardware, config.seed, plan
     )
@@ -91,6 +94,8 @@ def open_inputs(config: Config, checkpoint: Checkpoint, sharers: int = 1) -> Inp
             "With no data.path, stand-in examples are used, which are unlike this model's "
             "real inputs. Give your own for a better result and figures that apply to you."
         )
+    if data.processor and not splits.pictures:
+        notes.append("data.processor is not used, since no chat row with pictures was read.")
     if model.streamed:
         notes.append(
             "The model is streamed. So evaluate reads the file a block at a time, with our own "
@@ -126,8 +131,8 @@ def model_key(model: Model) -> str:
     return digest(model.weights_id, type(model.module).__name__, contents)
 
 
-def data_sha256(data: DataOptions, store: Store) -> str | None:
-    return data.path and data_digest(data.path, store.content_digest, data.exclude)
+def data_sha256(data: DataOptions, store: Store, pictures: Collection[Path] = ()) -> str | None:
+    return data.path and data_digest(data.path, store.content_digest, data.exclude, pictures)
 
 
 def _target(config: Config, model: Model) -> Target:
