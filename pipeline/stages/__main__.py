@@ -32,12 +32,10 @@ def run_stage(name: Any) -> None:
     inputs = prepare(config, find_model(config))
     from pipeline.stages import chain, output
     from pipeline.stages.inputs import model_key
-    from pipeline.tensorfiles import tensors_digest
 
     if name == "inputs":
         saved = [path for path in (config.sensitivity.table, config.search.plan) if path]
-        text = tensors_digest(list(inputs.splits.rows.values()))
-        _write("inputs", {"model": model_key(inputs.model), "text": text})
+        _write("inputs", {"model": model_key(inputs.model), "text": inputs.splits.digest()})
         _write("saved", [inputs.store.content_digest(Path(path)) for path in saved])
         return
     results = chain.run_stages(inputs, name)

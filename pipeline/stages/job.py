@@ -89,7 +89,8 @@ def run_job(config: Config, sharers: int = 1, receipt: Receipt | None = None) ->
     receipt = {} if receipt is None else receipt
     receipt["metrics"] = findings.metrics
     receipt["run_id"], pointer = output.track(config, findings, started)
-    memo.keep(f"{table}\n{pointer}", findings.metrics)  # only now, so that a rerun can log it
+    # Only now, so that a rerun can log it.
+    memo.keep(f"{table}\n{pointer}", findings.metrics, inputs.splits.picture_files)
     enforce_gate(findings.metrics, config.output)
     if repeated:
         repeated.check_result(findings.metrics)

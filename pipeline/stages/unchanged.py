@@ -2,7 +2,7 @@
 
 import importlib.metadata
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -64,9 +64,10 @@ class Memo:
             saved = read_json(self._path)
         except UserError:  # absent or damaged
             return None
-        return saved if saved["outputs"] == _stamps(self._outputs) else None
+        pictures = map(Path, saved["pictures"])
+        return saved if saved["stamps"] == _stamps([*self._outputs, *pictures]) else None
 
-    def keep(self, printed: str, metrics: dict[str, Any]) -> None:
-        write_json(
-            self._path, {"outputs": _stamps(self._outputs), "printed": printed, "metrics": metrics}
-        )
+    def keep(self, printed: str, metrics: dict[str, Any], pictures: Sequence[Path] = ()) -> None:
+        """`pictures` are the files that the rows name, which only reading the data can tell."""
+        files = {"pictures": [*map(str, pictures)], "stamps": _stamps([*self._outputs, *pictures])}
+        write_json(self._path, files | {"printed": printed, "metrics": metrics})
