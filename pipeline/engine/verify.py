@@ -94,8 +94,8 @@ def _bodies(model: Model) -> list[str]:
 
 
 def _stock(model: Model) -> nn.Module | None:
-    """A streamed model is checked against its own uninterrupted `forward` instead."""
-    if model.streamed or not (model.checkpoint and model.checkpoint.shards):
+    """A model that is streamed, or not in float safetensors, is checked against its `forward`."""
+    if model.streamed or not (model.checkpoint and model.checkpoint.plain):
         return None
     with silenced(), torch.random.fork_rng(devices=[]):
         return type(model.module).from_pretrained(model.checkpoint.folder, dtype=torch.float32)
