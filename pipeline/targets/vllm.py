@@ -33,6 +33,22 @@ _DROPPED = {
     "JambaForCausalLM": (0, 34),
     "MambaForCausalLM": (0, 34),
 }
+# How the model types begin whose classes in vLLM build a floating-point head whatever the config.
+_FLOAT_HEADS = (
+    "bloom",
+    "deepseek_v4",
+    "dory",
+    "falcon_h1",
+    "inkling2",
+    "mamba2",
+    "mistral_large4",
+    "opt",
+    "qwen3_next",
+    "qwen4_exp",
+    "step3",
+    "zamba2",
+    "zaya",
+)
 
 
 class Vllm(Transformers):
@@ -139,7 +155,9 @@ class Vllm(Transformers):
 
     def _takes_head(self, layer: Layer) -> bool:
         """A tied head is the embedding, which vLLM and transformers pack in different ways."""
-        return self._recent and bool(layer.head) and not layer.lookup
+        if not self._recent or self.source.config.model_type.startswith(_FLOAT_HEADS):
+            return False
+        return bool(layer.head) and not layer.lookup
 
     def _runs_integers(self, layer: Layer, scheme: Scheme) -> bool:
         """Marlin's and the CPU's weight-only schemes, and in recent releases Humming's."""

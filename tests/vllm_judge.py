@@ -1,0 +1,156 @@
+"""Load exports with vLLM's own config reader, kernel choice and weight loaders, and no GPU.
+
+    python vllm_judge.py CAPABILITY RANKS FOLDER...
+
+vLLM must be on the path. It is told of a GPU that is not there, builds each rank's part of each
+model on the CPU, and stops before it would repack the weights for its kernels. The last line of
+the output is JSON: for each folder, an error or what was loaded.
+"""
+
+import importlib.abc
+import importlib.util
+import json
+import sys
+import traceback
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+from transformers.utils import is_torchvision_available
+
+# Compiled, or needed only to serve.
+ABSENT = (
+    "vllm._C_stable_libtorch",
+    "vllm.vllm_flash_attn",
+    "vllm.compilation.backends",
+    "humming",
+    "xgrammar",
+    "cv2",
+    "torchvision",
+    "mistral_common",
+)
+
+
+class StandIns(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    def find_spec(self, name, path, target=None):
+        if any(name == absent or name.startswith(f"{absent}.") for absent in ABSENT):
+            return importlib.util.spec_from_loader(name, self, is_package=True)
+        return None
+
+    def create_module(self, spec):
+        module = mock.MagicMock(__spec__=spec, __path__=[], __version__="0")
+        for name in ("indexed", "grouped_contiguous", "grouped_masked"):  # Humming's products
+            getattr(module.GemmType, name.upper()).value = name
+        return module
+
+    def exec_module(self, module):
+        pass
+
+
+def forbid_network(event, args):
+    if event in ("socket.connect", "socket.getaddrinfo", "socket.sendto"):
+        raise PermissionError(f"the judge uses no network: {event}")
+
+
+def answering(value):
+    return classmethod(lambda *args, **kwargs: value)
+
+
+def pretend_gpu(capability):
+    import vllm.platforms
+    from vllm.platforms.cuda import NonNvmlCudaPlatform
+    from vllm.platforms.interface import DeviceCapability
+
+    class Pretended(NonNvmlCudaPlatform):
+        device_type = "cpu"
+        get_device_capability = answering(DeviceCapability(*divmod(capability, 10)))
+        get_device_name = answering("GPU")
+        get_device_total_memory = answering(2**36)
+        device_count = answering(8)
+        num_compute_units = answering(64)
+        is_pin_memory_available = answering(False)
+
+    vllm.platforms._current_platform = Pretended()
+    torch.cuda.Stream = torch.cuda.Event = mock.Mock
+    # What the compiled library would answer.
+    torch.ops._C.cutlass_scaled_mm_supports_fp8 = lambda own: own >= 89
+    torch.ops._C.cutlass_scaled_mm_supports_block_fp8 = lambda own: own >= 90
+    torch.ops._C.cutlass_scaled_mm_supports_fp4 = lambda own: own >= 100
+    from vllm.model_executor.models import registry
+
+    registry._run_in_subprocess = lambda call: call()
+    for name in ("silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul", "gelu_new", "gelu_quick"):
+        setattr(torch.ops._C, name, None)
+
+
+def pretend_rank(rank, ranks):
+    from vllm.distributed import parallel_state
+
+    def group(rank, size):
+        ends = {"is_first_rank": rank == 0, "is_last_rank": rank == size - 1}
+        place = {"rank": rank, "rank_in_group": rank, "local_rank": rank, "world_size": size}
+        processes = mock.Mock(size=lambda: size, rank=lambda: rank)
+        return SimpleNamespace(**ends, **place, device_group=processes)
+
+    for name in ("_WORLD", "_TP", "_EP", "_ETP"):
+        setattr(parallel_state, name, group(rank, ranks))
+    for name in ("_PP", "_DP", "_DCP", "_PCP"):
+        setattr(parallel_state, name, group(0, 1))
+
+
+def load_rank(folder, ranks):
+    """The loader refuses a tensor that has no place, and a parameter that gets no tensor."""
+    from vllm import config as settings
+    from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+    from vllm.model_executor.model_loader.utils import initialize_model
+    from vllm.platforms import current_platform
+    from vllm.utils.torch_utils import set_default_torch_dtype
+
+    dtype = current_platform.supported_dtypes[0]
+    config = settings.VllmConfig(
+        model_config=settings.ModelConfig(folder, dtype=dtype, enforce_eager=True),
+        parallel_config=settings.ParallelConfig(
+            tensor_parallel_size=ranks, distributed_executor_backend="mp"
+        ),
+        device_config=settings.DeviceConfig("cpu"),
+        load_config=settings.LoadConfig(model_loader_extra_config={"enable_weights_track": True}),
+    )
+    with settings.set_current_vllm_config(config), set_default_torch_dtype(dtype):
+        model = initialize_model(config)
+        DefaultModelLoader(config.load_config).load_weights(model, config.model_config)
+    return model
+
+
+def load(folder, ranks):
+    """The kernels that were chosen, and the sum of the bytes of all packed codes."""
+    kernels, codes = set(), 0
+    for rank in range(ranks):
+        pretend_rank(rank, ranks)
+        model = load_rank(folder, ranks)
+        for module in model.modules():
+            scheme = getattr(module, "scheme", None) or getattr(module, "quant_method", None)
+            for holder in ("kernel", "linear_kernel", "fp8_linear", "experts_cls"):
+                if kernel := getattr(scheme, holder, None):
+                    kernels.add(getattr(kernel, "__name__", type(kernel).__name__))
+        for name, parameter in model.named_parameters():
+            if name.endswith("weight_packed"):
+                codes += int(parameter.data.view(torch.uint8).sum())
+    return {"kernels": sorted(kernels), "codes": codes}
+
+
+def main(capability, ranks, *folders):
+    sys.addaudithook(forbid_network)
+    is_torchvision_available()  # transformers remembers the answer, and so ignores the stand-in
+    sys.meta_path.insert(0, StandIns())
+    pretend_gpu(round(10 * float(capability)))
+    verdicts = {}
+    for folder in folders:
+        try:
+            verdicts[folder] = load(folder, int(ranks))
+        except Exception:
+            verdicts[folder] = {"error": traceback.format_exc(-6)}
+    print(json.dumps(verdicts))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
