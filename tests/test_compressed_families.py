@@ -66,7 +66,7 @@ def read_back(target, folder, written):
     return ours
 
 
-@pytest.mark.parametrize("family", quick(FAMILIES, "mixtral"))
+@pytest.mark.parametrize("family", quick(FAMILIES, "mixtral", "granitemoe"))
 def test_stock_transformers_agrees_with_our_reading(tmp_path, family):
     source = open_model(families.save(tmp_path / "source", family))
     if family in REFUSED:
@@ -136,7 +136,7 @@ def test_prediction_heads_are_carried_and_stale_buffers_are_not(tmp_path):
     file = folder / "model.safetensors"
     save_file(load_file(file) | heads | stale, file, {"format": "pt"})
     target = TARGETS["transformers"](open_model(folder))
-    assert set(target.carried) == set(heads)
+    assert target.carried == set(heads)
     assert any("mtp.fc.weight" in note for note in target.notes)
     written = write(target, tmp_path / "written", schemes(*MIXED))
     stored = load_file(tmp_path / "written/model.safetensors")
@@ -146,6 +146,16 @@ def test_prediction_heads_are_carried_and_stale_buffers_are_not(tmp_path):
     assert {"mtp.fc", "model.layers.2.eh_proj"} <= set(config["ignore"])
     ours = read_back(target, tmp_path / "written", written)
     assert_same_logits("llama", ours, target.load(tmp_path / "written"))
+
+
+def test_a_processors_files_are_carried(tmp_path):
+    folder = families.save(tmp_path / "source", LLAVA)
+    names = [f"{kind}processor_config.json" for kind in ("", "pre", "video_pre")]
+    for name in names:
+        (folder / name).write_text(json.dumps({"file": name}))
+    write(TARGETS["transformers"](open_model(folder)), tmp_path / "written", schemes(*MIXED))
+    for name in names:
+        assert (tmp_path / "written" / name).read_bytes() == (folder / name).read_bytes()
 
 
 def kinds_together(target):

@@ -84,11 +84,11 @@ class Transformers(Target):
         if self.options.fp8_cache:
             self.cache_scales = _cache_scales(source)
         self._floats = self._find_floats()
-        self.carried = prediction_heads(source, self._names)
+        self.carried = set(prediction_heads(source, self._names))
         if self.carried:
             self.notes.append(
                 "transformers does not load these tensors, which are copied as they are and count "
-                f"towards the size: {_some(self.carried)}."
+                f"towards the size: {_some(sorted(self.carried))}."
             )
         # The model's name for each tensor that is no layer, by its stored name.
         untouched = self._untouched_slots()
@@ -98,7 +98,7 @@ class Transformers(Target):
             attention, _, side = name.rpartition(".")
             key = self._names.module(f"{attention}.k_proj").removesuffix("k_proj") + side
             self._fixed_names[key], self._fixed_slots[key] = name, ("BF16", (1,))
-        for key in self.carried:
+        for key in sorted(self.carried):
             stored = source.checkpoint.tensors[key]
             self._fixed_slots[key] = (stored.dtype, stored.shape)
 
@@ -242,7 +242,7 @@ class Transformers(Target):
         def contents() -> Iterator[tuple[str, Tensor]]:
             for key, name in self._fixed_names.items():
                 yield key, source.counters[name] if name in source.counters else tensors(name)
-            for key in self.carried:
+            for key in sorted(self.carried):
                 yield from checkpoint.load([key]).items()
             for layer in progress(source.layers, "quantize"):
                 yield from self._tensors(layer, encoder(layer)).items()
@@ -254,7 +254,7 @@ class Transformers(Target):
             config["tie_word_embeddings"] = False  # the source holds two different tables
         if self.cache_scales or not all(scheme.is_float for scheme in schemes.values()):
             config["quantization_config"] = quantization_config(
-                source.layers, schemes, self._names, self.carried, bool(self.cache_scales)
+                source.layers, schemes, self._names, sorted(self.carried), bool(self.cache_scales)
             )
         write_json(path / "config.json", config)
 
