@@ -178,7 +178,8 @@ class Vllm(Transformers):
     def _runs_experts(self, layer: Layer, scheme: Scheme) -> bool:
         if not isinstance(scheme, IntScheme) or scheme.group == "channel":
             return False
-        return (scheme.symmetric or self._recent) and self._runs_integers(layer, scheme)
+        takes_zero_points = self._recent and scheme.bits < 8
+        return (scheme.symmetric or takes_zero_points) and self._runs_integers(layer, scheme)
 
     def _runs_activations(self, layer: Layer, scheme: Scheme) -> bool:
         assert scheme.activations
