@@ -1,10 +1,10 @@
 """Bit packing of unsigned codes: uint8, or int32 where they are wider than 8 bits."""
 
 import numpy as np
-from numba import njit, prange
+from numba import njit
 
 
-@njit(cache=True, parallel=True)
+@njit(cache=True, nogil=True)
 def pack_words(codes: np.ndarray, bits: int) -> np.ndarray:
     """Pack [rows, cols] codes densely into [rows, ceil(cols * bits / 32)] int32 words.
 
@@ -13,7 +13,7 @@ def pack_words(codes: np.ndarray, bits: int) -> np.ndarray:
     """
     rows, cols = codes.shape
     words = np.empty((rows, (cols * bits + 31) // 32), np.uint32)
-    for r in prange(rows):
+    for r in range(rows):
         pending, filled, w = np.int64(0), 0, 0
         for c in range(cols):
             pending |= np.int64(codes[r, c]) << filled
@@ -35,10 +35,10 @@ def unpack_words(words: np.ndarray, bits: int, cols: int) -> np.ndarray:
     return codes
 
 
-@njit(cache=True, parallel=True)
+@njit(cache=True, nogil=True)
 def _unpack_words(words: np.ndarray, bits: int, codes: np.ndarray) -> None:
     cols, mask = codes.shape[1], (1 << bits) - 1
-    for r in prange(len(words)):
+    for r in range(len(words)):
         pending, filled, w = np.int64(0), 0, 0
         for c in range(cols):
             if filled < bits:
@@ -48,7 +48,7 @@ def _unpack_words(words: np.ndarray, bits: int, codes: np.ndarray) -> None:
             pending, filled = pending >> bits, filled - bits
 
 
-@njit(cache=True, parallel=True)
+@njit(cache=True, nogil=True)
 def pack_plane(codes: np.ndarray, shift: int, bits: int, span: int) -> np.ndarray:
     """Pack one bit field of each code, interleaved as ggml's block formats are.
 
@@ -59,7 +59,7 @@ def pack_plane(codes: np.ndarray, shift: int, bits: int, span: int) -> np.ndarra
     blocks, n = codes.shape
     fields, mask = 8 // bits, (1 << bits) - 1
     packed = np.zeros((blocks, n // fields), np.uint8)
-    for b in prange(blocks):
+    for b in range(blocks):
         for run in range(n // (span * fields)):
             for field in range(fields):
                 start = (run * fields + field) * span

@@ -4,16 +4,17 @@ A grid decodes as `scale * levels[code] + offset`, with one scale and offset for
 row. `levels` is ascending float32: consecutive integers, or a table of 16 integers. `round_block`
 also takes a table of any other length, such as FP8's.
 
-Rows are independent, so every kernel gives a thread a tile of `LANES` rows and puts one row in
-each SIMD lane: the inner loops have a constant length and no reduction. The kernels share one
+Rows are independent, so every kernel takes a tile of `LANES` rows at a time and puts one row in
+each SIMD lane: the inner loops have a constant length and no reduction. The kernels release the
+GIL, so that threads can share the rows of one layer or round layers side by side. They share one
 file because numba's cache does not notice a change to a helper in another.
 """
 
-from typing import Any
-
 import numpy as np
-from numba import njit, prange
+from numba import njit
 from numba.np.unsafe.ndarray import to_fixed_tuple
+
+from bitkernels.threads import share_rows
 
 LANES = 64
 
@@ -24,7 +25,7 @@ ZERO_POINT = 2  # an offset that puts one level at exactly 0
 OFFSET = 3  # any offset
 NEGATIVE_OFFSET = 4  # an offset of at most 0
 
-# Each thread's state is one flat array of lane vectors at these constant positions, which lets
+# A tile's state is one flat array of lane vectors at these constant positions, which lets
 # LLVM see that they do not overlap.
 _SCALE, _SHIFT, _INVERSE, _LOW, _HIGH = (i * LANES for i in range(5))
 _EE, _EL, _LL, _E, _L = (i * LANES for i in range(5, 10))  # weighted sums: e = error, l = level
@@ -243,7 +244,6 @@ def _search_group(
     return best
 
 
-@njit(cache=True, parallel=True)
 def search_ranges(
     weight: np.ndarray, importance: np.ndarray, group: int, levels: np.ndarray, mode: int
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -252,20 +252,34 @@ def search_ranges(
     `weight` is float32 [rows, cols] and `importance` float32 [cols], of order 1. Modes with an
     offset need levels that start at 0.
     """
-    rows, groups = len(weight), weight.shape[1] // group
-    scale, offset = np.empty((rows, groups), np.float32), np.empty((rows, groups), np.float32)
-    for tile in prange((rows + LANES - 1) // LANES):
-        row: Any = np.int64(tile) * LANES
-        lanes = min(LANES, rows - row)
-        for g in range(groups):
+    rows, cols = weight.shape
+    scale, offset = (np.empty((rows, cols // group), np.float32) for _ in range(2))
+    arguments = weight, importance, group, levels, mode, scale, offset
+    share_rows(_search_ranges, rows, cols, LANES, *arguments)
+    return scale, offset
+
+
+@njit(cache=True, nogil=True)
+def _search_ranges(
+    start: int,
+    stop: int,
+    weight: np.ndarray,
+    importance: np.ndarray,
+    group: int,
+    levels: np.ndarray,
+    mode: int,
+    scale: np.ndarray,
+    offset: np.ndarray,
+) -> None:
+    for row in range(start, stop, LANES):
+        lanes = min(LANES, stop - row)
+        for g in range(scale.shape[1]):
             values, weights = _gather(weight, importance, row, g * group, group)
             best = _search_group(values, weights, levels, mode)
             for r in range(lanes):
                 scale[row + r, g], offset[row + r, g] = best[1, r], best[2, r]
-    return scale, offset
 
 
-@njit(cache=True, parallel=True)
 def grid_errors(
     weight: np.ndarray,
     importance: np.ndarray,
@@ -277,12 +291,26 @@ def grid_errors(
 
     `scale`, `offset` and the result are [grids, rows, groups].
     """
-    grids, rows, groups = scale.shape
+    (rows, cols), errors = weight.shape, np.empty(scale.shape, np.float32)
+    share_rows(_grid_errors, rows, cols, LANES, weight, importance, levels, scale, offset, errors)
+    return errors
+
+
+@njit(cache=True, nogil=True)
+def _grid_errors(
+    start: int,
+    stop: int,
+    weight: np.ndarray,
+    importance: np.ndarray,
+    levels: np.ndarray,
+    scale: np.ndarray,
+    offset: np.ndarray,
+    errors: np.ndarray,
+) -> None:
+    grids, _, groups = scale.shape
     group = weight.shape[1] // groups
-    errors = np.empty(scale.shape, np.float32)
-    for tile in prange((rows + LANES - 1) // LANES):
-        row: Any = np.int64(tile) * LANES
-        lanes = min(LANES, rows - row)
+    for row in range(start, stop, LANES):
+        lanes = min(LANES, stop - row)
         state = _new_state(levels)
         for g in range(groups):
             values, weights = _gather(weight, importance, row, g * group, group)
@@ -293,10 +321,8 @@ def grid_errors(
                 _accumulate(values, weights, levels, state)
                 for r in range(lanes):
                     errors[k, row + r, g] = state[_EE + r]
-    return errors
 
 
-@njit(cache=True, parallel=True, fastmath=_FAST, error_model="numpy")
 def round_block(
     weight: np.ndarray,
     carried: np.ndarray,
@@ -316,14 +342,32 @@ def round_block(
     `group_of` [block] gives each column's group.
     """
     block, rows = weight.shape
+    arguments = weight, carried, coupling, group_of, scale, offset, levels, codes, errors
+    share_rows(_round_block, rows, block, LANES, *arguments)
+
+
+@njit(cache=True, nogil=True, fastmath=_FAST, error_model="numpy")
+def _round_block(
+    start: int,
+    stop: int,
+    weight: np.ndarray,
+    carried: np.ndarray,
+    coupling: np.ndarray,
+    group_of: np.ndarray,
+    scale: np.ndarray,
+    offset: np.ndarray,
+    levels: np.ndarray,
+    codes: np.ndarray,
+    errors: np.ndarray,
+) -> None:
+    block = len(weight)
     table, first = _is_table(levels), levels[0]
     searched = table and len(levels) != 16
     code_of = np.zeros(256, np.uint8)  # by a level's distance from the first
     for k in range(16 if table and not searched else 0):
         code_of[np.uint8(levels[k] - first)] = k
-    for tile in prange((rows + LANES - 1) // LANES):
-        row: Any = np.int64(tile) * LANES
-        lanes = min(LANES, rows - row)
+    for row in range(start, stop, LANES):
+        lanes = min(LANES, stop - row)
         state = _new_state(levels)
         # Padded by three columns, so that earlier errors can be added four at a time.
         made = np.zeros((block + 3, LANES), np.float32)
