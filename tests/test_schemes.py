@@ -27,7 +27,7 @@ from pipeline.formats.ggml import GGML_SCHEMES
 from pipeline.formats.inputs import InputQuantizer
 from pipeline.formats.integer import IntScheme
 from pipeline.formats.registry import FAMILIES, NAMED_SCHEMES, parse_scheme
-from pipeline.formats.schemes import Encoded
+from pipeline.formats.schemes import Encoded, GridScheme
 
 INTEGERS = [
     IntScheme(bits, group, symmetric)
@@ -35,7 +35,7 @@ INTEGERS = [
     for group in (32, "channel", "tensor")
     for symmetric in (True, False)
 ]
-GGML = list(GGML_SCHEMES.values())
+GGML = [scheme for scheme in GGML_SCHEMES.values() if isinstance(scheme, GridScheme)]
 OTHERS = [
     parse_scheme(name)
     for name in (

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from bitkernels.codebooks import EVEN_SIGNS, FREE_SIGNS, GROUP_SHIFT, SHIFT, Codebook
 from bitkernels.rounding import NEGATIVE_OFFSET, OFFSET, SIGNED, ZERO_POINT
 
 
@@ -72,6 +73,65 @@ def gptq(
         weight -= np.outer(error / inverse[j, j], inverse[j])
         inverse -= np.outer(inverse[:, j], inverse[j]) / inverse[j, j]
     return codes
+
+
+def block_ldlq(
+    weight: np.ndarray, hessian: np.ndarray, book: Codebook, scales: np.ndarray
+) -> np.ndarray:
+    """One row, rounded from left to right without factorizing, as it decodes.
+
+    `scales` is [groups, trials]. Each group keeps the trial that adds least to the loss.
+    """
+    weight, inverse = weight.astype(np.float64), np.linalg.inv(hessian.astype(np.float64))
+    shifts = [[SHIFT], [-SHIFT]] if book.signs == GROUP_SHIFT else [[SHIFT, -SHIFT]]
+    for group, own_scales in enumerate(scales):
+        trials = [
+            _round_group(weight, inverse, book, group * book.group, scale, own_shifts)
+            for scale in own_scales
+            for own_shifts in shifts
+        ]
+        _, weight, inverse = min(trials, key=lambda trial: trial[0])
+    return weight
+
+
+def _round_group(
+    weight: np.ndarray,
+    inverse: np.ndarray,
+    book: Codebook,
+    start: int,
+    scale: float,
+    shifts: list[float],
+) -> tuple[float, np.ndarray, np.ndarray]:
+    """The added loss, the row with this group rounded, and the inverse Hessian of the rest."""
+    loss = 0.0
+    for at in range(start, start + book.group, book.length):
+        own = slice(at, at + book.length)
+        metric = np.linalg.inv(inverse[own, own])
+        if book.signs in (FREE_SIGNS, EVEN_SIGNS):
+            points = scale * book.points * _signs(weight, inverse, book, at)
+        else:
+            points = scale * np.vstack([book.points + shift for shift in shifts])
+        misses = weight[own] - points
+        losses = (misses @ metric * misses).sum(1)
+        loss += losses.min()
+        weight = weight - misses[losses.argmin()] @ metric @ inverse[own]
+        inverse = inverse - inverse[:, own] @ metric @ inverse[own]
+    return loss, weight, inverse
+
+
+def _signs(weight: np.ndarray, inverse: np.ndarray, book: Codebook, at: int) -> np.ndarray:
+    """The values' own. If their run of 8 may not have those, its cheapest sign left gives way."""
+    start = at // 8 * 8
+    signs = np.where(weight[start : start + 8] < 0, -1, 1)
+    if book.signs == EVEN_SIGNS and signs.prod() < 0:
+        costs = np.abs(weight[at : start + 8])
+        for first in range(0, len(costs), book.length):  # each vector's metric, when its turn comes
+            so_far = slice(at, at + first + book.length)
+            costs[first:][: book.length] *= np.linalg.inv(inverse[so_far, so_far]).diagonal()[
+                first:
+            ]
+        signs[at - start + costs.argmin()] *= -1
+    return signs[at - start :][: book.length]
 
 
 def pack_words(codes: np.ndarray, bits: int) -> np.ndarray:

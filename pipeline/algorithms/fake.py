@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from pipeline.errors import UserError
+from pipeline.formats.codebooks import CodebookScheme
 from pipeline.formats.registry import parse_scheme
 from pipeline.formats.schemes import Encoded, GridScheme, QParams, Scheme
 
@@ -53,6 +54,11 @@ class Simulated(nn.Module):
             inside = units.clamp(self.levels[0], self.levels[-1])
             levels = self.levels[self.scheme.nearest_level(units.detach())]
             rounded = ((levels + (inside - inside.detach())) * scale + offset).view_as(matrix)
+        elif isinstance(self.scheme, CodebookScheme):
+            qparams = self._qparams()
+            points = self.scheme.points(self.scheme.nearest(matrix.detach().float(), qparams))
+            scales = self.scheme.group_scales(qparams)[..., None]
+            rounded = (points.view(*scales.shape[:2], -1) * scales).view_as(matrix)
         else:
             rounded = self.scheme.nearest(matrix.detach(), {}).float()
         return rounded.to(matrix.dtype) + (matrix - matrix.detach())

@@ -6,15 +6,17 @@ unit upper triangular, a row's loss e H eᵀ is the sum over j of D_j (e_j + Σ_
 each column in turn is rounded to cancel what the earlier ones left in its term.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from bitkernels.codebooks import MAX_BLOCK
 from pipeline import memory
 from pipeline.algorithms import devices
 from pipeline.algorithms.linalg import factorize, matmul
+from pipeline.formats.codebooks import CodebookScheme
 from pipeline.formats.schemes import Encoded, GridScheme, QParams, Scheme
 
 _BLOCK = 96  # columns that the kernel rounds between two matrix products
@@ -45,17 +47,23 @@ def plain_feedback(hessian: Tensor, fallback: str | None = None) -> Feedback:
 
 
 def gptq_feedback(
-    hessian: Tensor, damping: float, span: int | None = None, device: torch.device = devices.CPU
+    hessian: Tensor,
+    damping: float,
+    span: int | None = None,
+    device: torch.device = devices.CPU,
+    run_length: int = 1,
 ) -> Feedback:
     """Factorize, with the most active columns first. Groups of `span` columns stay together.
 
+    Runs of `run_length` columns also keep their own order, so that no vector is split.
     Damping is relative to the median of the diagonal. The mean, which a few massive activations
     can raise a thousandfold, would drown every other column.
     """
     diagonal = hessian.diagonal().double()
     if not (diagonal > 0).any():
         return plain_feedback(hessian, "saw no input, so it is rounded plainly")
-    order = diagonal.argsort(descending=True, stable=True)
+    activity = diagonal.view(-1, run_length).mean(1).repeat_interleave(run_length)
+    order = activity.argsort(descending=True, stable=True)
     if span:
         places = diagonal.view(-1, span).mean(1).argsort(descending=True, stable=True).argsort()
         order = order[places[order // span].argsort(stable=True)]
@@ -83,8 +91,10 @@ def gptq_feedback(
 
 
 def encode(weight: Tensor, scheme: Scheme, feedback: Feedback, search: bool = True) -> Encoded:
-    """Round float32 `weight` [rows, cols]. Groups are static: fixed before any column moves."""
+    """Round float32 `weight` [rows, cols]. A grid is fixed before any column moves."""
     weight = weight.contiguous()
+    if isinstance(scheme, CodebookScheme):
+        return _encode_vectors(weight, scheme, feedback, search)
     qparams = scheme.fit(weight, feedback.importance if search else None)
     if scheme.is_float:
         return Encoded(scheme, scheme.nearest(weight, qparams), qparams)
@@ -119,6 +129,33 @@ def encode_by_groups(
     return Encoded(scheme, codes, {k: torch.cat([g[k] for g in groups], 1) for k in groups[0]})
 
 
+def _encode_vectors(
+    weight: Tensor, scheme: CodebookScheme, feedback: Feedback, search: bool
+) -> Encoded:
+    """Block LDLQ (Tseng et al. 2024, arXiv:2402.04396): a vector at a time, under its own metric.
+
+    A group's scale is searched when its turn comes, on the values that feedback has left it.
+    `feedback` must keep the scheme's runs of columns whole.
+    """
+    assert feedback.order.view(-1, scheme.group).diff().eq(1).all(), "a group has been split"
+    qparams = {"d": scheme.fit_blocks(weight)} if search else scheme.fit(weight, None)
+    group_order = feedback.order[:: scheme.group] // scheme.group
+    units = scheme.units(qparams["d"]).T[group_order].to(feedback.device)
+    pivots = feedback.importance[feedback.order].to(feedback.device)
+    codes, scales = [], []
+    for block, columns, carried, coupling, errors in _blocks(weight, feedback, MAX_BLOCK):
+        groups = slice(block.start // scheme.group, block.stop // scheme.group)
+        given = None if search else qparams["scales"].T[group_order[groups]].to(feedback.device)
+        block_codes, block_scales, errors[:] = scheme.round_block(
+            columns, carried, coupling, pivots[block], units[groups], given
+        )
+        codes.append(block_codes)
+        scales.append(block_scales)
+    qparams["scales"] = _restored(torch.cat(scales), group_order)
+    vector_order = feedback.order[:: scheme.vector_length]
+    return Encoded(scheme, _restored(torch.cat(codes), vector_order), qparams)
+
+
 def _sweep(
     weight: Tensor,
     scheme: GridScheme,
@@ -127,10 +164,24 @@ def _sweep(
     grid_for: Callable[[slice, Tensor], Grid],
 ) -> Tensor:
     """`grid_for` gets each block of columns, and their values [block, rows] after feedback."""
+    codes = torch.empty(weight.T.shape, dtype=scheme.code_type, device=feedback.device)
+    levels = torch.from_numpy(scheme.levels)
+    for block, columns, carried, coupling, errors in _blocks(weight, feedback, step):
+        grid = grid_for(block, columns + carried)
+        devices.round_columns(columns, carried, coupling, *grid, levels, codes[block], errors)
+    return _restored(codes, feedback.order)
+
+
+def _blocks(
+    weight: Tensor, feedback: Feedback, step: int
+) -> Iterator[tuple[slice, Tensor, Tensor, Tensor, Tensor]]:
+    """Each `step` columns in turn: their place, weights, carried errors, coupling and errors.
+
+    All but the coupling are [step, rows]. The caller fills in the errors before it goes on.
+    """
     rows, cols = weight.shape
     columns = weight.T.contiguous().index_select(0, feedback.order).to(feedback.device)
-    codes, errors = torch.empty_like(columns, dtype=scheme.code_type), torch.empty_like(columns)
-    levels = torch.from_numpy(scheme.levels)
+    errors = torch.empty_like(columns)
     for start in range(0, cols, step):
         block = slice(start, min(start + step, cols))
         size = block.stop - start
@@ -139,11 +190,12 @@ def _sweep(
         else:
             carried = matmul(feedback.coupling[:start, block].T, errors[:start])
             coupling = feedback.coupling[block, block].contiguous()
-        grid = grid_for(block, columns[block] + carried)
-        devices.round_columns(
-            columns[block], carried, coupling, *grid, levels, codes[block], errors[block]
-        )
-    return codes.cpu().index_select(0, feedback.order.argsort()).T.contiguous()
+        yield block, columns[block], carried, coupling, errors[block]
+
+
+def _restored(rounded: Tensor, order: Tensor) -> Tensor:
+    """From [n, rows] in the order of rounding, to [rows, n] as stored."""
+    return rounded.cpu().index_select(0, order.argsort()).T.contiguous()
 
 
 def row_losses(error: Tensor, hessian: Tensor) -> Tensor:

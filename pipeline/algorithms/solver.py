@@ -45,7 +45,8 @@ class Solver:
     clusters: Clusters | None = None  # rows with Hessians of their own
     device: torch.device = CPU  # that factorizes and rounds; all other tensors are on the CPU
     fallback: str = field(default="", init=False)  # what has gone otherwise than asked so far
-    _feedbacks: dict[int | None, Feedback] = field(default_factory=dict, init=False)  # by span
+    # By the span of the groups and the length of the runs that stay together.
+    _feedbacks: dict[tuple[int | None, int], Feedback] = field(default_factory=dict, init=False)
     _row_side: tuple[Tensor, Tensor | None] | None = field(default=None, init=False)
 
     def solve(self, weight: Tensor, scheme: Scheme) -> Encoded:
@@ -71,7 +72,7 @@ class Solver:
             return Encoded(scheme, scheme.nearest(weight, {}), {})
         narrow = scheme.span(cols) <= min(_WIDEST_DYNAMIC_GROUP, cols // 2)
         span = scheme.span(cols) if narrow and self.options.groups == "dynamic" else None
-        feedback, search = self._feedback(span), self.options.range == "search"
+        feedback, search = self._feedback(span, scheme.run_length), self.options.range == "search"
         method: Any = encode_by_groups if span and feedback.coupling is not None else encode
         chunks = memory.chunks(weight.shape, _MOST_VALUES)
         if len(chunks) == 1 or scheme.shares_range:
@@ -88,15 +89,17 @@ class Solver:
         left = sum(float(factor[c, c].square().sum(1) @ noise[c]) for c in chunks)
         return left / float(factor.square().sum(1) @ noise or 1)
 
-    def _feedback(self, span: int | None) -> Feedback:
-        if span not in self._feedbacks:
-            self._feedbacks[span] = (
+    def _feedback(self, span: int | None, run_length: int) -> Feedback:
+        if (span, run_length) not in self._feedbacks:
+            self._feedbacks[span, run_length] = feedback = (
                 plain_feedback(self.hessian)
                 if self.options.rounding == "nearest"
-                else gptq_feedback(self.hessian, self.options.damping, span, self.device)
+                else gptq_feedback(
+                    self.hessian, self.options.damping, span, self.device, run_length
+                )
             )
-            self.fallback = self.fallback or self._feedbacks[span].fallback or ""
-        return self._feedbacks[span]
+            self.fallback = self.fallback or feedback.fallback or ""
+        return self._feedbacks[span, run_length]
 
     def _by_clusters(
         self, weight: Tensor, schemes: list[Scheme], clusters: Clusters

@@ -13,7 +13,6 @@ from pipeline.data.mixed import first_tokens
 from pipeline.engine.reference import Reference
 from pipeline.engine.sweep import Sweep
 from pipeline.errors import UserError
-from pipeline.formats.schemes import GridScheme
 from pipeline.models.divergence import Divergence
 from pipeline.models.generation import answers, continue_rows, whole_network
 from pipeline.models.layers import Block
@@ -65,11 +64,10 @@ def layer_figures(model: Model, weights: Weights, batch: Any) -> dict[str, dict[
             encoded, weight = weights.encoded(layer), model.weight(layer)
             error = encoded.decode().sub_(weight)
             relative = _root_ratio(row_squares(error).sum(), row_squares(weight).sum())
-            errors[layer.name], scale = error.to(network.device), None
-            if isinstance(encoded.scheme, GridScheme):
-                scale = encoded.scheme.grid(encoded.qparams)[0].abs()
+            errors[layer.name] = error.to(network.device)
+            scale = encoded.scheme.group_scales(encoded.qparams)
             figures[layer.name] = {"weight_error": relative} | {
-                f"scale_{name}": None if scale is None else float(getattr(scale, name)())
+                f"scale_{name}": None if scale is None else float(getattr(scale.abs(), name)())
                 for name in ("min", "mean", "max")
             }
 

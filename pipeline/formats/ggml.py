@@ -7,18 +7,19 @@ import torch
 from torch import Tensor
 
 from bitkernels.rounding import NEGATIVE_OFFSET, OFFSET, POSITIVE, SIGNED, search_ranges
-from pipeline.formats.ggml_blocks import MEMBERS, Parts
+from pipeline.formats.codebooks import CODEBOOK_SCHEMES
+from pipeline.formats.ggml_blocks import SUPER_BLOCK, block_bytes, pack_blocks, unpack_blocks
 from pipeline.formats.schemes import (
     Arrays,
     Encoded,
     GridScheme,
     Layout,
     QParams,
+    Scheme,
     bracket,
     full_range,
 )
 
-SUPER_BLOCK = 256
 _PART_TYPES = {"codes": torch.uint8, "scales": torch.int8, "mins": torch.int8}  # others are fp16
 _IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
@@ -45,8 +46,7 @@ class BlockScheme(GridScheme):
         return self.group
 
     def layout(self, rows: int, cols: int) -> Layout:
-        block_bytes = sum(member.size_bytes for member in MEMBERS[self.name])
-        return {"blocks": (torch.uint8, (rows * cols // self.span(cols), block_bytes))}
+        return {"blocks": (torch.uint8, (rows * cols // self.span(cols), block_bytes(self.name)))}
 
     def to_arrays(self, encoded: Encoded) -> Arrays:
         blocks = encoded.codes.numel() // self.span(encoded.codes.shape[1])
@@ -54,15 +54,10 @@ class BlockScheme(GridScheme):
             name: tensor.contiguous().view(torch.uint8).view(blocks, -1).numpy()
             for name, tensor in {"codes": encoded.codes, **encoded.qparams}.items()
         }
-        return {"blocks": torch.from_numpy(np.hstack([m.pack(parts) for m in MEMBERS[self.name]]))}
+        return {"blocks": torch.from_numpy(pack_blocks(self.name, parts))}
 
     def from_arrays(self, arrays: Arrays, rows: int, cols: int) -> Encoded:
-        members = MEMBERS[self.name]
-        columns = arrays["blocks"].split([member.size_bytes for member in members], dim=1)
-        parts: Parts = {}
-        for member, raw in zip(members, columns, strict=True):
-            for name, plane in member.unpack(raw.numpy()).items():
-                parts[name] = parts[name] + plane if name in parts else plane
+        parts = unpack_blocks(self.name, arrays["blocks"].numpy())
         qparams = {
             name: torch.from_numpy(part)
             .reshape(rows, -1)
@@ -151,7 +146,7 @@ class SuperBlockScheme(BlockScheme):
         return (exact + step * exact.sign()).round().clamp(*self._bounds()).to(torch.int8)
 
 
-GGML_SCHEMES = {
+GGML_SCHEMES: dict[str, Scheme] = {
     scheme.name: scheme
     for scheme in (
         BlockScheme("Q4_0", 4),
@@ -168,5 +163,6 @@ GGML_SCHEMES = {
         SuperBlockScheme("Q5_K", 5, has_offset=True),
         SuperBlockScheme("Q6_K", 6, group=16, scale_bits=8),
         SuperBlockScheme("IQ4_XS", 4),
+        *CODEBOOK_SCHEMES,
     )
 }

@@ -1,12 +1,25 @@
 """The byte layout of ggml's block formats. `gguf.dequantize` is the oracle for each."""
 
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from bitkernels.packing import pack_plane, pack_trits, unpack_plane, unpack_trits
 
+SUPER_BLOCK = 256
 Parts = dict[str, np.ndarray]  # the codes and each qparam, as uint8 [blocks, bytes]
+
+
+class Member(Protocol):
+    """A run of a block's bytes."""
+
+    @property
+    def size_bytes(self) -> int: ...
+
+    def pack(self, parts: Parts) -> np.ndarray: ...
+
+    def unpack(self, raw: np.ndarray) -> Parts: ...
 
 
 class Plane(NamedTuple):
@@ -78,13 +91,79 @@ class Trits:
         return {"codes": np.hstack(list(map(unpack_trits, runs, (5, 5, 4), (32, 16, 4))))}
 
 
+class Words(NamedTuple):
+    """`number` little-endian words, each filled with fields from its lowest bit up.
+
+    A field is (part, values, bits): the low bits of that many of the part's next values.
+    """
+
+    number: int
+    fields: tuple[tuple[str, int, int], ...]
+
+    @property
+    def size_bytes(self) -> int:
+        return self.number * sum(values * bits for _, values, bits in self.fields) // 8
+
+    def _places(self) -> Iterator[tuple[str, slice, int, int]]:
+        """For each value in a word: its part, the columns of the part, its shift and its mask."""
+        shift = 0
+        for part, values, bits in self.fields:
+            for value in range(values):
+                yield part, slice(value, None, values), shift, 2**bits - 1
+                shift += bits
+
+    def pack(self, parts: Parts) -> np.ndarray:
+        words = np.zeros((len(parts["d"]), self.number), f"<u{self.size_bytes // self.number}")
+        for part, columns, shift, mask in self._places():
+            words |= (parts[part][:, columns] & mask).astype(words.dtype) << shift
+        return words.view(np.uint8)
+
+    def unpack(self, raw: np.ndarray) -> Parts:
+        words = np.ascontiguousarray(raw).view(f"<u{self.size_bytes // self.number}")
+        parts = {
+            part: np.empty((len(raw), self.number * values), np.uint8)
+            for part, values, _ in self.fields
+        }
+        for part, columns, shift, mask in self._places():
+            parts[part][:, columns] = (words >> shift) & mask
+        return parts
+
+
+class HighsUnderSigns:
+    """32 nibbles, each with three high bits of an index under a sign."""
+
+    size_bytes = 16
+
+    def pack(self, parts: Parts) -> np.ndarray:
+        return pack_plane(parts["high"] | parts["signs"] << 3, 0, 4, 1)
+
+    def unpack(self, raw: np.ndarray) -> Parts:
+        nibbles = unpack_plane(raw, 0, 4, 1)
+        return {"high": nibbles & 7, "signs": nibbles >> 3}
+
+
+class ScalesUnderD:
+    """Four 16-bit words, each with four 3-bit scales under the next four bits of `d`."""
+
+    size_bytes = 8
+    _words = Words(4, (("scales", 4, 3), ("d", 1, 4)))
+
+    def pack(self, parts: Parts) -> np.ndarray:
+        return self._words.pack(parts | {"d": unpack_plane(parts["d"], 0, 4, 1)})
+
+    def unpack(self, raw: np.ndarray) -> Parts:
+        parts = self._words.unpack(raw)
+        return parts | {"d": pack_plane(parts["d"], 0, 4, 1)}
+
+
 _D, _M, _DMIN = (Plane(name, 2) for name in ("d", "m", "dmin"))
 _LOW_32, _FIFTH_32 = Plane("codes", 16, 4, 16), Plane("codes", 4, 1, shift=4)
 _LOW_256, _FIFTH_256 = Plane("codes", 128, 4, 32), Plane("codes", 32, 1, 32, shift=4)
 _TWO_BITS, _THIRD = Plane("codes", 64, 2, 32), Plane("codes", 32, 1, 32, shift=2)
 
 # A block's members, in the order of ggml's structs. Signed 6-bit scales are stored plus 32.
-MEMBERS: dict[str, list[Plane | FourBitPairs | SixBitPairs | Trits]] = {
+# The codebook types split a point's index into its `low` byte and its `high` bits.
+MEMBERS: dict[str, list[Member]] = {
     "Q4_0": [_D, _LOW_32],
     "Q4_1": [_D, _M, _LOW_32],
     "Q5_0": [_D, _FIFTH_32, _LOW_32],
@@ -104,4 +183,34 @@ MEMBERS: dict[str, list[Plane | FourBitPairs | SixBitPairs | Trits]] = {
     "Q6_K": [Plane("codes", 128, 4, 64), Plane("codes", 64, 2, 32, 4), Plane("scales", 16), _D],
     "TQ1_0": [Trits(), _D],
     "TQ2_0": [_TWO_BITS, _D],
+    "IQ1_S": [_D, Plane("low", 32), Words(8, (("high", 4, 3), ("scales", 1, 3), ("signs", 1, 1)))],
+    "IQ1_M": [Plane("low", 32), HighsUnderSigns(), ScalesUnderD()],
+    "IQ2_XXS": [_D, Words(8, (("low", 4, 8), ("signs", 4, 7), ("scales", 1, 4)))],
+    "IQ2_XS": [
+        _D,
+        Words(32, (("low", 1, 8), ("high", 1, 1), ("signs", 1, 7))),
+        Plane("scales", 8, 4),
+    ],
+    "IQ2_S": [_D, Plane("low", 32), Plane("signs", 32), Plane("high", 8, 2), Plane("scales", 8, 4)],
+    "IQ3_XXS": [_D, Plane("low", 64), Words(8, (("signs", 4, 7), ("scales", 1, 4)))],
+    "IQ3_S": [_D, Plane("low", 64), Plane("high", 8, 1), Plane("signs", 32), Plane("scales", 4, 4)],
 }
+
+
+def block_bytes(name: str) -> int:
+    return sum(member.size_bytes for member in MEMBERS[name])
+
+
+def pack_blocks(name: str, parts: Parts) -> np.ndarray:
+    """Uint8 [blocks, block bytes]."""
+    return np.hstack([member.pack(parts) for member in MEMBERS[name]])
+
+
+def unpack_blocks(name: str, blocks: np.ndarray) -> Parts:
+    parts: Parts = {}
+    start = 0
+    for member in MEMBERS[name]:
+        for part, plane in member.unpack(blocks[:, start : start + member.size_bytes]).items():
+            parts[part] = parts[part] + plane if part in parts else plane
+        start += member.size_bytes
+    return parts

@@ -46,6 +46,7 @@ class Scheme(ABC):
     name: str
     bits: int  # of one weight's code, scales aside
     vector_length = 1  # how many neighbouring weights one code stands for
+    run_length = 1  # how many neighbouring columns must be rounded one after another
     is_float = False  # whether the codes are the values themselves, with no scales
     input_type: InputType = "int8"  # of the quantized inputs that suit these weights
 
@@ -71,6 +72,10 @@ class Scheme(ABC):
     def fits(self, cols: int) -> bool:
         """Whether rows of this width can be stored."""
         return cols % self.span(cols) == 0
+
+    def group_scales(self, qparams: QParams) -> Tensor | None:
+        """Float32 [rows, groups], if the scheme has scales."""
+        return None
 
     @abstractmethod
     def fit(self, weight: Tensor, importance: Tensor | None) -> QParams:
@@ -171,6 +176,9 @@ class GridScheme(Scheme):
     @abstractmethod
     def grid(self, qparams: QParams) -> tuple[Tensor, Tensor]:
         """Float32 scale and offset, [rows, groups], exactly as a reader derives them."""
+
+    def group_scales(self, qparams: QParams) -> Tensor:
+        return self.grid(qparams)[0]
 
     def normalized(self, weight: Tensor, qparams: QParams) -> tuple[Tensor, Tensor, Tensor]:
         """The weights in units of the levels, [rows, groups, span], and their scale and offset."""

@@ -90,7 +90,7 @@ def assemble(model: nn.Module, stored: Stored, int8: bool, packed: bool = True) 
     rounds_inputs = False
     for layer in layers:
         encoded = stored.encoded(layer)
-        if encoded.codes.shape != (layer.rows, layer.cols):
+        if encoded.shape != (layer.rows, layer.cols):
             raise UserError(
                 f"{layer.name} is stored in another shape. Give the model that was saved."
             )

@@ -34,7 +34,7 @@ _started: list[int] = []
 def stays_packed(encoded: Encoded) -> bool:
     """Whether the kernels take the format. Any other is expanded to float32."""
     if not isinstance(scheme := encoded.scheme, GridScheme):
-        return True
+        return scheme.is_float
     levels, groups = scheme.levels, scheme.grid(encoded.qparams)[0].shape[1]
     even = levels[-1] - levels[0] == len(levels) - 1 or tuple(levels) == tiles.TABLE
     return even and scheme.bits <= 8 and (groups == 1 or encoded.codes.shape[1] // groups % 16 == 0)
@@ -42,7 +42,7 @@ def stays_packed(encoded: Encoded) -> bool:
 
 class PackedMatrix:
     def __init__(self, encoded: Encoded, bias: Tensor | None = None) -> None:
-        self.rows, self.cols = encoded.codes.shape
+        self.rows, self.cols = encoded.shape
         self.blocks = self.span = -(-self.cols // BLOCK)
         self.scales, self.twice_zero = np.zeros(0, np.float16), 0
         self.row_scales = products.padded(np.ones(self.rows, np.float32), ROWS)
