@@ -200,10 +200,10 @@ def test_a_bad_checkpoint_is_refused_before_any_work(project, tmp_path, damage, 
     assert not (project.store / "calibrate").exists()
 
 
-def test_a_tensor_that_the_class_does_not_load_is_listed(project, tmp_path):
+def test_a_tensor_that_the_class_does_not_load_is_named(project, tmp_path):
     extra = {"mtp.fc.weight": torch.ones(4, 4)}
     project.model = edited_copy(project, tmp_path, lambda tensors: tensors.update(extra))
-    assert project.open().model.unloaded == ["mtp.fc.weight"]
+    assert any("mtp.fc.weight" in note for note in project.open("target=native").notes)
 
 
 def test_weights_that_are_read_wrongly_stop_the_run(project, monkeypatch):

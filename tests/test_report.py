@@ -106,3 +106,14 @@ def test_a_dry_run_describes_and_writes_nothing(project, tmp_path, capsys):
     smallest, _ = project.open("target=llamacpp").choices.reach()
     for expected in ("mlp.down_proj", "Q6_K", f"Reachable: {smallest:,}", "minutes", "of disk"):
         assert expected in said
+
+
+def test_a_useless_model_is_called_so(project, capsys):
+    words = "too damaged to be of use"
+    metrics = project.compress("target=native", "search.schemes=[binary]")
+    assert metrics["top1"] < 0.5
+    assert words in capsys.readouterr().out.rpartition("Report:")[2]
+    for name in ("report.html", "model/README.md"):
+        assert words in (project.output / name).read_text()
+    project.compress("target=native", "objective.bits=9")
+    assert words not in (project.output / "report.html").read_text()

@@ -1,6 +1,6 @@
 """What an error in one layer costs, and the solver that minimizes that cost."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -102,3 +102,23 @@ def shrunk(hessian: Tensor, samples: float) -> Tensor:
         share = len(hessian) / (len(hessian) + samples)
         hessian.mul_(1 - share).diagonal().add_(share * diagonal.clamp(min=typical(diagonal) / 2))
     return hessian
+
+
+def pool_experts(hessians: Sequence[Tensor], samples: Sequence[int]) -> None:
+    """Move each expert's Hessian towards what they have in common, in place.
+
+    The fewer samples an expert saw for its width, the further it moves, and one that saw none
+    becomes a typical one. Shape and size are pooled apart, or the largest would decide the shape.
+    """
+    sizes = [typical(h.diagonal()) if h.diagonal().any() else 0.0 for h in hessians]
+    seen = [(h, size, n) for h, size, n in zip(hessians, sizes, samples, strict=True) if size and n]
+    if not seen:
+        return
+    total, usual = sum(n for _, _, n in seen), typical(torch.tensor(sizes))
+    shape = torch.zeros_like(hessians[0])
+    for hessian, size, count in seen:
+        shape.add_(hessian, alpha=count / total / size)
+    shrunk(shape, total)
+    for hessian, size, count in zip(hessians, sizes, samples, strict=True):
+        share = len(hessian) / (len(hessian) + count) if size else 1.0
+        hessian.mul_(1 - share).add_(shape, alpha=share * ((1 - share) * size + share * usual))

@@ -5,14 +5,15 @@ Nothing here needs a measurement, so every mistake in these settings is found be
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from pipeline.allocate.hardware import Hardware
 from pipeline.allocate.plan import Assignment
+from pipeline.console import megabytes
 from pipeline.errors import UserError, suggestion
 from pipeline.formats.fp8 import Fp8Scheme
 from pipeline.formats.inputs import InputFormat
-from pipeline.formats.schemes import Activated, Scheme
+from pipeline.formats.schemes import FLOAT_SCHEMES, Activated, Scheme
 from pipeline.models.layers import Layer
 from pipeline.targets.base import Target
 
@@ -23,7 +24,7 @@ class Unit:
 
     layers: tuple[Layer, ...]
     schemes: tuple[Scheme, ...]
-    fixed: bool = False  # skipped or pinned
+    fixed: bool = False  # skipped, pinned or kept in float
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Constraints:
     pins: Mapping[str, Scheme] = field(default_factory=dict)
     hardware: Hardware | None = None
     activations: str = "none"  # or dynamic, static: joined to each candidate that names none
+    vision: bool = False  # whether a language model's tower for pictures is searched
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,11 @@ class Choices:
         costs = [[self.cost(unit.layers, s) for s in unit.schemes] for unit in self.units]
         fixed = self.target.fixed_bytes()
         return fixed + sum(map(min, costs)), fixed + sum(map(max, costs))
+
+    def float_tower(self) -> list[Unit]:
+        """The units of a vision tower that the search may not touch."""
+        tower = [unit for unit in self.units if unit.layers[0].vision]
+        return tower if all(u.fixed and u.schemes[0].is_float for u in tower) else []
 
     def nearest_to(self, scheme: Scheme) -> dict[str, Scheme]:
         """`scheme` for each unit that may have it, and the next larger choice for the rest."""
@@ -84,12 +91,19 @@ def find_choices(target: Target, constraints: Constraints) -> Choices:
     listed = _listed(target, constraints)
     units: list[Unit] = []
     notes: list[str] = []
+    if constraints.vision and not any(layer.vision for layer in layers):
+        raise UserError("search.vision needs a vision-language model. Leave it out.")
     replaced = Counter[tuple[str, str]]()  # layers, by kind and stand-in scheme
     for group in target.units():
         if fixed := _fixed(target, group, constraints, notes):
             units.append(Unit(group, (fixed,), fixed=True))
             continue
         original, hardware = group[0].original, constraints.hardware
+        if any(x.router or (x.vision and not constraints.vision) for x in group):
+            # A router is tiny, and an error in it sends a token to another expert.
+            floats = _legal(target, group, [original, *FLOAT_SCHEMES.values()], None)
+            units.append(Unit(group, (floats[0] if floats else original,), fixed=True))
+            continue
         offered = _with_activations(target, group, listed, constraints)
         may_stay = constraints.schemes is None and (
             constraints.bits is None or original.bits in constraints.bits
@@ -109,7 +123,15 @@ def find_choices(target: Target, constraints: Constraints) -> Choices:
         )
     for (kind, name), count in replaced.items():
         notes.append(f"No candidate scheme can store {kind} ({count} of them): using {name}.")
-    return Choices(target, tuple(units), tuple(notes))
+    choices = Choices(target, tuple(units), tuple(notes))
+    if tower := choices.float_tower():
+        size = megabytes(sum(choices.cost(unit.layers, unit.schemes[0]) for unit in tower))
+        note = (
+            f"The vision tower stays in float, in {size}. A budget in bytes, memory or a ratio "
+            "counts it, and one in bits is for the other weights. search.vision=true searches it."
+        )
+        choices = replace(choices, notes=(*notes, note))
+    return choices
 
 
 def _with_activations(
@@ -185,7 +207,7 @@ def _fixed(
             asked[layer.name] = pins[-1]
     if not asked:
         return None
-    scheme, together = next(iter(asked.values())), ", ".join(layer.name for layer in group)
+    scheme, together = next(iter(asked.values())), _together(group)
     if len(set(asked.values())) > 1:
         raise UserError(f"{target.name} fuses {together}. Pin or skip them all alike.")
     hardware = None if scheme == group[0].original else constraints.hardware
@@ -198,6 +220,11 @@ def _fixed(
     if len(asked) < len(group):
         notes.append(f"{target.name} fuses {together}, so all of them are {scheme.name}.")
     return scheme
+
+
+def _together(group: Sequence[Layer]) -> str:
+    """Fused experts go by the name of their parameter."""
+    return ", ".join(dict.fromkeys(x.name if x.expert is None else x.parameter for x in group))
 
 
 def check_assignment(target: Target, schemes: Assignment, origin: str) -> None:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from pipeline.allocate.choices import Choices
 from pipeline.console import megabytes
 from pipeline.errors import UserError
 from pipeline.models.divergence import Divergence
@@ -69,14 +70,22 @@ class Limits:
 
 
 def size_limits(
-    model: Model, max_bytes: int | None, ratio: float | None, bits: float | None, prefix: str = ""
+    choices: Choices,
+    max_bytes: int | None,
+    ratio: float | None,
+    bits: float | None,
+    prefix: str = "",
 ) -> dict[str, int]:
     """For `Limits.sizes`. `prefix` is what the user writes before these names."""
-    sizes = {}
+    model, sizes = choices.target.source, {}
     if max_bytes:
         sizes[f"{prefix}max_bytes={max_bytes}"] = math.floor(max_bytes)
     if ratio:
         sizes[f"{prefix}ratio={ratio:g}"] = math.floor(model.size_bytes / ratio)
     if bits:
-        sizes[f"{prefix}bits={bits:g}"] = math.floor(bits * model.parameters / 8)
+        # Counted in, a tower that stays in float could use up a small model's whole budget.
+        tower = choices.float_tower()
+        others = model.parameters - sum(x.parameters for unit in tower for x in unit.layers)
+        extra = sum(choices.cost(unit.layers, unit.schemes[0]) for unit in tower)
+        sizes[f"{prefix}bits={bits:g}"] = math.floor(bits * others / 8) + extra
     return sizes

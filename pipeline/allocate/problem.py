@@ -23,9 +23,15 @@ class Problem:
     def __init__(self, choices: Choices, table: Table, protect_above: float | None = None) -> None:
         self.predicted = table.predicted()
         self.notes: list[str] = []
+        self._idle_experts: list[str] = []
         self._sensitivity, self.calls = table.by_layer("sensitivity"), table.by_layer("calls")
         units = [self._protected(self._measured(unit), protect_above) for unit in choices.units]
         self.notes = list(dict.fromkeys(self.notes))
+        if self._idle_experts:
+            self.notes.append(
+                "These experts never ran during calibration, so they are rounded with the pooled "
+                f"statistics of their layer: {', '.join(self._idle_experts)}."
+            )
         self.choices = replace(choices, units=tuple(units))
         self.layers = choices.target.source.layers
         self.smallest, self.largest = self.choices.reach()
@@ -107,7 +113,11 @@ class Problem:
     def _protected(self, unit: Unit, threshold: float | None) -> Unit:
         if unit.fixed:
             return unit
+        any_ran = any(self.calls[layer.name] for layer in unit.layers)
         for layer in unit.layers:
+            if not self.calls[layer.name] and layer.expert is not None and any_ran:
+                self._idle_experts.append(layer.name)  # it must not hold a whole stack back
+                continue
             if not self.calls[layer.name]:
                 reason = "never ran during calibration, or never reached the output"
             elif threshold is not None and self._sensitivity[layer.name] > threshold:

@@ -40,6 +40,7 @@ from pipeline.formats.lowbit import lowbit_warning
 from pipeline.formats.registry import parse_scheme
 from pipeline.formats.schemes import Scheme
 from pipeline.models import tasks
+from pipeline.models.divergence import useless_warning
 from pipeline.models.layers import Layer
 from pipeline.models.model import Model, Weights
 from pipeline.models.network import Network
@@ -77,6 +78,7 @@ def compress(
     schemes: Sequence[str] | str | None = None,
     skip: Sequence[str] | str = (),
     pins: Mapping[str, str] | None = None,
+    vision: bool = False,
     activations: str = "none",
     observer: str = "mse",
     bias: str = "none",
@@ -117,10 +119,11 @@ def compress(
         skip=_listed(skip),
         pins={pattern: parse_scheme(name) for pattern, name in (pins or {}).items()},
         activations=activations,
+        vision=vision,
     )
     choices = find_choices(writer, constraints)
     smallest, largest = choices.reach()
-    limits = Limits(size_limits(source, max_bytes, ratio, bits) | {"The largest plan": largest})
+    limits = Limits(size_limits(choices, max_bytes, ratio, bits) | {"The largest plan": largest})
     limits.check_reach(smallest, source)
 
     with reporting_to(progress), memory.spilling_ends(), tempfile.TemporaryDirectory() as scratch:
@@ -194,6 +197,8 @@ def _finish(session: _Session, plan: Assignment) -> tuple[Result, Reference]:
     reference = Reference.measure(model, session.report)
     measured = {"budget_bytes": session.budget_bytes} | _score(session, reference, export)
     notes = [*export.notes, *lowbit_warning(plan.values(), measured["kl"], "pipeline.distil")]
+    if warning := useless_warning(measured):
+        notes.append(warning)
     return Result(model, export, notes, measured, session=session), reference
 
 

@@ -18,6 +18,7 @@ from pipeline.models.generation import answers, continue_rows, whole_network
 from pipeline.models.layers import Block
 from pipeline.models.model import Model, Weights
 from pipeline.models.network import Network
+from pipeline.models.routing import routing_metrics
 from pipeline.models.taps import Product
 from pipeline.models.tasks import is_predicted, picture_token, shows_pictures
 
@@ -30,10 +31,12 @@ def evaluate(
     reference: Reference, weights: Weights | nn.Module, size_bytes: int
 ) -> tuple[dict[str, Any], Divergence]:
     """The metrics, and each prediction's figures."""
-    model, measured = reference.network.model, reference.compare(weights, "evaluate")
+    model, routes = reference.network.model, list[Tensor]()
+    measured = reference.compare(weights, "evaluate", routes)
     if not measured.kl.isfinite().all():
         raise UserError("The compressed model gives inf or NaN. Raise the budget, or skip layers.")
     metrics = size_metrics(model, size_bytes) | measured.summary(model.task)
+    metrics |= routing_metrics(reference.routes, routes)
     return metrics | _picture_metrics(reference, measured), measured
 
 

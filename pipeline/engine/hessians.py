@@ -1,21 +1,21 @@
 """Each layer's Hessians, which are summed in a sweep and live only while their block is current."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from pipeline import memory
 from pipeline.algorithms.clusters import cluster_rows
-from pipeline.algorithms.curvature import Curvature, shrunk
+from pipeline.algorithms.curvature import Curvature, pool_experts, shrunk
 from pipeline.algorithms.linalg import gram, matmul
 from pipeline.console import progress
 from pipeline.engine.activations import GradientSizes
 from pipeline.engine.calibrate import Calibration
 from pipeline.engine.sweep import Sweep
 from pipeline.errors import UserError
-from pipeline.models.layers import Layer
-from pipeline.models.model import Model
+from pipeline.models.layers import Block, Layer
+from pipeline.models.model import Model, by_parameter
 from pipeline.models.network import Network, spans
 from pipeline.models.taps import Product
 from pipeline.models.tasks import Predictions
@@ -37,7 +37,7 @@ def curvatures(
         layer
         for layer in layers
         if layer.product
-        and calibration.statistics[layer.name]["calls"]
+        and (layer.expert is not None or calibration.statistics[layer.name]["calls"])
         and (cache is None or layer.name not in cache)
     ]
     for layer, hessians in _measured(model, calibration, missing, what):
@@ -70,19 +70,24 @@ def _measured(
     if not (wanted := set(layers)):
         return
     network = Network(model, precision=calibration.options.precision)
-    outside = _Sums([x for x in model.outside.layers if x in wanted], calibration, network.device)
+    parameters = {layer.parameter for layer in layers}  # an expert needs its fellows' sums
+
+    def sums_for(block: Block) -> _Sums:
+        own = [layer for layer in block.layers if layer.parameter in parameters]
+        return _Sums(own, calibration, network.device)
+
+    outside = sums_for(model.outside)
     sweep = Sweep(network, calibration.batches, what, outside.add)
     for block in sweep:
         if not wanted:
             return
-        sums = _Sums([x for x in block.layers if x in wanted], calibration, network.device)
+        sums = sums_for(block)
         sweep.run(sums.add)
-        yield from ((layer, sums.hessians(layer)) for layer in sums.layers)
+        yield from sums.hessians(wanted)
         wanted -= set(sums.layers)
         del sums
     predictions = sweep.finish()[: calibration.options.gradient_batches]
-    for layer in outside.layers:
-        hessians = outside.hessians(layer)
+    for layer, hessians in outside.hessians(wanted):
         if layer.head and model.tail:
             hessians |= _clusters(network, layer, predictions, calibration.options.seed)
         yield layer, hessians
@@ -117,14 +122,29 @@ class _Sums:
         plain += last[2]
         self._tokens[name] += int(live.sum()) * x.shape[1]
 
-    def hessians(self, layer: Layer) -> dict[str, Tensor]:
-        (plain, weighted), tokens = self._sums[layer.name].cpu(), self._tokens[layer.name]
+    def hessians(self, wanted: Collection[Layer]) -> Iterator[tuple[Layer, dict[str, Tensor]]]:
+        """They are made in place of the sums."""
+        for layers in by_parameter(self.layers).values():
+            tokens = [self._tokens[layer.name] for layer in layers]
+            plain, weighted = zip(*map(self._means, layers), strict=True)
+            if layers[0].expert is None:
+                shrunk(weighted[0], tokens[0])
+            else:
+                pool_experts(plain, tokens)
+                pool_experts(weighted, tokens)
+            for number, layer in enumerate(layers):
+                if layer in wanted:
+                    yield layer, {"plain": plain[number], "weighted": weighted[number]}
+
+    def _means(self, layer: Layer) -> tuple[Tensor, Tensor]:
+        """The sizes that weigh the second sum are already divided by their number."""
+        plain, weighted = self._sums[layer.name].cpu()
         if not plain.diagonal().isfinite().all():
             raise UserError(
                 f"The input of {layer.name} holds inf or NaN. Check the data, and that the "
                 "original model works."
             )
-        return {"plain": plain.div_(max(tokens, 1)), "weighted": shrunk(weighted, tokens)}
+        return plain.div_(max(self._tokens[layer.name], 1)), weighted
 
 
 @torch.no_grad()

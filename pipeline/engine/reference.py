@@ -15,6 +15,7 @@ from pipeline.models.divergence import Divergence, joined
 from pipeline.models.layers import Layer
 from pipeline.models.model import Model, Weights
 from pipeline.models.network import Network, spans
+from pipeline.models.routing import recording_routes
 from pipeline.models.taps import Product
 from pipeline.models.tasks import TASKS, Predictions
 
@@ -26,11 +27,14 @@ class Reference:
     network: Network
     batches: Sequence[Any]
     predictions: Sequence[Predictions]
+    routes: Sequence[Tensor] = ()  # see `recording_routes`
 
     @classmethod
     def measure(cls, model: Model, batches: Sequence[Any]) -> "Reference":
-        network = Network(model)
-        return cls(network, batches, Sweep(network, batches, "running the original").finish())
+        network, routes = Network(model), list[Tensor]()
+        with recording_routes(network.module, routes):
+            predictions = Sweep(network, batches, "running the original").finish()
+        return cls(network, batches, predictions, routes)
 
     def part(self, batches: slice) -> "Reference":
         return Reference(self.network, self.batches[batches], self.predictions[batches])
@@ -41,9 +45,17 @@ class Reference:
             return self.network.logits(original.values[span])
 
     @torch.no_grad()
-    def compare(self, weights: Weights | nn.Module, what: str) -> Divergence:
-        network, parts = Network(self.network.model, weights), []
-        task, predictions = TASKS[network.model.task], Sweep(network, self.batches, what).finish()
+    def compare(
+        self, weights: Weights | nn.Module, what: str, routes: list[Tensor] | None = None
+    ) -> Divergence:
+        """`routes` is filled with the experts that these weights choose."""
+        network, task, parts = (
+            Network(self.network.model, weights),
+            TASKS[self.network.model.task],
+            [],
+        )
+        with recording_routes(network.module, [] if routes is None else routes):
+            predictions = Sweep(network, self.batches, what).finish()
         for original, changed in progress(
             list(zip(self.predictions, predictions, strict=True)), what
         ):

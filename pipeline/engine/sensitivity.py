@@ -1,5 +1,6 @@
 """Step 2: the table of predicted KL and exact bytes, by layer and scheme."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -27,6 +28,7 @@ from pipeline.targets.base import Target
 # A layer's `sensitivity` is its predicted KL in this scheme, which fits every shape.
 YARDSTICK = IntScheme(4, "channel", symmetric=False)
 _ROWS_OF_TABLES = 16  # times as many: an embedding is large, and a plan's weightiest decision
+_ROWS_OF_EXPERTS = 1 / 8  # there are many, and the search adds up their figures
 
 Candidates = Mapping[Layer, Sequence[Scheme]]
 
@@ -37,7 +39,9 @@ def candidates(choices: Choices) -> Candidates:
     own = {layer: unit.schemes for unit in choices.units for layer in unit.layers}
     listed = {}
     for layer in target.source.layers:
-        schemes = {*own[layer], layer.original, *(s for s in usual if target.allows(layer, s))}
+        schemes = {*own[layer], layer.original}
+        if not (layer.router or layer.vision):  # which stay in float unless the user says otherwise
+            schemes |= {scheme for scheme in usual if target.allows(layer, scheme)}
         listed[layer] = sorted(schemes, key=lambda scheme: (scheme.bits, scheme.name))
     return listed
 
@@ -97,9 +101,15 @@ def predict_layers(
     options = replace(options, groups="static")  # dynamic ones gain about as much in every layer
     for layer, curvature in curvatures(model, calibration, missing, "sensitivity"):
         stored = dict.fromkeys([YARDSTICK, *(scheme.weights for scheme in schemes[layer])])
-        count = sampled_rows * (_ROWS_OF_TABLES if layer.lookup or layer.head else 1)
+        count = _rows_to_sample(layer, sampled_rows)
         solver = curvature.solver(options, devices.for_rounding(model.device))
         cache[layer.name] = predict_kl(model.weight(layer), curvature, list(stored), solver, count)
+
+
+def _rows_to_sample(layer: Layer, usual: int) -> int:
+    if layer.lookup or layer.head:
+        return usual * _ROWS_OF_TABLES
+    return usual if layer.expert is None else math.ceil(usual * _ROWS_OF_EXPERTS)
 
 
 def predict_kl(

@@ -1,11 +1,14 @@
 """How far a compressed model's predictions are from the original's, one by one."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
+
+_LEAST_USEFUL_AGREEMENT = 0.5
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,15 @@ class Divergence:
             for name, top in (("accuracy", self.top), ("original_accuracy", self.original_top)):
                 figures[name] = float((top == self.label)[known].float().mean())
         return figures
+
+
+def useless_warning(metrics: Mapping[str, Any]) -> str | None:
+    if metrics.get("top1", 1) >= _LEAST_USEFUL_AGREEMENT:
+        return None
+    return (
+        "This model is too damaged to be of use: it makes the original's top choice only "
+        f"{metrics['top1']:.0%} of the time. Raise the budget, or start from a smaller model."
+    )
 
 
 def joined(parts: Sequence[Divergence]) -> Divergence:

@@ -103,14 +103,15 @@ def find_layers(model: nn.Module) -> tuple[Layer, ...]:
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
     matches = [_NUMBERED.fullmatch(layer.kind) for layer in by_weight.values()]
     one_stack = len({match[1] for match in matches if match}) == 1
-    layers, towers, mixtures = [], _tower_parameters(model), _expert_counts(model)
+    layers, towers, mixtures = [], _tower_parameters(model), expert_counts(model)
     for ((identity, _), layer), match in zip(by_weight.items(), matches, strict=True):
         if match:
             kind = match[3] if one_stack else f"{match[1]}.*.{match[3]}"
             layer = replace(layer, kind=kind, block=int(match[2]))
         if layer.owns_input and model.get_submodule(layer.name) is head:
             layer = replace(layer, head=layer.name)
-        layers.append(replace(layer, router=_routes(layer, mixtures), vision=identity in towers))
+        router = is_router(layer.name, layer.rows, mixtures)
+        layers.append(replace(layer, router=router, vision=identity in towers))
     return tuple(layers)
 
 
@@ -125,7 +126,7 @@ def _tower_parameters(model: Any) -> set[int]:
     return set(map(id, model.parameters())) - set(map(id, language))
 
 
-def _expert_counts(model: nn.Module) -> dict[str, int]:
+def expert_counts(model: nn.Module) -> dict[str, int]:
     """By the name of each module that holds `experts`, be they fused or a list of modules."""
     counts = {}
     for name, module in model.named_modules():
@@ -138,13 +139,13 @@ def _expert_counts(model: nn.Module) -> dict[str, int]:
     return counts
 
 
-def _routes(layer: Layer, mixtures: dict[str, int]) -> bool:
+def is_router(name: str, rows: int, mixtures: dict[str, int]) -> bool:
     """A matrix beside the experts with a row for each of them, or a shared expert's gate."""
-    owner = layer.name
+    owner = name
     while owner and owner not in mixtures:
         owner = owner.rpartition(".")[0]
-    inside = layer.name.removeprefix(owner).lstrip(".")
-    return owner in mixtures and layer.rows in (1, mixtures[owner]) and "experts" not in inside
+    inside = name.removeprefix(owner).lstrip(".")
+    return owner in mixtures and rows in (1, mixtures[owner]) and "experts" not in inside
 
 
 def find_blocks(model: nn.Module, layers: Sequence[Layer]) -> list[Block]:

@@ -17,7 +17,7 @@ from pipeline.files import digest, file_digest, read_json
 from pipeline.formats.inputs import InputQuantizer
 from pipeline.formats.schemes import FLOAT_SCHEMES, Encoded, FloatScheme
 from pipeline.models.checkpoint import Checkpoint, load_tokenizer
-from pipeline.models.layers import Block, Layer, find_blocks, find_layers
+from pipeline.models.layers import Block, Layer, expert_counts, find_blocks, find_layers, is_router
 
 
 class Weights(Protocol):
@@ -175,8 +175,10 @@ class Model:
 
     @property
     def left_alone(self) -> list[str]:
-        """Matrices that are no layer of a kind that we know."""
-        return [name for name in self.untouched if sum(n > 1 for n in self.shape(name)) > 1]
+        """Matrices that are no layer of a kind that we know. Routers stay in float anyway."""
+        matrices = [name for name in self.untouched if sum(n > 1 for n in self.shape(name)) > 1]
+        mixtures = expert_counts(self.module)
+        return [name for name in matrices if not is_router(name, self.shape(name)[0], mixtures)]
 
     # The rest is for transformers' language models.
 

@@ -24,6 +24,8 @@ def render(findings: Findings) -> str:
     ]
     if breaches := findings.metrics["gate"]["breaches"]:
         paragraphs.append(f"**Failed its quality gate:** {_text('; '.join(breaches))}.")
+    if warning := findings.warning():
+        paragraphs.append(f"**{warning}**")
     paragraphs += [
         findings.verdict(),
         "\n".join(_row(row) for row in (table.columns, ["---"] * table.shape[1], *table.values)),

@@ -78,12 +78,12 @@ def frontier(findings: Findings) -> bytes:
     return svg(draw)
 
 
-def by_depth(layers: pd.DataFrame, columns: dict[str, str]) -> bytes:
+def by_depth(blocks: pd.DataFrame, columns: dict[str, str]) -> bytes:
     """A panel for each column and its title, with a line for each kind of layer."""
 
     def draw(panels: Sequence[Axes]) -> None:
         for axes, (column, title) in zip(panels, columns.items(), strict=True):
-            for kind, rows in layers.dropna(subset="block").groupby("kind", sort=False):
+            for kind, rows in blocks.groupby("kind", sort=False):
                 values = rows[column].astype(float)
                 axes.plot(rows.block.astype(int), values, ".-", linewidth=1, label=str(kind))
             axes.set(xlabel="block", title=title)

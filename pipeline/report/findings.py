@@ -6,6 +6,7 @@ from typing import Any
 import pandas as pd
 
 from pipeline.console import megabytes
+from pipeline.models.divergence import useless_warning
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,34 @@ class Findings:
             f"decoding, {runtime['prompt_tokens_per_second']:,.0f} on a prompt, "
             f"{runtime['resident_mb']:,.1f} MB resident."
         )
+
+    def warning(self) -> str | None:
+        return useless_warning(self.metrics)
+
+    def routing(self) -> str | None:
+        if "routing_agreement" not in self.metrics:
+            return None
+        return (
+            f"Routing keeps {self.metrics['routing_agreement']:.1%} of the original's choices of "
+            f"expert, and all of a token's in a block {self.metrics['routing_unchanged']:.1%} of "
+            "the time."
+        )
+
+    def expert_tokens(self) -> pd.DataFrame:
+        """For each block, how many tokens of the backward pass its experts saw."""
+        experts = self.layers.dropna(subset=["block", "expert"])
+        tokens = experts.groupby(["block", "expert"]).tokens.max().groupby("block")
+        figures = {"experts": "size", "fewest tokens": "min", "median": "median", "most": "max"}
+        return tokens.agg(**figures).astype(int).reset_index()
+
+    def by_block(self) -> pd.DataFrame:
+        """A row for each kind of layer in each block, so that experts count as one."""
+        sums = dict.fromkeys(("parameters", "bytes", "sensitivity", "predicted_kl"), "sum")
+        means = dict.fromkeys(("scale_mean", "weight_error", "output_error"), "mean")
+        inner = self.layers.dropna(subset="block").astype(dict.fromkeys(means, float))
+        names = {"layer": "first", "scheme": lambda s: ", ".join(s.unique())}
+        rows = inner.groupby(["kind", "block"], sort=False).agg(names | sums | means).reset_index()
+        return rows.assign(bits=8 * rows.bytes / rows.parameters)
 
     def verdict(self) -> str:
         m = self.metrics

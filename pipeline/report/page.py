@@ -25,7 +25,7 @@ def fill(template: str, **values: Any) -> str:
 
 
 def render(findings: Findings) -> str:
-    layers, search = findings.layers, findings.search
+    layers, blocks, search = findings.layers, findings.by_block(), findings.search
     trials = [
         {
             "trial": trial["slot"],
@@ -55,21 +55,21 @@ def render(findings: Findings) -> str:
         points=pd.DataFrame(points),
         trials=pd.DataFrame(trials),
         tasks=pd.DataFrame(tasks),
-        bit_map=_bit_map(layers),
+        bit_map=_bit_map(blocks),
+        experts=findings.expert_tokens(),
         ends=[_tile(row) for row in layers[layers.block.isna()].itertuples()],
-        sensitivities=charts.by_depth(layers, risk),
-        errors=charts.by_depth(layers, errors),
+        sensitivities=charts.by_depth(blocks, risk),
+        errors=charts.by_depth(blocks, errors),
         most_sensitive=layers.nlargest(8, "sensitivity")[["layer", "sensitivity", "scheme"]],
         config=json.dumps(findings.config, indent=2, ensure_ascii=False),
     )
 
 
-def _bit_map(layers: pd.DataFrame) -> dict[str, list[dict[str, Any] | None]]:
+def _bit_map(blocks: pd.DataFrame) -> dict[str, list[dict[str, Any] | None]]:
     """For each kind of layer, a tile for each block."""
-    inner = layers.dropna(subset="block")
     rows: dict[str, list[dict[str, Any] | None]] = {}
-    for row in inner.itertuples():
-        rows.setdefault(row.kind, [None] * (inner.block.max() + 1))[row.block] = _tile(row)
+    for row in blocks.itertuples():
+        rows.setdefault(row.kind, [None] * (blocks.block.max() + 1))[row.block] = _tile(row)
     return rows
 
 

@@ -9,6 +9,8 @@ def render(findings: Findings, model: Path, report: Path) -> str:
     lines = ["", findings.comparison().to_string(index=False), ""]
     for name, scores in findings.metrics["tasks"].items():
         lines.append(f"{name}: {scores['compressed']:.4g} (original {scores['original']:.4g})")
-    if speed := findings.speed():
-        lines.append(speed)
-    return "\n".join([*lines, f"Model:  {model}", f"Report: {report}"])
+    lines += filter(None, (findings.routing(), findings.speed()))
+    lines += [f"Model:  {model}", f"Report: {report}"]
+    if warning := findings.warning():
+        lines += ["", warning]
+    return "\n".join(lines)

@@ -269,7 +269,8 @@ def _series(findings: Findings) -> Iterator[Point]:
         yield name, float(value), 0
     for stage, seconds in findings.seconds.items():
         yield f"seconds/{stage}", seconds, 0
-    for row in findings.layers.to_dict("records"):
+    layers = findings.layers
+    for row in pd.concat([findings.by_block(), layers[layers.block.isna()]]).to_dict("records"):
         for column in _LAYER_METRICS:
             if not pd.isna(row[column]):
                 step = 0 if pd.isna(row["block"]) else int(row["block"])

@@ -67,6 +67,7 @@ def open_inputs(config: Config, checkpoint: Checkpoint, sharers: int = 1) -> Inp
         pins={pattern: parse_scheme(name) for pattern, name in (search.pins or {}).items()},
         hardware=config.hardware,
         activations=config.quantize.activations,
+        vision=search.vision,
     )
     choices = find_choices(target, constraints)
     plan = _saved_plan(search.plan, target, config.hardware) if search.plan else None
@@ -112,7 +113,7 @@ def open_inputs(config: Config, checkpoint: Checkpoint, sharers: int = 1) -> Inp
         splits=splits,
         target=target,
         choices=choices,
-        limits=_limits(config.objective, config.hardware, target, has_plan=bool(plan)),
+        limits=_limits(config.objective, config.hardware, choices, has_plan=bool(plan)),
         search=options,
         table=table,
         work=work,
@@ -163,12 +164,12 @@ def _with_search(work: estimates.Workload, config: Config, schemes: int) -> esti
 
 
 def _limits(
-    objective: Objective, hardware: Hardware | None, target: Target, has_plan: bool
+    objective: Objective, hardware: Hardware | None, choices: Choices, has_plan: bool
 ) -> Limits:
-    model, bits = target.source, objective.bits
+    target, model, bits = choices.target, choices.target.source, objective.bits
     if not has_plan and not objective.model_dump(exclude={"context"}, exclude_none=True):
         bits = DEFAULT_BITS
-    sizes = size_limits(model, objective.max_bytes, objective.ratio, bits, "objective.")
+    sizes = size_limits(choices, objective.max_bytes, objective.ratio, bits, "objective.")
     if objective.max_perplexity_rise and model.task not in ("causal-lm", "seq2seq"):
         raise UserError("This model has no perplexity. Use objective.max_kl.")
     if objective.memory_mb and not target.stays_packed:

@@ -103,6 +103,7 @@ def gather_findings(inputs: Inputs, results: Results) -> Findings:
         size = inputs.target.tensor_bytes(layer, scheme)
         rows.append(
             {"layer": name, "kind": layer.kind, "block": layer.block, "scheme": scheme.name}
+            | {"expert": layer.expert, "tokens": statistics[name]["tokens"]}
             | {"parameters": layer.parameters, "bytes": size, "bits": 8 * size / layer.parameters}
             | {
                 "sensitivity": sensitivities[name],
@@ -116,7 +117,7 @@ def gather_findings(inputs: Inputs, results: Results) -> Findings:
     config = config.model_copy(update={"model": pinned, "threads": inputs.threads})
     return Findings(
         metrics=metrics,
-        layers=pd.DataFrame(rows).astype({"block": "Int64"}),
+        layers=pd.DataFrame(rows).astype({"block": "Int64", "expert": "Int64"}),
         search=searched,
         worst_tokens=evaluated["worst_tokens"],
         generations=evaluated["generations"],

@@ -22,9 +22,9 @@ from pipeline.files import digest, file_digest, remove, size_bytes, write_text
 VERSIONS = {
     "splits": 1,
     "calibrate": 2,
-    "hessians": 1,
-    "sensitivity": 3,
-    "rounded": 3,
+    "hessians": 2,
+    "sensitivity": 4,
+    "rounded": 4,
     "trials": 3,
     "search": 2,
     "studies": 2,

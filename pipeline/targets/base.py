@@ -1,7 +1,8 @@
 """Target: a runtime's rules, its writer and its reader. The search sees only what it allows."""
 
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -19,6 +20,12 @@ from pipeline.tensorfiles import TYPE_NAMES, Slot
 Encoder = Callable[[Layer], Encoded]
 Tensors = Callable[[str], Tensor]  # those that are not layers, by name
 Schemes = Mapping[str, Scheme]  # by layer name
+_OPTION_OWNERS = {
+    "capability": "vllm",
+    "version": "vllm",
+    "template": "llamacpp",
+    "converter": "llamacpp",
+}
 
 
 @dataclass(frozen=True)
@@ -32,6 +39,14 @@ class TargetOptions:
     cache: Path | None = None  # for what is slow to make and can be made again; None keeps nothing
     fp8_cache: bool = False
     int8_biases: bool = False
+
+
+def _brief(names: Sequence[str]) -> str:
+    """Names that differ only in their numbers are given once, with a * for each number."""
+    alike: dict[str, list[str]] = {}
+    for name in names:
+        alike.setdefault(re.sub(r"\.\d+\.", ".*.", name), []).append(name)
+    return ", ".join(own[0] if len(own) == 1 else pattern for pattern, own in alike.items())
 
 
 class Target(ABC):
@@ -49,6 +64,7 @@ class Target(ABC):
     def __init__(self, source: Model, options: TargetOptions | None = None) -> None:
         self.source, self.options = source, options or TargetOptions()
         self.notes: list[str] = []  # what the export changes or leaves out, for log and report
+        self.carried: set[str] = set()  # those of the source's `unloaded` that the export keeps
         self.cache_scales: list[str] = []  # the tensors that an FP8 attention cache adds
         self.cache_value_bytes = 2  # of one key or value in the runtime's attention cache
         ranks = (self.options.tensor_parallel, self.options.device)
@@ -56,6 +72,9 @@ class Target(ABC):
             raise UserError(
                 "target.tensor_parallel and target.device need target=vllm. Leave them out."
             )
+        for key, owner in _OPTION_OWNERS.items():
+            if getattr(self.options, key) is not None and self.name != owner:
+                raise UserError(f"target.{key} needs target={owner}. Leave it out.")
         if self.options.fp8_cache and not self.takes_fp8_cache:
             raise UserError(
                 "quantize.kv_cache=fp8 needs target=transformers or vllm. Leave it out."
@@ -65,10 +84,13 @@ class Target(ABC):
                 "Biases are rounded to int8 but stored as floats, as this format requires."
             )
         if left := source.left_alone:
-            self.notes.append(
-                f"Not layers of a known kind, so left as they are: {', '.join(left)}."
-            )
+            self.notes.append(f"Not layers of a known kind, so left as they are: {_brief(left)}.")
         self.prepare()
+        if dropped := [name for name in source.unloaded if name not in self.carried]:
+            self.notes.append(
+                f"{type(source.module).__name__} does not load these tensors, so the export lacks "
+                f"them: {_brief(dropped)}."
+            )
 
     @abstractmethod
     def prepare(self) -> None:
