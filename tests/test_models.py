@@ -180,7 +180,7 @@ def rewrite_config(**changes):
     ("damage", "message"),
     [
         (lambda f: (f / "model.safetensors").write_bytes(b"\x10" + bytes(20)), "damaged"),
-        (lambda f: (f / "model.safetensors").rename(f / "pytorch_model.bin"), "never loaded"),
+        (lambda f: (f / "model.safetensors").rename(f / "weights.pt"), "no model.safetensors"),
         (lambda f: (f / "config.json").unlink(), "no config.json"),
         (lambda f: (f / "config.json").write_text("{"), "cannot read the config"),
         (lambda f: [p.unlink() for p in f.glob("tokenizer*")], "tokenizer"),
@@ -188,7 +188,7 @@ def rewrite_config(**changes):
         (rewrite_config(intermediate_size=128), "has shape"),
         (rewrite_config(quantization_config={"quant_method": "awq"}), "already quantized"),
         (rewrite_config(model_type="own", auto_map={"AutoConfig": "own.Config"}), "remote code"),
-        (lambda f: (f / "adapter_config.json").write_text("{}"), "holds an adapter.*merge"),
+        (lambda f: (f / "adapter_config.json").write_text("{}"), "no adapter_model"),
     ],
 )
 def test_a_bad_checkpoint_is_refused_before_any_work(project, tmp_path, damage, message):

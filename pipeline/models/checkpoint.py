@@ -1,36 +1,24 @@
-"""A Hugging Face checkpoint on disk: found, and checked before any work starts."""
+"""A model's files on disk: found, and checked before any work starts.
+
+Finding them needs no torch. `models/sources` then makes whatever is not float safetensors look so.
+"""
 
 import shutil
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import partial
+import tempfile
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError, safe_open
 
-from pipeline.console import log
 from pipeline.errors import UserError, gist
 from pipeline.files import read_json
+from pipeline.models import folders
 
 if TYPE_CHECKING:  # a run that is already up to date never imports torch
     from torch import Tensor
-
-_INDEX = "model.safetensors.index.json"
-# Everything besides weights and config.json that defines the model for its users.
-_COMPANIONS = (
-    "generation_config.json",
-    "tokenizer*",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.*",
-    "merges.txt",
-    "spiece.model",
-    "chat_template.*",
-    "additional_chat_templates/*.jinja",
-    "*processor_config.json",
-    "LICENSE*",
-)
 
 
 @dataclass(frozen=True)
@@ -38,35 +26,45 @@ class StoredTensor:
     file: Path
     shape: tuple[int, ...]
     dtype: str  # as safetensors names it: "BF16", "F16", "F32"...
+    same_as: str | None = None  # an earlier key for the same bytes, as in a pickle of tied tensors
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     name: str  # as the user gave it
-    folder: Path
+    folder: Path  # with config.json and the companions. A GGUF is its own until it is opened.
     revision: str | None  # the hub's commit
-    shards: tuple[Path, ...]
-    tensors: dict[str, StoredTensor]
+    shards: tuple[Path, ...]  # every file that decides the weights
+    tensors: dict[str, StoredTensor]  # until the model is opened, only those in safetensors
     gguf: Path | None = None  # the file, if the model is a float GGUF
+    adapter: "Checkpoint | None" = None  # one that is still to be merged
+    places: tuple[Path, ...] = ()  # the user's own folders or file, which no run may replace
+    reader: Callable[[Sequence[str]], dict[str, "Tensor"]] | None = None  # if not safetensors'
+    notes: tuple[str, ...] = ()
 
     @property
     def plain(self) -> bool:
-        """Whether `folder` holds the model as float safetensors, which any tool can read."""
-        return bool(self.shards) and all(shard.suffix == ".safetensors" for shard in self.shards)
+        """Whether `folder` holds the opened model as float safetensors, which any tool can read."""
+        return bool(self.shards) and self.reader is None
 
     @property
     def size_bytes(self) -> int:
-        return sum(shard.stat().st_size for shard in self.shards)
+        return sum(shard.stat().st_size for shard in self.shards if shard.suffix != ".json")
 
     @property
     def settings(self) -> dict[str, Any]:
         """config.json, as an export of the model starts from it."""
-        return read_json(self.folder / "config.json")
+        settings = read_json(self.folder / "config.json")
+        for section in (settings, settings.get("text_config") or {}):
+            section.pop("quantization_config", None)
+        return settings
 
     def load(self, keys: Sequence[str]) -> dict[str, "Tensor"]:
         """Each shard is opened once, since its index takes longer to read than an expert."""
         from pipeline.tensorfiles import load_tensors
 
+        if self.reader:
+            return self.reader(keys)
         tensors: dict[str, Tensor] = {}
         for file in {self.tensors[key].file for key in keys}:
             tensors |= load_tensors(file, *(key for key in keys if self.tensors[key].file == file))
@@ -74,80 +72,110 @@ class Checkpoint:
 
     @property
     def companions(self) -> list[Path]:
-        found = {path for pattern in _COMPANIONS for path in self.folder.glob(pattern)}
-        return sorted(path for path in found if path.is_file())
+        return sorted(self._companions().values())
 
     def copy_companions(self, folder: Path) -> None:
-        for companion in self.companions:
-            destination = folder / companion.relative_to(self.folder)
-            destination.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(companion, destination)
+        for name, companion in self._companions().items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(companion, folder / name)
+
+    def _companions(self) -> dict[Path, Path]:
+        if self.adapter:
+            return folders.adapted_companions(self.folder, self.adapter.folder)
+        return folders.companions(self.folder)
+
+
+def temporary_folder(owner: object) -> Path:
+    """For a config and companions that no folder holds as they are. It lasts as long as `owner`."""
+    folder = Path(tempfile.mkdtemp(prefix="bitbudget-"))
+    weakref.finalize(owner, shutil.rmtree, folder, ignore_errors=True)
+    return folder
 
 
 def find_checkpoint(name: str, revision: str | None = None) -> Checkpoint:
-    folder, commit = Path(name), None
-    if folder.is_file():
-        raise UserError(f"model.path={name} is a file. Give the folder that holds config.json.")
-    if not folder.is_dir():
-        folder = _download(name, revision)
-        commit = folder.name
-    if (folder / "adapter_config.json").exists():
-        raise UserError(
-            f"{name} holds an adapter, which cannot be applied here. Merge it with peft's "
-            "`merge_and_unload()` and save the result in a new folder; or, for a base model that "
-            "lies beside it, move adapter_config.json away."
-        )
+    place, commit = folders.locate(name, revision)
+    if place.is_file():
+        return _find_gguf(name, place, commit)
+    if (place / folders.ADAPTER_CONFIG).exists():
+        return _find_adapter(name, place, commit)
+    return _find_weights(name, place, commit)
+
+
+def _find_gguf(name: str, file: Path, commit: str | None) -> Checkpoint:
+    with file.open("rb") as opened:
+        if opened.read(4) != b"GGUF":  # the hub's cache holds files without their suffixes
+            raise UserError(
+                f"model.path={name} is a file, and no GGUF. Give the folder that holds config.json."
+            )
+    return Checkpoint(name, file, commit, (file,), {}, gguf=file, places=(file,))
+
+
+def _find_weights(name: str, folder: Path, commit: str | None) -> Checkpoint:
     if not (folder / "config.json").is_file():
-        raise UserError(f"{name} has no config.json. Give a Hugging Face model's folder or name.")
-    shards = _shards(name, folder)
-    return Checkpoint(name, folder.resolve(), commit, shards, _headers(shards))
-
-
-def _download(name: str, revision: str | None) -> Path:
-    from huggingface_hub import snapshot_download, try_to_load_from_cache
-    from huggingface_hub.errors import IncompleteSnapshotError
-    from huggingface_hub.utils import disable_progress_bars, enable_progress_bars
-
-    wanted = ["config.json", "adapter_config.json", "model*.safetensors", _INDEX, *_COMPANIONS]
-    try:
-        if try_to_load_from_cache(name, "config.json", revision=revision):
-            disable_progress_bars()
-        else:
-            enable_progress_bars()
-        download = partial(snapshot_download, name, revision=revision)
-        try:
-            return Path(download(allow_patterns=[*wanted, "README.md"]))
-        except IncompleteSnapshotError:  # offline, and the cache may lack only the model card
-            folder = Path(download(allow_patterns=wanted, local_files_only=True))
-            log.warning(f"{name}'s README.md is not cached, so a GGUF will name no licence.")
-            return folder
-    except Exception as error:  # the hub client and its HTTP library raise many unrelated types
         raise UserError(
-            f"model.path={name} is neither a folder nor a model that the Hugging Face hub serves "
-            f"({gist(error)}). Check the name and network; for a gated model run `hf auth login`."
-        ) from None
-
-
-def _shards(name: str, folder: Path) -> tuple[Path, ...]:
-    if (folder / "model.safetensors").is_file():
-        return (folder / "model.safetensors",)
-    if not (folder / _INDEX).is_file():
-        raise UserError(
-            f"{name} has neither model.safetensors nor {_INDEX}. Pickled weights (.bin, .pt) are "
-            "never loaded: save the model again with `save_pretrained`."
+            f"{name} has no config.json. Give a Hugging Face model's folder or name, or one GGUF "
+            f"file, as in {name}/model-bf16.gguf."
         )
-    index = read_json(folder / _INDEX)
-    if not isinstance(index, dict) or not isinstance(index.get("weight_map"), dict):
-        raise UserError(f"{folder / _INDEX} has no weight_map. Download the model again.")
-    shards = tuple(folder / str(file) for file in sorted(set(index["weight_map"].values())))
+    shards = folders.weight_files(folder)
+    if not shards:
+        raise UserError(
+            f"{name} has no model.safetensors, no pytorch_model.bin and no index of their shards. "
+            "Save the model again with `save_pretrained`."
+        )
     if missing := [shard.name for shard in shards if not shard.is_file()]:
         raise UserError(f"{name} lacks {', '.join(missing)}. Download or copy the model again.")
-    return shards
+    return Checkpoint(name, folder, commit, shards, _headers(shards), places=(folder,))
+
+
+def _find_adapter(name: str, folder: Path, commit: str | None) -> Checkpoint:
+    """The base model, with the adapter that is to be merged into it."""
+    weights = folders.adapter_file(folder)
+    if weights is None:
+        raise UserError(
+            f"{name} has {folders.ADAPTER_CONFIG}, but no adapter_model.safetensors or .bin. Save "
+            "the adapter again or, if it is merged already, move that file away."
+        )
+    adapter = Checkpoint(name, folder, commit, (weights,), _headers((weights,)))
+    configs = [folder / folders.ADAPTER_CONFIG, *folder.glob("config.json")]
+    if folders.weight_files(folder):
+        base, origin = _find_weights(name, folder, commit), "the weights that lie beside it"
+    else:
+        base = _find_base(adapter)
+        origin = f"{base.name} at {base.revision}" if base.revision else Path(base.name).name
+    return replace(
+        base,
+        name=name,
+        revision=commit,
+        shards=(*base.shards, weights, *configs),
+        adapter=adapter,
+        places=(base.folder, folder),
+        notes=(f"The adapter is merged into {origin}, and the result counts as the original.",),
+    )
+
+
+def _find_base(adapter: Checkpoint) -> Checkpoint:
+    path = adapter.folder / folders.ADAPTER_CONFIG
+    options = read_json(path)
+    remedy = f"Set base_model_name_or_path in {path} to the base model's folder or hub name."
+    name = options.get("base_model_name_or_path") if isinstance(options, dict) else None
+    if not name or not isinstance(name, str):
+        raise UserError(f"The adapter {adapter.name} names no base model. {remedy}")
+    if not Path(name).exists() and (adapter.folder / name).is_dir():
+        name = str(adapter.folder / name)
+    try:
+        folder, commit = folders.locate(name, options.get("revision"), "Its base ")
+        if (folder / folders.ADAPTER_CONFIG).exists():
+            raise UserError(f"Its base {name} holds an adapter too. Merge that one with peft.")
+        return _find_weights(name, folder, commit)
+    except UserError as error:
+        raise UserError(f"Cannot apply the adapter {adapter.name}. {error} {remedy}") from None
 
 
 def _headers(shards: tuple[Path, ...]) -> dict[str, StoredTensor]:
     tensors = {}
     for shard in shards:
+        if shard.suffix == ".bin":  # only torch can list what it holds
+            continue
         try:
             with safe_open(shard, "numpy") as file:
                 for key in file.keys():  # noqa: SIM118 (not a dict)

@@ -1,12 +1,14 @@
 """Any source as an ordinary checkpoint folder, for tools that read nothing else."""
 
 import contextlib
+import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 from pipeline.files import write_json
-from pipeline.models.model import Model
+from pipeline.models.model import Model, state_of
+from pipeline.models.sources.computed import with_parameters
 from pipeline.tensorfiles import stream_tensors
 
 
@@ -22,6 +24,10 @@ def plain_folder(model: Model, scratch: Path) -> Iterator[Path]:
     if checkpoint.plain:
         yield checkpoint.folder
         return
+    if not checkpoint.shards:  # a module that the caller loaded
+        state = state_of(model.module)
+        groups = ({name: tensor.to("meta")} for name, tensor in state.items())
+        checkpoint = with_parameters(checkpoint, model.module, groups, model.tensor)
     scratch.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="plain-", dir=scratch) as name:
         folder = Path(name)
@@ -30,4 +36,6 @@ def plain_folder(model: Model, scratch: Path) -> Iterator[Path]:
         stream_tensors(folder / "model.safetensors", slots, tensors)
         write_json(folder / "config.json", checkpoint.settings)
         checkpoint.copy_companions(folder)
+        for card in checkpoint.folder.glob("README.md"):
+            shutil.copyfile(card, folder / card.name)
         yield folder

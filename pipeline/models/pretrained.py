@@ -10,8 +10,12 @@ from torch import Tensor, nn
 
 from pipeline.errors import UserError, gist
 from pipeline.models.checkpoint import Checkpoint
+from pipeline.models.folders import ADAPTER_CONFIG
 from pipeline.models.layers import Layer, find_layers
 from pipeline.models.model import Model, state_of, with_tensors
+from pipeline.models.sources.merge import Merge
+from pipeline.models.sources.pickles import unpickled
+from pipeline.models.sources.quantized import dequantized
 from pipeline.models.tasks import task_of
 from pipeline.models.weights import ShardReader
 
@@ -24,9 +28,10 @@ _AUTO_CLASSES = {
 
 
 def open_checkpoint(checkpoint: Checkpoint, task: str = "auto") -> Model:
+    checkpoint = _as_floats(checkpoint, task)
     module = _skeleton(checkpoint, task)
     shards = ShardReader(checkpoint, module)
-    _untie_different_tables(module, shards)
+    shards.untie_different_tables()
     state, keys = module.state_dict(keep_vars=True), dict[int, str]()
     for name in shards.empty:  # a tied tensor may be stored under any of its names
         keys.setdefault(id(state[name]), name)
@@ -53,9 +58,28 @@ def open_checkpoint(checkpoint: Checkpoint, task: str = "auto") -> Model:
         layers = [layer for layer in layers if not _holds_positions(layer)]
     model = Model(skeleton, layers, read, task, checkpoint)
     model.size_bytes, model.unloaded = checkpoint.size_bytes, shards.unused
-    for adapter in sorted(checkpoint.folder.glob("*/adapter_config.json")):
-        model.notes.append(f"The adapter in the subfolder {adapter.parent.name} is not applied.")
+    model.notes += checkpoint.notes
+    for place in checkpoint.places:
+        for config in sorted(place.glob(f"*/{ADAPTER_CONFIG}")):
+            if config not in checkpoint.shards:
+                subfolder = config.parent.name
+                model.notes.append(f"The adapter in the subfolder {subfolder} is not applied.")
     return model
+
+
+def _as_floats(checkpoint: Checkpoint, task: str) -> Checkpoint:
+    """Whatever the source is, a checkpoint that lists and loads ordinary float tensors."""
+    if checkpoint.gguf:  # only then, since it imports much of transformers' inner workings
+        from pipeline.models.sources.float_gguf import GgufSource
+
+        file = GgufSource(checkpoint)
+        return file.as_floats(_skeleton(file.described, task))
+    config = _config(checkpoint)
+    checkpoint = dequantized(unpickled(checkpoint), config)
+    if checkpoint.adapter:
+        merge = Merge(checkpoint)
+        return merge.as_floats(_skeleton(merge.described, merge.task if task == "auto" else task))
+    return checkpoint
 
 
 def _holds_positions(layer: Layer) -> bool:
@@ -63,16 +87,20 @@ def _holds_positions(layer: Layer) -> bool:
     return layer.lookup and bool(re.search(r"pos|wpe", layer.name.rpartition(".")[2]))
 
 
-def _skeleton(checkpoint: Checkpoint, task: str) -> Any:
+def _config(checkpoint: Checkpoint) -> Any:
     try:
-        config = transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+        return transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
     except Exception as error:  # config validation raises types of its own
         raise UserError(
             f"transformers cannot read the config of {checkpoint.name} without remote code "
             f"({gist(error)}). Mend it, or load the model yourself and call `pipeline.compress`."
         ) from None
-    if getattr(config, "quantization_config", None):
-        raise UserError(f"{checkpoint.name} is already quantized. Start from the original model.")
+
+
+def _skeleton(checkpoint: Checkpoint, task: str) -> Any:
+    config = _config(checkpoint)
+    for section in (config, config.get_text_config(decoder=True)):
+        vars(section).pop("quantization_config", None)  # its weights are read as floats
     return empty_model(config, _class_name(config, task, checkpoint.name), checkpoint.name)
 
 
@@ -96,18 +124,6 @@ def _class_name(config: Any, task: str, origin: str) -> str:
         )
     names = [c.__name__ for c in classes[kind]] if isinstance(classes[kind], tuple) else []
     return saved if saved in names else names[0] if names else classes[kind].__name__
-
-
-def _untie_different_tables(module: Any, shards: ShardReader) -> None:
-    """As transformers does, where a checkpoint stores two values for tensors that are tied."""
-    first_names: dict[int, str] = {}
-    for name, parameter in list(module.named_parameters(remove_duplicate=False)):
-        if name not in shards.empty:
-            continue
-        first = first_names.setdefault(id(parameter), name)
-        if first != name and not torch.equal(shards.read(first), shards.read(name)):
-            owner, _, attribute = name.rpartition(".")
-            setattr(module.get_submodule(owner), attribute, nn.Parameter(parameter.detach()))
 
 
 def empty_model(config: Any, architecture: str | None, origin: object) -> Any:

@@ -6,11 +6,11 @@ rules that `from_pretrained` follows are applied here, to one parameter when it 
 
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, dot_natural_key, rename_source_key
 
@@ -20,12 +20,14 @@ from pipeline.tensorfiles import TYPES
 
 
 class ShardReader:
-    def __init__(self, checkpoint: Checkpoint, module: Any) -> None:
+    def __init__(self, checkpoint: Checkpoint, module: Any, rules: list[Any] | None = None) -> None:
+        """`rules` are transformers' conversions, by default those for the module's checkpoints."""
         self._checkpoint, self._module = checkpoint, module
         state, prefix = module.state_dict(), module.base_model_prefix
-        rules = get_model_conversion_mapping(module)
+        rules = get_model_conversion_mapping(module) if rules is None else rules
         converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
         renamings = [rule for rule in rules if not isinstance(rule, WeightConverter)]
+        self._renamings = renamings
         self._converters = {pattern: c for c in converters for pattern in c.source_patterns}
         # The stored tensors that make each parameter, with the pattern of their converter if any.
         self._sources: dict[str, list[tuple[str, str | None]]] = {}
@@ -49,6 +51,41 @@ class ShardReader:
 
     def read(self, name: str) -> Tensor:
         return self._converted(self._first[name])[name]
+
+    def renamed(self, key: str, state: Mapping[str, Tensor]) -> str:
+        """A stored or outdated name in the module's terms, short of any fusing or splitting."""
+        if key in state:
+            return key
+        return rename_source_key(key, self._renamings, [], self._module.base_model_prefix, state)[0]
+
+    def keys(self, name: str) -> list[str]:
+        """The stored tensors that make this parameter."""
+        return [key for key, _ in self._sources[self._first[name]]] if name in self.empty else []
+
+    def is_converted(self, name: str) -> bool:
+        return name in self.empty and self._sources[self._first[name]][0][1] is not None
+
+    def made_with(self, name: str) -> list[str]:
+        """This parameter, and any others that are split from the same stored tensor."""
+        return [other for other, first in self._first.items() if first == self._first[name]]
+
+    def untie_different_tables(self) -> None:
+        """As transformers does, where a checkpoint stores two values for tensors that are tied."""
+        first_names: dict[int, str] = {}
+        for name, parameter in list(self._module.named_parameters(remove_duplicate=False)):
+            if name not in self.empty:
+                continue
+            first = first_names.setdefault(id(parameter), name)
+            if first != name and self._differ(first, name):
+                owner, _, attribute = name.rpartition(".")
+                untied = nn.Parameter(parameter.detach())
+                setattr(self._module.get_submodule(owner), attribute, untied)
+
+    def _differ(self, first: str, second: str) -> bool:
+        """Nothing is read if the file itself says that the two are one."""
+        stored = self._checkpoint.tensors
+        origins = {stored[key].same_as or key for key in self.keys(first) + self.keys(second)}
+        return len(origins) > 1 and not torch.equal(self.read(first), self.read(second))
 
     def _convert(
         self, first: str, load: Callable[[list[str]], dict[str, Tensor]]
@@ -74,6 +111,9 @@ class ShardReader:
         for key in keys:
             stored = self._checkpoint.tensors[key]
             if stored.dtype not in TYPES or stored.dtype.startswith("F8"):
-                raise UserError(f"{key} is {stored.dtype}. Start from bf16, fp16 or fp32 weights.")
+                raise UserError(
+                    f"{key} is {stored.dtype}, and config.json does not say how it was quantized. "
+                    "Start from bf16, fp16 or fp32 weights."
+                )
             tensors[key] = torch.empty(stored.shape, dtype=TYPES[stored.dtype], device="meta")
         return tensors

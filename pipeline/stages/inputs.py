@@ -21,7 +21,7 @@ from pipeline.engine import estimates
 from pipeline.engine.search import SearchOptions
 from pipeline.engine.splits import read_data, require_pictures, workload
 from pipeline.errors import UserError
-from pipeline.files import digest
+from pipeline.files import digest, file_digest
 from pipeline.formats.registry import parse_scheme
 from pipeline.models.cache import cache_bytes
 from pipeline.models.checkpoint import Checkpoint
@@ -76,7 +76,7 @@ def open_inputs(config: Config, checkpoint: Checkpoint, sharers: int = 1) -> Inp
     data = DataOptions(
         **config.data.model_dump(exclude={"gradient_samples"}),
         seed=config.seed,
-        exclude=(store.root, Path(config.output), checkpoint.folder),
+        exclude=(store.root, Path(config.output), *checkpoint.places),
     )
     splits = read_data(model, data)
     if search.vision:
@@ -128,7 +128,7 @@ def model_key(model: Model) -> str:
     assert model.checkpoint
     folder = model.checkpoint.folder
     files = [*folder.glob("README.md"), folder / "config.json", *model.checkpoint.companions]
-    contents = {file.name: model.sha256(file) for file in files}
+    contents = {file.name: file_digest(file) for file in files}  # small, and maybe temporary
     return digest(model.weights_id, type(model.module).__name__, contents)
 
 

@@ -42,7 +42,8 @@ def prepare(config: Config, checkpoint: Checkpoint, sharers: int = 1) -> "Inputs
     checks.check_memory(inputs, sharers)
     checks.check_settings(inputs)
     checks.check_disk(inputs)
-    output.check(config, checkpoint.folder, inputs.target.file)
+    for place in checkpoint.places:
+        output.check(config, place, inputs.target.file)
     tasks.check(config.evaluate, inputs.model)
     if config.cluster.address:
         cluster.check(config)

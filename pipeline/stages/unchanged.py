@@ -48,7 +48,7 @@ class Memo:
         tracking = os.environ.get("MLFLOW_TRACKING_URI")
         versions = [importlib.metadata.version(name) for name in ("torch", "transformers", "numba")]
         model += checkpoint.folder.glob("README.md")
-        never_data = (store, Path(config.output), checkpoint.folder)
+        never_data = (store, Path(config.output), *checkpoint.places)
         files = [f for place in places if place.exists() for f in data_files(place, never_data)]
         inputs = _stamps([*files, *model, *sorted(_PACKAGE.rglob("*.py"))])
         self._path = (

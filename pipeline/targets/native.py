@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from pipeline.algorithms.biases import BIAS_SCHEME, encode_bias, is_bias
 from pipeline.console import progress
 from pipeline.errors import UserError, parsing
-from pipeline.files import read_json, write_json
+from pipeline.files import write_json
 from pipeline.formats.registry import parse_scheme
 from pipeline.formats.schemes import Encoded, Scheme
 from pipeline.models.layers import Layer, find_layers
@@ -159,7 +159,7 @@ class Native(Target):
             return
         if source.checkpoint:
             source.checkpoint.copy_companions(path)
-            write_json(path / "config.json", read_json(source.checkpoint.folder / "config.json"))
+            write_json(path / "config.json", source.checkpoint.settings)
         elif hasattr(getattr(source.module, "config", None), "save_pretrained"):
             source.module.config.save_pretrained(path)
             if settings := getattr(source.module, "generation_config", None):
