@@ -1,0 +1,659 @@
+"""What people have on disk. peft and transformers say what each source computes."""
+
+import gc
+import json
+import os
+import shutil
+import subprocess
+import sys
+from fnmatch import fnmatch
+
+import families
+import gguf
+import huggingface_hub
+import pytest
+import tiny
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from pipeline.errors import UserError
+from pipeline.files import digest, file_digest
+from pipeline.models.checkpoint import Checkpoint, find_checkpoint
+from pipeline.models.model import Model
+from pipeline.models.plain import plain_folder
+from pipeline.models.pretrained import open_checkpoint
+from pipeline.models.sources.float_gguf import GgufSource
+from pipeline.stages.inputs import model_key
+from pipeline.targets.registry import TARGETS
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
+BATCH = {"input_ids": torch.arange(3, 378, 11)[None]}
+ATTENTION = {"target_modules": ["q_proj", "v_proj"]}
+EXPERTS = {"target_modules": ["q_proj"], "target_parameters": ["gate_up_proj", "down_proj"]}
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+def opened(path):
+    return open_checkpoint(find_checkpoint(str(path)))
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def edit_tensors(path, edit):
+    tensors = {key: tensor.clone() for key, tensor in load_file(path).items()}
+    edit(tensors)
+    save_file(tensors, path, {"format": "pt"})
+
+
+@torch.no_grad()
+def assert_computes(path, expected, scratch, batch=BATCH):
+    """As we read it, and as stock transformers reads our plain copy."""
+    model = opened(path)
+    logits = expected.eval()(**batch).logits
+    close = {"atol": 2e-4 * logits.abs().max().item(), "rtol": 0}
+    torch.testing.assert_close(model.rebuilt(model, torch.float32)(**batch).logits, logits, **close)
+    with plain_folder(model, scratch) as folder:
+        torch.testing.assert_close(families.stock(folder)(**batch).logits, logits, **close)
+    assert not folder.exists()
+    return model
+
+
+# Adapters
+
+
+def train(module, folder, **options):
+    """An adapter in which everything that peft would train has moved."""
+    import peft
+
+    with torch.random.fork_rng(), torch.no_grad():
+        torch.manual_seed(1)
+        adapted = peft.get_peft_model(module, peft.LoraConfig(r=4, lora_alpha=6, **options))
+        for parameter in adapted.parameters():
+            if parameter.requires_grad:
+                parameter += 0.05 * torch.randn_like(parameter)
+    adapted.save_pretrained(folder)
+    return adapted
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("base")
+    return tiny.save_model(folder, dtype=torch.float32, attention_bias=True)
+
+
+@pytest.fixture(scope="module")
+def trained(base, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("adapter")
+    return folder, train(families.stock(base), folder, **ATTENTION)
+
+
+@pytest.fixture
+def adapter(trained, tmp_path):
+    return shutil.copytree(trained[0], tmp_path / "adapter")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"target_modules": "all-linear", "use_rslora": True, "use_dora": True, "bias": "all"}
+        | {"rank_pattern": {"k_proj": 2}, "alpha_pattern": {r"1\.mlp\..*": 20}},
+        {"target_modules": ["embed_tokens", "q_proj"]},
+        slow({"target_modules": ["embed_tokens", "lm_head"], "use_dora": True}),
+        slow({"target_modules": ["lm_head"]}),
+        slow({"target_modules": ["embed_tokens"], "ensure_weight_tying": True}),
+        slow(ATTENTION | {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
+        slow(ATTENTION | {"modules_to_save": ["lm_head", "norm"]}),
+        slow(ATTENTION | {"bias": "lora_only", "lora_bias": True}),
+        slow(ATTENTION | {"trainable_token_indices": [3, 25]}),
+        slow(ATTENTION | {"trainable_token_indices": {"embed_tokens": [14]}}),
+        slow({"target_modules": [], "target_parameters": ["up_proj.weight"]}),
+    ],
+)
+def test_an_adapter_computes_what_it_does_in_peft(base, tmp_path, options):
+    adapted = train(families.stock(base), tmp_path / "adapter", **options)
+    assert not assert_computes(tmp_path / "adapter", adapted, tmp_path).unloaded
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("mixtral", EXPERTS),
+        *(slow(family, EXPERTS) for family in ("gpt_oss", "qwen3_moe", "granitemoe")),
+        slow("qwen3_5_moe_text", EXPERTS | {"alpha_pattern": {"down_proj": 1}}),
+        slow("qwen3_moe", {"target_modules": ["gate_proj", "up_proj", "down_proj"]}),
+        slow("gemma3_text", {"target_modules": ["embed_tokens", "q_proj"]}),
+        *(
+            slow(family, {"target_modules": "all-linear"})
+            for family in ("phi3", "gpt_neox", "lfm2")
+        ),
+        slow("LlavaForConditionalGeneration", ATTENTION | {"modules_to_save": ["linear_1"]}),
+        slow("T5ForConditionalGeneration", {"target_modules": ["q"], "task_type": "SEQ_2_SEQ_LM"}),
+        slow("ViTForImageClassification", {"target_modules": ["projection"], "use_dora": True}),
+    ],
+)
+def test_adapters_of_other_families(tmp_path, family, options):
+    stock = families.stock(families.save(tmp_path / "base", family))
+    adapted = train(stock, tmp_path / "adapter", **options)
+    assert_computes(tmp_path / "adapter", adapted, tmp_path, families.batches(family)[1])
+
+
+@pytest.mark.slow
+def test_an_adapter_of_transposed_layers(tmp_path):
+    stock = families.stock(tiny.save_model(tmp_path / "base", "gpt2", dtype=torch.float32))
+    options = {"target_modules": ["c_attn", "c_proj"], "fan_in_fan_out": True, "use_dora": True}
+    assert_computes(tmp_path / "a", train(stock, tmp_path / "a", **options), tmp_path)
+
+
+@pytest.mark.slow
+def test_a_merged_weight_has_the_bits_that_peft_gives_it(shared, tmp_path):
+    stock = transformers.AutoModelForCausalLM.from_pretrained(shared / "llama")
+    merged = train(stock, tmp_path, **ATTENTION).merge_and_unload()
+    model = opened(tmp_path)
+    for name, expected in merged.state_dict().items():
+        assert expected.dtype == torch.bfloat16 and torch.equal(model.tensor(name), expected)
+
+
+@pytest.mark.slow
+def test_an_adapter_from_before_experts_were_fused(adapter, tmp_path):
+    base = families.save(tmp_path / "base", "mixtral")
+    expert = "model.layers.1.block_sparse_moe.experts.2.w3"
+    a, b = torch.randn(4, 64), torch.randn(128, 4)
+    factors = {f"base_model.model.{expert}.lora_{k}.weight": t for k, t in (("A", a), ("B", b))}
+    save_file(factors, adapter / "adapter_model.safetensors")
+    edit_json(adapter / "adapter_config.json", base_model_name_or_path=str(base))
+    expected = families.stock(base)
+    expected.model.layers[1].mlp.experts.gate_up_proj[2, 128:] += 1.5 * b @ a
+    assert_computes(adapter, expected, tmp_path)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ATTENTION | {"modules_to_save": ["embed_tokens", "lm_head"]},
+        slow(ATTENTION | {"modules_to_save": ["lm_head"]}),
+        slow(ATTENTION),
+        slow({"target_modules": ["embed_tokens"]}),
+        slow(ATTENTION | {"trainable_token_indices": [385]}),
+    ],
+)
+def test_an_adapter_brings_its_vocabulary_and_chat_template(base, tmp_path, options):
+    stock, tokenizer = families.stock(base), tiny.byte_level_tokenizer()
+    tokenizer.add_tokens([f"<tool{number}>" for number in range(12)])
+    tokenizer.chat_template = "{{ messages[0].content }}!"
+    stock.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    adapted = train(stock, tmp_path / "adapter", **options)
+    tokenizer.save_pretrained(tmp_path / "adapter")
+    batch = {"input_ids": torch.tensor([[5, 385, 389, 7]])}
+    model = assert_computes(tmp_path / "adapter", adapted, tmp_path, batch)
+    assert len(model.tokenizer) == model.checkpoint.settings["vocab_size"] == 390
+    assert model.tokenizer.chat_template == tokenizer.chat_template
+    assert model.stop_tokens == [1, 2]  # the base's
+
+
+@pytest.mark.slow
+def test_an_adapter_brings_a_classifier(base, tmp_path):
+    stock = transformers.AutoModelForSequenceClassification.from_pretrained(base, num_labels=5)
+    adapted = train(stock, tmp_path / "adapter", task_type="SEQ_CLS", **ATTENTION)
+    assert assert_computes(tmp_path / "adapter", adapted, tmp_path).task == "classification"
+
+
+def test_a_pickled_adapter_beside_pickled_weights(base, trained, adapter, tmp_path):
+    shutil.copytree(base, adapter, dirs_exist_ok=True)
+    edit_json(adapter / "adapter_config.json", base_model_name_or_path=None)
+    for old, new in (("model", "pytorch_model"), ("adapter_model", "adapter_model")):
+        torch.save(load_file(adapter / f"{old}.safetensors"), adapter / f"{new}.bin")
+        (adapter / f"{old}.safetensors").unlink()
+    assert "beside it" in assert_computes(adapter, trained[1], tmp_path).notes[0]
+
+
+def with_options(**changes):
+    return lambda folder: edit_json(folder / "adapter_config.json", **changes)
+
+
+def with_tensors(edit):
+    return lambda folder: edit_tensors(folder / "adapter_model.safetensors", edit)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (with_options(peft_type="IA3"), "peft_type is IA3"),
+        (with_options(init_lora_weights="pissa"), "init_lora_weights=pissa"),
+        (with_options(layer_replication=[[0, 2]]), "layer_replication"),
+        (with_options(a_later_option=True), "a_later_option"),
+        (with_options(use_dora=True), "not those that its config asks for"),
+        (with_options(r=8), "rank-8 update"),
+        (with_options(lora_alpha="much"), "damaged"),
+        (with_options(base_model_name_or_path=None), "names no base"),
+        (with_options(base_model_name_or_path="/no/such/base"), "such/base.*base_model_name"),
+        (with_tensors(lambda t: t.update({"model.lora_E": torch.ones(2)})), "no place for.*lora_E"),
+        (with_tensors(lambda t: t.popitem()), "not those that its config asks for"),
+        (with_tensors(lambda t: t.clear()), "holds no tensors"),
+    ],
+)
+def test_an_adapter_that_would_not_be_merged_whole_is_refused(adapter, damage, message):
+    damage(adapter)
+    with pytest.raises(UserError, match=message):
+        opened(adapter)
+
+
+def test_keys_follow_every_file_that_decides_the_weights(base, adapter, tmp_path):
+    assert opened(base).weights_id == digest([file_digest(base / "model.safetensors")])
+    base = shutil.copytree(base, tmp_path / "base")
+    edit_json(adapter / "adapter_config.json", base_model_name_or_path="../base")
+    assert model_key(opened(adapter)) == model_key(opened(adapter))
+    ids = {opened(base).weights_id, opened(adapter).weights_id}
+    edit_json(adapter / "adapter_config.json", lora_alpha=7)
+    ids.add(opened(adapter).weights_id)
+    files = [adapter / "adapter_model.safetensors", base / "model.safetensors"]
+    for file in files:
+        edit_tensors(file, lambda tensors: tensors[min(tensors)].add_(1))
+        ids.add(opened(adapter).weights_id)
+    assert len(ids) == 5
+    assert opened(adapter).size_bytes == sum(file.stat().st_size for file in files)
+
+
+def test_the_temporary_folder_goes_with_the_model(adapter):
+    model = opened(adapter)
+    folder = model.checkpoint.folder
+    gc.collect()
+    assert folder.exists()
+    del model
+    gc.collect()
+    assert not folder.exists()
+
+
+# FP8 and MXFP4
+
+
+def to_fp8(folder, settings, scale_name, block):
+    """Round each projection, with a scale for each block. Returns the decoded weights."""
+    decoded = {}
+
+    def round_all(tensors):
+        tensors["mtp.fc_proj.weight"] = torch.randn(64, 64)
+        for key in [key for key in tensors if key.endswith("_proj.weight")]:
+            weight = tensors[key].float()
+            rows, cols = block(*weight.shape)
+            scales = torch.max_pool2d(weight.abs()[None], (rows, cols), ceil_mode=True)[0] / 448
+            spread = torch.kron(scales, torch.ones(rows, cols))[: len(weight), : weight.shape[1]]
+            tensors[key] = (weight / spread).to(torch.float8_e4m3fn)
+            tensors[key + scale_name] = scales.flatten() if scales.numel() == 1 else scales
+            decoded[key] = (tensors[key].float() * spread).bfloat16()
+
+    edit_tensors(folder / "model.safetensors", round_all)
+    edit_json(folder / "config.json", quantization_config=settings)
+    return decoded
+
+
+def compressed_tensors(strategy, **weights):
+    weights = {"type": "float", "num_bits": 8, "strategy": strategy, "symmetric": True} | weights
+    return {
+        "quant_method": "compressed-tensors",
+        "format": "float-quantized",
+        "quantization_status": "compressed",
+        "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights}},
+        "ignore": ["lm_head"],
+    }
+
+
+def in_blocks(*block):
+    return {"quant_method": "fp8", "weight_block_size": block}, "_scale_inv", lambda *_: block
+
+
+def assert_same_weights(model, stock):
+    for name, expected in stock.named_parameters():
+        if name.endswith(("_scale", "_zero_point")):
+            continue
+        assert model.tensor(name).dtype == expected.dtype, name
+        assert torch.equal(model.tensor(name), expected), name
+
+
+@pytest.mark.parametrize("kind", ["llama", slow("qwen3_moe")])
+def test_fp8_blocks_are_decoded_as_in_transformers(tmp_path, kind):
+    experts = {"num_experts": 4, **families.ROUTED} if kind == "qwen3_moe" else {}
+    folder = tiny.save_model(tmp_path, kind, **experts)
+    decoded = to_fp8(folder, *in_blocks(16, 32))
+    settings = transformers.FineGrainedFP8Config(dequantize=True)
+    stock = transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=settings)
+    model = opened(folder)
+    assert_same_weights(model, stock)
+    assert model.unloaded == ["mtp.fc_proj.weight"]
+    assert torch.equal(*model.checkpoint.load(model.unloaded).values(), decoded[model.unloaded[0]])
+    assert "quantization_config" not in model.checkpoint.settings
+    assert model.size_bytes == (folder / "model.safetensors").stat().st_size
+    assert "already rounded to FP8" in model.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("settings", "scale_name", "block"),
+    [
+        in_blocks(48, 48),  # the last blocks are cut short, and two of them would tile 64 evenly
+        ({"quant_method": "fbgemm_fp8"}, "_scale", lambda rows, cols: (1, cols)),
+        (compressed_tensors("tensor"), "_scale", lambda rows, cols: (rows, cols)),
+        (compressed_tensors("block", block_structure=[48, 48]), "_scale", lambda *_: (48, 48)),
+    ],
+)
+def test_each_fp8_weight_gets_its_own_scale(shared, tmp_path, settings, scale_name, block):
+    folder = shutil.copytree(shared / "llama", tmp_path / "model")
+    decoded = to_fp8(folder, settings, scale_name, block)
+    for_inputs = {"model.layers.0.mlp.up_proj.input_scale": torch.ones(1)}
+    edit_tensors(folder / "model.safetensors", lambda tensors: tensors.update(for_inputs))
+    model = opened(folder)
+    loaded = model.checkpoint.load(list(decoded))
+    assert all(torch.equal(loaded[key], decoded[key]) for key in decoded)
+    assert model.unloaded == ["mtp.fc_proj.weight"]
+
+
+@pytest.mark.slow
+def test_fp8_rows_are_decoded_as_in_compressed_tensors(tmp_path):
+    folder = tiny.save_model(tmp_path)
+    to_fp8(folder, compressed_tensors("channel"), "_scale", lambda rows, cols: (1, cols))
+    edit_tensors(
+        folder / "model.safetensors",
+        lambda t: t.update({key: t[key].bfloat16() for key in t if key.endswith("_scale")}),
+    )
+    settings = transformers.CompressedTensorsConfig(run_compressed=False)
+    stock = transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=settings)
+    assert_same_weights(opened(folder), stock)
+
+
+def save_mxfp4(folder):
+    def pack(tensors):
+        generator = torch.Generator().manual_seed(0)
+        for key in [key for key in tensors if key.endswith(("gate_up_proj", "down_proj"))]:
+            experts, cols, rows = tensors.pop(key).shape
+            grid = (experts, rows, cols // 32)
+            tensors[f"{key}_blocks"] = torch.randint(256, (*grid, 16), generator=generator).byte()
+            tensors[f"{key}_scales"] = torch.randint(118, 123, grid, generator=generator).byte()
+
+    tiny.save_model(folder, "gpt_oss", num_local_experts=4, num_experts_per_tok=2, head_dim=16)
+    edit_tensors(folder / "model.safetensors", pack)
+    edit_json(folder / "config.json", quantization_config={"quant_method": "mxfp4"})
+    return folder
+
+
+def test_mxfp4_is_decoded_as_in_transformers(tmp_path):
+    settings = transformers.Mxfp4Config(dequantize=True)
+    model = opened(folder := save_mxfp4(tmp_path))
+    stock = transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=settings)
+    assert_same_weights(model, stock)
+    assert not model.unloaded and "MXFP4" in model.notes[0]
+
+
+def test_other_quantized_sources_and_lost_scales_are_refused(shared, tmp_path):
+    folder = shutil.copytree(shared / "llama", tmp_path / "model")
+    to_fp8(folder, *in_blocks(16, 16))
+    edit_tensors(folder / "model.safetensors", lambda t: t.pop("mtp.fc_proj.weight_scale_inv"))
+    with pytest.raises(UserError, match=r"lacks mtp\.fc_proj\.weight_scale_inv"):
+        opened(folder)
+    rotated = compressed_tensors("channel") | {"transform_config": {"config_groups": {}}}
+    for settings in (compressed_tensors("channel", type="int"), rotated):
+        edit_json(folder / "config.json", quantization_config=settings)
+        with pytest.raises(UserError, match="already quantized"):
+            opened(folder)
+
+
+# Pickles
+
+
+def save_pickles(source, folder, shards=1, **options):
+    shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors"))
+    state = families.stock(source).state_dict()  # with both names of the tied table
+    names = ["pytorch_model.bin"] if shards == 1 else [f"part{n}.bin" for n in range(shards)]
+    files = {key: names[number % shards] for number, key in enumerate(state)}
+    for name in names:
+        torch.save({k: t for k, t in state.items() if files[k] == name}, folder / name, **options)
+    if shards > 1:
+        (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": files}))
+    return folder
+
+
+@pytest.mark.parametrize(("shards", "mapped"), [(3, True), (1, False)])
+def test_pickled_weights_are_read(base, tmp_path, shards, mapped):
+    folder = save_pickles(base, tmp_path / "model", shards, _use_new_zipfile_serialization=mapped)
+    model = assert_computes(folder, families.stock(base), tmp_path)
+    assert bool(model.notes) != mapped
+    assert model.head is model.embedding
+
+
+def test_a_pickle_that_would_run_code_is_refused(base, tmp_path):
+    class MakesFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    file = save_pickles(base, tmp_path / "model") / "pytorch_model.bin"
+    file.write_bytes(file.read_bytes()[:5000])
+    with pytest.raises(UserError, match="damaged"):
+        opened(file.parent)
+    torch.save({"weight": MakesFolder()}, file)
+    with pytest.raises(UserError, match="would run code"):
+        opened(file.parent)
+    assert not (tmp_path / "ran").exists()
+
+
+# GGUF
+
+
+def save_gguf(folder, path):
+    source = opened(folder)
+    originals = {layer.name: layer.original for layer in source.layers}
+    TARGETS["llamacpp"](source).write(path, originals, source.encoded)
+    return path
+
+
+@pytest.fixture(scope="module")
+def float_gguf(shared, tmp_path_factory):
+    return save_gguf(shared / "llama", tmp_path_factory.mktemp("gguf") / "llama.gguf")
+
+
+def test_a_float_gguf_is_the_model_that_it_was_made_from(shared, float_gguf, tmp_path):
+    model = assert_computes(float_gguf, families.stock(shared / "llama"), tmp_path)
+    original = opened(shared / "llama")
+    assert model.checkpoint.gguf == float_gguf and original.checkpoint.gguf is None
+    assert model.stored_as == original.stored_as and model.stop_tokens == original.stop_tokens
+    assert model.tokenizer(tiny.text(9)) == original.tokenizer(tiny.text(9))
+    assert model.tokenizer.chat_template == tiny.TEMPLATE
+    assert len(model.tokenizer) == model.embedding.rows
+    assert model_key(model) == model_key(opened(float_gguf))
+
+
+def write_gguf(path, architecture, settings, tensors):
+    """With the tiny tokenizer. `tensors` are numpy arrays, or (bytes, ggml type)."""
+    writer = gguf.GGUFWriter(path, architecture)
+    vocabulary = json.loads(tiny.byte_level_tokenizer().backend_tokenizer.to_str())["model"]
+    tokens = sorted(vocabulary["vocab"], key=vocabulary["vocab"].get)
+    writer.add_tokenizer_model("gpt2")
+    writer.add_token_list(tokens + [f"[PAD{n}]" for n in range(len(tokens), 384)])
+    writer.add_token_merges([" ".join(merge) for merge in vocabulary["merges"]])
+    for key, value in settings.items():
+        add = {int: writer.add_uint32, float: writer.add_float32, list: writer.add_array}
+        add.get(type(value), writer.add_string)(f"{architecture}.{key}", value)
+    for name, tensor in tensors.items():
+        array, kind = tensor if isinstance(tensor, tuple) else (tensor, None)
+        writer.add_tensor(name, array, raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def gguf_parts(folder, architecture):
+    """The metadata and tensors of a tiny family whose converter only renames and stacks."""
+    stock = families.stock(folder)
+    names, tensors = gguf.get_tensor_name_map(architecture, 2), {}
+    for name, tensor in stock.named_parameters():
+        array = tensor.squeeze().numpy()
+        if name.endswith("experts.gate_up_proj"):
+            block = name.split(".")[2]
+            tensors[f"blk.{block}.ffn_gate_exps.weight"] = array[:, :64].copy()
+            tensors[f"blk.{block}.ffn_up_exps.weight"] = array[:, 64:].copy()
+        else:
+            tensors[f"{names.get_name(name.removesuffix('.weight'))}.weight"] = array
+    settings = {"context_length": 256, "block_count": 2, "embedding_length": 64}
+    settings |= {"feed_forward_length": 128, "rope.freq_base": 1e4, "attention.head_count": 4}
+    settings |= {"attention.head_count_kv": 2, "attention.layer_norm_rms_epsilon": 1e-5}
+    return settings, tensors
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["lfm2", "qwen3_moe"])
+def test_a_gguf_is_read_as_in_transformers(tmp_path, family):
+    architecture = {"lfm2": gguf.MODEL_ARCH.LFM2, "qwen3_moe": gguf.MODEL_ARCH.QWEN3MOE}[family]
+    settings, tensors = gguf_parts(families.save(tmp_path / "source", family), architecture)
+    if family == "lfm2":
+        settings |= {"attention.head_count_kv": [0, 2], "shortconv.l_cache": 3}
+    else:  # transformers takes the experts' width from its defaults
+        settings |= {"expert_count": 4, "expert_used_count": 2, "attention.key_length": 16}
+        for key in [key for key in tensors if "_exps" in key]:
+            tensors[key] = tensors[key].repeat(12, 2 if "down" in key else 1)
+    path = write_gguf(tmp_path / "m.gguf", gguf.MODEL_ARCH_NAMES[architecture], settings, tensors)
+    stock = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, gguf_file=path.name)
+    assert_computes(path, stock, tmp_path)
+
+
+def test_what_transformers_would_drop_from_a_gguf_is_refused_or_named(tmp_path):
+    settings, tensors = gguf_parts(families.save(tmp_path / "m", "llama"), gguf.MODEL_ARCH.LLAMA)
+    ones, q8_0 = torch.ones(64).numpy(), gguf.GGMLQuantizationType.Q8_0
+    rounded = gguf.quantize(tensors["output.weight"], q8_0), q8_0
+    path = tmp_path / "m.gguf"
+    for architecture, changes, message in (
+        ("llama", {"output.weight": rounded}, "already quantized"),
+        ("llama", {"blk.0.attn_q.bias": ones}, r"no place for blk\.0\.attn_q\.bias"),
+        ("granite", {}, "transformers cannot read.*granite"),
+    ):
+        with pytest.raises(UserError, match=message):
+            opened(write_gguf(path, architecture, settings, tensors | changes))
+    write_gguf(path, "llama", settings, tensors | {"rope_freqs.weight": ones[:8]})
+    assert "rope scaling (rope_freqs.weight)" in opened(path).notes[1]
+    for size in (path.stat().st_size - 500, 300):
+        os.truncate(path, size)
+        with pytest.raises(UserError, match="cut short"):
+            opened(path)
+
+
+# The hub, and whole runs
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    """Serves the folders in `repositories`, and copies only the files that are asked for."""
+    repositories = {}
+
+    def snapshot_download(name, revision, allow_patterns):
+        snapshot = tmp_path / "cache" / name / ("c" * 40)
+        snapshot.mkdir(parents=True, exist_ok=True)
+        for file in repositories[name].iterdir():
+            if any(fnmatch(file.name, pattern) for pattern in allow_patterns):
+                shutil.copyfile(file, snapshot / file.name)
+        return str(snapshot)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
+    return repositories
+
+
+def test_the_hub_gives_one_form_of_the_weights(hub, base, adapter, float_gguf, tmp_path):
+    def fetched(name):
+        checkpoint = find_checkpoint(name)
+        assert checkpoint.revision == "c" * 40
+        files = (file for place in checkpoint.places for file in place.iterdir())
+        return {file.name for file in files if file.suffix in (".bin", ".safetensors")}
+
+    hub["owner/old"] = save_pickles(base, tmp_path / "old", shards=2)
+    assert fetched("owner/old") == {"part0.bin", "part1.bin"}
+
+    both = hub["owner/both"] = shutil.copytree(tmp_path / "old", tmp_path / "both")
+    for name in ("layers-0.safetensors", "consolidated.safetensors"):
+        shutil.copyfile(base / "model.safetensors", both / name)
+    index = {"weight_map": {"model.norm.weight": "layers-0.safetensors"}}
+    (both / "model.safetensors.index.json").write_text(json.dumps(index))
+    assert fetched("owner/both") == {"layers-0.safetensors"}
+
+    hub["owner/adapter"] = adapter
+    edit_json(adapter / "adapter_config.json", base_model_name_or_path="owner/both")
+    assert fetched("owner/adapter") == {"layers-0.safetensors", "adapter_model.safetensors"}
+
+    hub["owner/gguf"] = float_gguf.parent
+    assert find_checkpoint("owner/gguf/llama.gguf").gguf.is_file()
+    with pytest.raises(UserError, match=r"owner/gguf/model-bf16\.gguf"):
+        find_checkpoint("owner/gguf")
+
+
+def test_an_ordinary_checkpoint_is_its_own_plain_folder(base, tmp_path):
+    with plain_folder(opened(base), tmp_path) as folder:
+        assert folder == base
+    assert folder.exists()
+
+
+@pytest.mark.slow
+def test_a_loaded_module_gets_a_plain_folder(tmp_path):
+    from pipeline.api.inputs import add_companions
+
+    stock = families.stock(families.save(tmp_path / "source", "mixtral"))
+    model = Model.from_module(stock, "causal-lm")
+    add_companions(model, None)
+    with plain_folder(model, tmp_path) as folder:
+        written = load_file(folder / "model.safetensors")
+        torch.testing.assert_close(written, load_file(tmp_path / "source" / "model.safetensors"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["transformers", "native", "llamacpp"])
+@pytest.mark.parametrize("source", ["adapter", "fp8", "pickle", "gguf"])
+def test_each_source_is_compressed(project, float_gguf, tmp_path, source, target):
+    original, folder = project.model, tmp_path / "source"
+    expected = families.stock(original)
+    if source == "adapter":
+        expected = train(expected, folder, modules_to_save=["lm_head"], **ATTENTION)
+    elif source == "fp8":
+        to_fp8(shutil.copytree(original, folder), *in_blocks(16, 16))
+    elif source == "pickle":
+        save_pickles(original, folder)
+    project.model = float_gguf if source == "gguf" else folder
+    metrics = project.compress(f"target={target}", "objective.bits=10", "evaluate.uniform=false")
+    if target == "transformers":
+        export = transformers.AutoModelForCausalLM.from_pretrained(project.output / "model")
+        ours, theirs = export(**BATCH).logits.float(), expected(**BATCH).logits
+        assert (ours - theirs).norm() < 0.15 * theirs.norm()
+        assert transformers.AutoTokenizer.from_pretrained(project.output / "model").chat_template
+    if target == "native":
+        import pipeline
+
+        assert pipeline.load(project.output / "model")(**BATCH).logits.isfinite().all()
+    assert metrics["notes"] or source == "pickle"
+
+
+@pytest.mark.parametrize(
+    "source", ["adapter", "pickle", *map(slow, ("fp8", "mxfp4", "old pickle", "gguf"))]
+)
+def test_a_dry_run_loads_nothing(project, base, adapter, float_gguf, monkeypatch, capsys, source):
+    folder = project.model = adapter.with_name("source")
+    if source == "fp8":
+        to_fp8(shutil.copytree(base, folder), *in_blocks(16, 16))
+    elif source == "mxfp4":
+        save_mxfp4(folder)
+    elif "pickle" in source:
+        save_pickles(base, folder, _use_new_zipfile_serialization=source == "pickle")
+    else:
+        project.model = adapter if source == "adapter" else float_gguf
+    for reader in ((Checkpoint, "load"), (GgufSource, "_load")):
+        monkeypatch.setattr(*reader, lambda _, keys: pytest.fail(f"{keys} were loaded"))
+    project.compress("dry_run=true", "target=native", "objective.bits=8")
+    assert "Reachable" in capsys.readouterr().out
+
+
+def test_sources_are_found_and_stamped_without_torch(base, adapter, float_gguf, tmp_path):
+    paths = [str(path) for path in (adapter, float_gguf, save_pickles(base, tmp_path / "old"))]
+    code = (
+        "import sys; from pipeline.models.checkpoint import find_checkpoint\n"
+        f"for path in {paths}: find_checkpoint(path).companions\n"
+        "assert 'torch' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
