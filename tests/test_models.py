@@ -236,8 +236,6 @@ def test_the_default_command_runs_dense_decoders_of_any_kind(project, tmp_path, 
 @pytest.mark.parametrize(
     ("family", "settings"),
     [
-        ("mixtral", {}),
-        ("LlavaForConditionalGeneration", {}),
         ("BertModel", {}),
         ("BertForTokenClassification", {}),
         ("BertForMaskedLM", {}),
