@@ -44,6 +44,11 @@ def _job(composed: DictConfig) -> None:
 
 
 def _command() -> None:
+    if sys.argv[1:] == ["fetch-converter"]:
+        from pipeline.targets.gguf_converter import fetch
+
+        print(f"llama.cpp's converter is in {fetch()}")
+        return
     sys.argv[1:] = tidy(sys.argv[1:])
     entry: Callable[[], None] = hydra.main(str(CONF), "config", version_base="1.3")(_job)
     with tempfile.TemporaryDirectory(prefix="bitbudget-") as folder:

@@ -9,10 +9,11 @@ from pipeline import files, manifest
 from pipeline.console import log
 from pipeline.errors import UserError
 
+PROJECTOR = "mmproj.gguf"  # a vision tower's file, beside model.gguf
 _FILES = {  # by stage, in order
     "sensitivity": ("sensitivity.parquet",),
     "search": ("plan.json", "frontier"),
-    "quantize": ("model", "model.gguf"),
+    "quantize": ("model", "model.gguf", PROJECTOR),
     "evaluate": ("model/README.md", "model-card.md", "report.html", "metrics.json"),
 }
 _SINGLE_FILES = (".safetensors", ".gguf")

@@ -63,6 +63,7 @@ class Model:
         self.notes: list[str] = []
         self.unloaded: list[str] = []  # the checkpoint's tensors that the module has no place for
         self.sha256: Callable[[Path], str] = file_digest  # a store's remembers unchanged files
+        self.in_memory = False  # whether the weights are a module's, and not the checkpoint's
         self.home = torch.device("cpu")  # where the user's own copy of the model was
         # How it runs: `engine.estimates.place` and `engine.verify` settle these.
         self.device, self.streamed = torch.device("cpu"), False
@@ -88,6 +89,7 @@ class Model:
                 empty[name] = buffer.detach().to("cpu", copy=True)
         skeleton = with_tensors(module, empty)
         model = cls(skeleton, find_layers(skeleton), _reader(module, state), task)
+        model.in_memory = True
         model.home = module.get_parameter(model.layers[0].parameter).device
         return model
 

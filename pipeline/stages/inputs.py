@@ -140,6 +140,7 @@ def _target(config: Config, model: Model) -> Target:
     options = TargetOptions(
         **config.target.model_dump(exclude={"name"}),
         cache=None if config.dry_run else Path(config.store) / "targets",
+        dry_run=config.dry_run,
         fp8_cache=config.quantize.kv_cache == "fp8",
         int8_biases=config.quantize.bias == "int8",
     )

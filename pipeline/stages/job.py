@@ -80,7 +80,7 @@ def run_job(config: Config, sharers: int = 1, receipt: Receipt | None = None) ->
     from pipeline.stages.inputs import data_sha256
 
     if repeated:
-        repeated.check_data(data_sha256(inputs.data, inputs.store))
+        repeated.check_data(data_sha256(inputs.data, inputs.store, inputs.splits.picture_files))
     results = chain.run_stages(inputs, config.stop_after)
     if config.stop_after != "evaluate":
         output.publish(inputs, results, config.stop_after, {})

@@ -45,7 +45,8 @@ def _kept(config: Config, source: Path) -> list[Path]:
 
 def publish(inputs: Inputs, results: Results, last: Stage, texts: dict[str, str]) -> None:
     """What the stages up to `last` have made."""
-    names = {"sensitivity": [TABLE], "search": [PLAN, "frontier"], "quantize": [inputs.target.file]}
+    export = [inputs.target.file, outputs.PROJECTOR]
+    names = {"sensitivity": [TABLE], "search": [PLAN, "frontier"], "quantize": export}
     if last == "calibrate":
         names = {"calibrate": [STATISTICS]}
     made = [
@@ -115,6 +116,7 @@ def gather_findings(inputs: Inputs, results: Results) -> Findings:
     assert model.checkpoint
     pinned = config.model.model_copy(update={"revision": model.checkpoint.revision})
     config = config.model_copy(update={"model": pinned, "threads": inputs.threads})
+    data = data_sha256(inputs.data, inputs.store, inputs.splits.picture_files)
     return Findings(
         metrics=metrics,
         layers=pd.DataFrame(rows).astype({"block": "Int64", "expert": "Int64"}),
@@ -127,7 +129,7 @@ def gather_findings(inputs: Inputs, results: Results) -> Findings:
             "model": model.name,
             "model_revision": model.checkpoint.revision or "a local folder",
             "weights_id": model.weights_id,
-            "data_sha256": data_sha256(inputs.data, inputs.store) or "no data was given",
+            "data_sha256": data or "no data was given",
             "precision": inputs.precision,
             "device": str(model.device),
             "bitbudget": __version__,

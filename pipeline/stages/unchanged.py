@@ -16,6 +16,7 @@ _PACKAGE = Path(__file__).resolve().parent.parent
 _OUTPUTS = (
     "model",
     "model.gguf",
+    "mmproj.gguf",
     "plan.json",
     "metrics.json",
     "report.html",
@@ -41,6 +42,7 @@ class Memo:
             config.sensitivity.table,
             config.search.plan,
             config.evaluate.task_folder,
+            config.target.template,
         )
         places = [Path(path) for path in given if path]
         self._usable = all(place.exists() for place in places)  # a hub's data set can change

@@ -37,6 +37,7 @@ class TargetOptions:
     template: str | None = None  # a float GGUF of the model
     converter: str | None = None  # the folder of llama.cpp's convert_hf_to_gguf.py
     cache: Path | None = None  # for what is slow to make and can be made again; None keeps nothing
+    dry_run: bool = False  # read no weights and make nothing: sizes may then be estimates
     fp8_cache: bool = False
     int8_biases: bool = False
 
@@ -159,8 +160,7 @@ class Target(ABC):
         """The export in the stock runtime, in float32, if that runtime is torch's."""
         return None
 
-    @staticmethod
-    def weight_files(path: Path) -> list[Path]:
+    def weight_files(self, path: Path) -> list[Path]:
         """The files that count towards a budget."""
         return [path] if path.is_file() else sorted(path.glob("*.safetensors"))
 

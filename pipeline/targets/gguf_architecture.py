@@ -11,7 +11,7 @@ from pipeline.models.model import Model
 from pipeline.targets.gguf_file import row_order
 from pipeline.targets.gguf_metadata import read_metadata
 
-_ARCHITECTURES = {
+ARCHITECTURES = {
     "llama": gguf.MODEL_ARCH.LLAMA,
     "mistral": gguf.MODEL_ARCH.LLAMA,
     "qwen2": gguf.MODEL_ARCH.QWEN2,
@@ -39,13 +39,8 @@ class Architecture:
     def __init__(self, source: Model) -> None:
         self.source, self.config = source, source.config
         kind = self.config.model_type
-        if kind not in _ARCHITECTURES:
-            raise UserError(
-                f"target=llamacpp does not write {kind} models. It writes "
-                f"{', '.join(_ARCHITECTURES)}; for others use target=transformers."
-            )
-        self.name = gguf.MODEL_ARCH_NAMES[_ARCHITECTURES[kind]]
-        self._names = gguf.get_tensor_name_map(_ARCHITECTURES[kind], source.depth)
+        self.name = gguf.MODEL_ARCH_NAMES[ARCHITECTURES[kind]]
+        self._names = gguf.get_tensor_name_map(ARCHITECTURES[kind], source.depth)
         self.rope: dict[str, Any] = getattr(self.config, "rope_parameters", None) or {}
         self._scaling = self.rope.get("rope_type", "default")
         self.notes: list[str] = []
@@ -117,6 +112,12 @@ class Architecture:
 
     def _refuse_what_would_be_lost(self) -> None:
         config, rope = self.config, self.rope
+        for layer in self.source.layers:
+            if layer.bare or (layer.aliases and not layer.lookup):
+                raise UserError(
+                    f"{layer.parameter} is not the weight of one module, as llama.cpp's graph "
+                    "needs. Use target=native."
+                )
         settings, (heads, _, width) = config.to_dict(), self.source.heads
         for key, valid in _FIXED.items():
             _require(key, settings.get(key, valid[0]), *valid)

@@ -1,13 +1,24 @@
-"""What the GGUF writer and its reader share."""
+"""The GGUF container: a header of metadata records and tensor entries, then the tensors."""
 
+import itertools
+import math
+import struct
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import gguf
 import numpy as np
+import torch
+from torch import Tensor
 
 from pipeline.errors import UserError, gist
 
+Records = dict[str, bytes]  # by metadata key, the value's type and then the value, as stored
+TensorInfo = tuple[str, tuple[int, ...], str]  # name, shape in torch's order, and ggml type
+
+CONFIG_KEY = "bitbudget.config"  # config.json, from which `pipeline.load` builds the model
+FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 STOP_KEYS = ("eos", "eot", "eom", "fim_pad")  # llama.cpp ends a generation at the id in each
 
 
@@ -38,11 +49,88 @@ class _Reader(gguf.GGUFReader):
                     raise ValueError("it ends inside its header")
         return at - orig_offs, [kind, count], [], [gguf.GGUFValueType.ARRAY]
 
+    def _build_fields(self, offs: int, count: int) -> int:
+        self.metadata_end = super()._build_fields(offs, count)
+        return self.metadata_end
 
-def open_gguf(path: Path) -> gguf.GGUFReader:
-    try:
-        return _Reader(path)
-    except (ValueError, LookupError, OverflowError, MemoryError) as error:
-        raise UserError(
-            f"{path} is not a whole GGUF file ({gist(error)}). Copy it again."
-        ) from None
+
+class Container:
+    """A GGUF file, opened for reading."""
+
+    def __init__(self, path: Path) -> None:
+        try:
+            self._reader = _Reader(path)
+        except (ValueError, LookupError, OverflowError, MemoryError) as error:
+            raise UserError(
+                f"{path} is not a whole GGUF file ({gist(error)}). Copy it again."
+            ) from None
+        if self._reader.byte_order != "I":
+            raise UserError(f"{path} is for machines of the other byte order. Convert it again.")
+        self.path, self._tensors = path, {t.name: t for t in self._reader.tensors}
+        self.types = {name: t.tensor_type.name for name, t in self._tensors.items()}
+        self.shapes = {name: tuple(t.shape.tolist()[::-1]) for name, t in self._tensors.items()}
+        self.architecture = self.field("general.architecture")
+
+    def field(self, key: str) -> Any:
+        """A number or a string, or None."""
+        fields = self._reader.fields
+        return fields[key].contents() if key in fields else None
+
+    def records(self) -> Records:
+        fields = [f for f in self._reader.fields.values() if not f.name.startswith("GGUF.")]
+        ends = [field.offset for field in fields[1:]] + [self._reader.metadata_end]
+        return {
+            field.name: self._reader.data[field.offset + len(_string(field.name)) : end].tobytes()
+            for field, end in zip(fields, ends, strict=True)
+        }
+
+    def data(self, name: str) -> Tensor:
+        """Flat: floats as such, other types as bytes. It has a mapping of its own, so that its
+        pages leave the process when it does."""
+        stored = self._tensors[name]
+        mapped = np.memmap(self.path, np.uint8, "c", stored.data_offset, int(stored.n_bytes))
+        return torch.from_numpy(mapped).view(FLOAT_TYPES.get(self.types[name], torch.uint8))
+
+
+def block_of(kind: str) -> tuple[int, int]:
+    """The values and the bytes in one block of a ggml type. A float is a block of one."""
+    return gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
+
+
+def size_bytes(kind: str, values: int) -> int:
+    span, block_bytes = block_of(kind)
+    return values // span * block_bytes
+
+
+def aligned(size: int) -> int:
+    return size + -size % gguf.GGUF_DEFAULT_ALIGNMENT
+
+
+def record(value: str | int) -> bytes:
+    """A string or a uint32."""
+    if isinstance(value, str):
+        return struct.pack("<I", gguf.GGUFValueType.STRING) + _string(value)
+    return struct.pack("<II", gguf.GGUFValueType.UINT32, value)
+
+
+def header(records: Records, tensors: Sequence[TensorInfo]) -> bytes:
+    """All that comes before the first tensor's data. Its size does not depend on the types."""
+    parts = [struct.pack("<IIQQ", gguf.GGUF_MAGIC, gguf.GGUF_VERSION, len(tensors), len(records))]
+    parts += [_string(key) + value for key, value in records.items()]
+    sizes = (aligned(size_bytes(kind, math.prod(shape))) for _, shape, kind in tensors)
+    offsets = itertools.accumulate(sizes, initial=0)
+    for (name, shape, kind), offset in zip(tensors, offsets, strict=False):
+        numbers = (len(shape), *shape[::-1], gguf.GGMLQuantizationType[kind], offset)
+        parts.append(_string(name) + struct.pack(f"<I{len(shape)}QIQ", *numbers))
+    whole = b"".join(parts)
+    return whole.ljust(aligned(len(whole)), b"\0")
+
+
+def projector_of(model: Path) -> Path:
+    """The file beside a vision-language model's that holds its tower."""
+    return model.with_name("mmproj.gguf" if model.name == "model.gguf" else f"mmproj-{model.name}")
+
+
+def _string(text: str) -> bytes:
+    encoded = text.encode()
+    return struct.pack("<Q", len(encoded)) + encoded

@@ -8,7 +8,8 @@ from pipeline.targets.base import Target
 from pipeline.targets.bitnet import BitnetFolder
 from pipeline.targets.compressed import Transformers
 from pipeline.targets.compressed_folder import CompressedFolder
-from pipeline.targets.llamacpp import GgufFile, LlamaCpp
+from pipeline.targets.gguf_reader import GgufFile
+from pipeline.targets.llamacpp import LlamaCpp
 from pipeline.targets.native import FORMAT, WEIGHTS, Native, NativeFile
 from pipeline.targets.stored import Stored
 from pipeline.targets.vllm import Vllm

@@ -1,0 +1,63 @@
+"""Runs llama.cpp's converter in a process of its own: SCRIPT PRE_TOKENIZER ARGUMENT...
+
+It imports nothing of ours, because the converter brings its own copy of the gguf package.
+"""
+
+import runpy
+import sys
+from pathlib import Path
+from typing import Any, NoReturn
+
+
+def forbid_remote_code() -> None:
+    """The converter passes trust_remote_code=True for several families."""
+    from transformers import dynamic_module_utils as dynamic
+
+    resolve: Any = dynamic.resolve_trust_remote_code
+
+    def distrust(_: object, *arguments: Any, **options: Any) -> Any:
+        return resolve(False, *arguments, **options)
+
+    def refuse(*arguments: Any, **options: Any) -> NoReturn:
+        raise ValueError("it would run code from the model's repository")
+
+    vars(dynamic).update(resolve_trust_remote_code=distrust, get_cached_module_file=refuse)
+
+
+def adapt(converter: dict[str, Any], pre_tokenizer: str) -> None:
+    """Adjust each model class as the converter makes an instance of it."""
+    base = converter["ModelBase"]
+    construct = base.__init__
+
+    def constructed(self: Any, *arguments: Any, **options: Any) -> None:
+        construct(self, *arguments, **options)
+        # Older releases of llama.cpp load only separate matrices, which may also differ in type.
+        self._SHARED_INPUT_MERGES = ()
+        if not (pre_tokenizer and hasattr(self, "get_vocab_base_pre")):
+            return
+        by_hash = self.get_vocab_base_pre
+
+        def by_hash_or_rules(tokenizer: Any) -> str:
+            """The converter knows a tokenizer by a hash of its output, so not a new vocabulary."""
+            try:
+                return by_hash(tokenizer)
+            except NotImplementedError:
+                return pre_tokenizer
+
+        self.get_vocab_base_pre = by_hash_or_rules
+
+    base.__init__ = constructed
+
+
+def main() -> None:
+    script, pre_tokenizer, *arguments = sys.argv[1:]
+    sys.argv = [script, *arguments]
+    sys.path.insert(0, str(Path(script).parent))
+    forbid_remote_code()
+    converter = runpy.run_path(script)
+    adapt(converter, pre_tokenizer)
+    converter["main"]()
+
+
+if __name__ == "__main__":
+    main()
