@@ -20,6 +20,8 @@ ALONE = ("objective.bits=16", "evaluate.uniform=false")
         ["search.schemes=[W4A8,FP8]", "objective.bits=9"],
         ["search.schemes=[int8-channel-sym]", "quantize.activations=static"],
         ["search.schemes=[FP8-static]", "calibrate.observer=percentile"],
+        ["search.schemes=[NVFP4A16]", "quantize.activations=dynamic"],
+        pytest.param(["search.schemes=[MXFP4A4]"], marks=pytest.mark.slow),
     ],
 )
 def test_stock_transformers_computes_what_was_simulated(project, overrides):

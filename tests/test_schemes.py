@@ -42,6 +42,8 @@ OTHERS = [
         "int12-g32-asym",
         "int16-channel-sym",
         "fp8-channel",
+        "fp8-block",
+        "nvfp4-g16",
         "ternary-g64",
         "ternary2-channel",
     )
@@ -49,7 +51,7 @@ OTHERS = [
 every_scheme = pytest.mark.parametrize("scheme", INTEGERS + GGML + OTHERS, ids=lambda s: s.name)
 REGISTERED = {
     *NAMED_SCHEMES.values(),
-    *map(parse_scheme, ("W8A8", "W4A8-static", "FP8-static")),
+    *map(parse_scheme, ("W8A8", "W4A8-static", "FP8-static", "FP8_BLOCK", "NVFP4A4", "MXFP4A4")),
     *(
         make(extent, symmetric)
         for make in FAMILIES.values()

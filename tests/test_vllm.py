@@ -136,6 +136,7 @@ def test_vllm_has_a_kernel_for_each_scheme_on_offer(vllm, models, tmp_path, capa
     assert_loaded(verdicts)
     assert "MarlinExperts" in verdicts[tmp_path / "int4-g64-asym"]["kernels"]
     assert "HummingLinearKernel" in verdicts[tmp_path / "int3-g64-asym"]["kernels"]
+    assert {"nvfp4-g16", "fp8-block"} <= {folder.name for folder in verdicts}
 
 
 @pytest.mark.slow
@@ -176,6 +177,25 @@ def test_capability_and_version_open_schemes(untied, options, offered):
     assert not target.allows(untied.embedding, parse_scheme("int8-channel-sym"))
 
 
+MICROSCALED = ("NVFP4A16", "NVFP4A4", "MXFP4", "MXFP4A4", "fp8-block", "FP8_BLOCK")
+
+
+@pytest.mark.parametrize(
+    ("options", "offered"),
+    [
+        ({}, {"NVFP4A16", "MXFP4", "fp8-block", "FP8_BLOCK"}),
+        ({"capability": 7.5}, {"NVFP4A16", "fp8-block"}),
+        ({"capability": 10.0}, set(MICROSCALED) - {"MXFP4"}),
+        ({"version": "0.11"}, set()),
+        ({"device": "cpu"}, set()),
+    ],
+)
+def test_a_gpu_gets_the_small_floats_that_it_multiplies(untied, options, offered):
+    target = TARGETS["vllm"](untied, TargetOptions(**options))
+    assert {x for x in MICROSCALED if target.allows(untied.layers[1], parse_scheme(x))} == offered
+    assert not set(target.defaults()) & {parse_scheme(name) for name in MICROSCALED}
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -192,4 +212,4 @@ def test_a_gpu_or_a_version_that_vllm_lacks_is_refused(untied, options, message)
 
 @pytest.fixture(scope="module")
 def untied(tmp_path_factory):
-    return open_model(families.save(tmp_path_factory.mktemp("untied"), "llama"))
+    return open_model(families.save(tmp_path_factory.mktemp("untied"), "llama", **WIDE))

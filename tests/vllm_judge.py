@@ -122,7 +122,10 @@ def load_rank(folder, ranks):
 
 
 def load(folder, ranks):
-    """The kernels that were chosen, and the sum of the bytes of all packed codes."""
+    """The kernels that were chosen, and the sum of the bytes of all packed codes.
+
+    vLLM would only warn of fused layers whose global scales differ, and then compute wrongly.
+    """
     kernels, codes = set(), 0
     for rank in range(ranks):
         pretend_rank(rank, ranks)
@@ -135,6 +138,8 @@ def load(folder, ranks):
         for name, parameter in model.named_parameters():
             if name.endswith("weight_packed"):
                 codes += int(parameter.data.view(torch.uint8).sum())
+            if name.endswith("weight_global_scale") and "w2_" not in name:
+                assert parameter.eq(parameter[..., :1]).all(), f"{name} is not shared"
     return {"kernels": sorted(kernels), "codes": codes}
 
 

@@ -1,4 +1,4 @@
-"""One uniform GPTQ pass of llm-compressor: 4 bits in groups of 64, or SmoothQuant and W8A8.
+"""One uniform GPTQ pass of llm-compressor: 4 bits in groups of 64, NVFP4, or SmoothQuant and W8A8.
 
 llm-compressor pins its own transformers, so this runs in an environment of its own and imports
 nothing from the project.
@@ -23,6 +23,7 @@ def main() -> None:
     parser.add_argument("--samples", type=int, default=64)
     parser.add_argument("--length", type=int, default=512)
     parser.add_argument("--w8a8", action="store_true")
+    parser.add_argument("--nvfp4", action="store_true", help="of the weights alone")
     args = parser.parse_args()
 
     tokenizer = AutoTokenizer.from_pretrained(args.model)
@@ -39,6 +40,8 @@ def main() -> None:
     if args.w8a8:  # as in its own example
         rounding = GPTQModifier(targets="Linear", scheme="W8A8", ignore=["lm_head"])
         recipe = [SmoothQuantModifier(smoothing_strength=0.8), rounding]
+    if args.nvfp4:
+        recipe = [GPTQModifier(targets="Linear", scheme="NVFP4A16", ignore=["lm_head"])]
     oneshot(
         model=model,
         dataset=Dataset.from_dict(
@@ -48,7 +51,12 @@ def main() -> None:
         max_seq_length=args.length,
         num_calibration_samples=args.samples,
     )
-    model.to(stored).save_pretrained(args.output, save_compressed=True)
+    scaled = [module for module in model.modules() if hasattr(module, "weight_global_scale")]
+    global_scales = [module.weight_global_scale.detach().clone() for module in scaled]
+    model.to(stored)
+    for module, scale in zip(scaled, global_scales, strict=True):  # these stay in float32
+        module.weight_global_scale = torch.nn.Parameter(scale, requires_grad=False)
+    model.save_pretrained(args.output, save_compressed=True)
     tokenizer.save_pretrained(args.output)
 
 

@@ -44,7 +44,7 @@ class Simulated(nn.Module):
             self.register_buffer("levels", torch.tensor(self.scheme.levels), persistent=False)
         for name, values in start.qparams.items():
             self.register_buffer(name, values.float() if values.is_floating_point() else values)
-            if values.is_floating_point():
+            if values.is_floating_point() and self.scheme.learns_scales:
                 shape = (1, 1) if self.scheme.shares_range else values.shape
                 self.log_gains[name] = nn.Parameter(torch.zeros(shape))
 

@@ -143,7 +143,7 @@ def _with_activations(
     static = constraints.activations == "static"
     extra = [] if constraints.schemes or constraints.bits else [Fp8Scheme("channel")]
     joined = [
-        s if s.is_float or s.activations else Activated(s, InputFormat(s.input_type, static))
+        s if s.is_float or s.activations else Activated(s, InputFormat.of(s.input_type, static))
         for s in [*listed, *extra]
     ]
     legal = _legal(target, group, joined, constraints.hardware)
@@ -175,7 +175,8 @@ def _listed(target: Target, constraints: Constraints) -> list[Scheme]:
     for scheme in constraints.schemes or ():
         if scheme not in listed:
             raise UserError(
-                f"{where} can store no layer of this model as {scheme.name}. Try {offer}."
+                f"{where} can store no layer of this model as {scheme.name}. "
+                f"{target.advice(scheme)}Try {offer}."
             )
     if constraints.bits:
         listed = [scheme for scheme in listed if scheme.bits in constraints.bits]

@@ -1,5 +1,6 @@
 """For quantized activations: static scales, and the KL that rounding an input should add."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -12,7 +13,7 @@ from pipeline.algorithms.observers import Observer
 from pipeline.console import progress
 from pipeline.engine import Cache
 from pipeline.engine.sweep import watch
-from pipeline.formats.inputs import InputFormat, InputQuantizer
+from pipeline.formats.inputs import FP4_MAX, InputFormat, InputQuantizer
 from pipeline.formats.schemes import Scheme, bracket
 from pipeline.models.generation import next_logits, whole_network
 from pipeline.models.layers import Layer
@@ -55,7 +56,7 @@ def static_scales(
     if not (static := [form for form in formats if form.static]):
         return {}
     layers = [layer for layer in model.layers if layer.owns_input]
-    observers = {x.name: {form: Observer(method, form.dtype) for form in static} for x in layers}
+    observers = {x.name: {form: _observer(form, method) for form in static} for x in layers}
 
     def observe(product: Product) -> None:
         x, batch = product.input, batches[product.call[0]]
@@ -67,9 +68,20 @@ def static_scales(
 
     watch(Network(model), batches, "calibrate, activations", observe)
     return {
-        name: {form.name: float(_stored(o.scale or 1.0)) for form, o in by_format.items()}
+        name: {form.name: _input_scale(form, o.scale or 1.0) for form, o in by_format.items()}
         for name, by_format in observers.items()
     }
+
+
+def _observer(form: InputFormat, method: str) -> Observer:
+    """NVFP4's scale only brings its groups' FP8 scales into range, so it must clip nothing."""
+    return Observer("maxabs", "fp8") if form.dtype == "nvfp4" else Observer(method, form.dtype)
+
+
+def _input_scale(form: InputFormat, observed: float) -> float:
+    if form.dtype == "nvfp4":  # it is stored as a divisor, which is exact for a power of two
+        return 2.0 ** math.ceil(math.log2(observed / FP4_MAX))
+    return float(_stored(observed))
 
 
 def input_errors(

@@ -71,7 +71,7 @@ def quantize(
 ) -> Export:
     """`held_out` are the batches on which training must prove itself."""
     model, rounded = rounder.model, rounder.weights(schemes)
-    notes = [*rounder.calibration.notes]
+    notes = [*rounder.calibration.notes, *target.caveats(schemes)]
     notes += [f"{x.name} {fallback}." for x in model.layers if (fallback := rounded.fallback(x))]
     if refinement.refiners:
         rounded, said = refine_blocks(rounder, rounded, refinement.refiners, cache)

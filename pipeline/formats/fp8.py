@@ -1,5 +1,6 @@
 """FP8 E4M3 weights with bf16 scales."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 
 from pipeline.formats.inputs import FP8_MAX
 from pipeline.formats.integer import SMALLEST_SCALE, Extent, GroupedScheme
-from pipeline.formats.schemes import QParams, bracket
+from pipeline.formats.schemes import Arrays, Encoded, Layout, QParams, bracket
 
 _ZERO_CODE = 126  # codes count the 253 finite values in rising order
 
@@ -38,5 +39,48 @@ class Fp8Scheme(GroupedScheme):
 
     def fit(self, weight: Tensor, importance: Tensor | None) -> QParams:
         peak = weight.view(len(weight), -1, self.span(weight.shape[1])).abs().amax(-1)
-        peak = peak.max().expand_as(peak) if self.shares_range else peak
-        return {"scale": bracket((peak / FP8_MAX).clamp(min=SMALLEST_SCALE), torch.bfloat16)[1]}
+        scale = (self._shared(peak) / FP8_MAX).clamp(min=SMALLEST_SCALE)
+        return {"scale": bracket(scale, torch.bfloat16)[1]}
+
+    def _shared(self, peak: Tensor) -> Tensor:
+        """For each group, the largest peak among the rows that share its scale."""
+        return peak.max().expand_as(peak) if self.shares_range else peak
+
+
+@dataclass(frozen=True)
+class Fp8BlockScheme(Fp8Scheme):
+    """One scale for 128 rows by 128 columns. In memory it is repeated for each row."""
+
+    group: int = 128
+    input_type = "fp8-g128"
+
+    @property
+    def extent(self) -> str:
+        return "block"
+
+    @property
+    def shares_range(self) -> bool:
+        return True
+
+    def layout(self, rows: int, cols: int) -> Layout:
+        blocks = (math.ceil(rows / self.group), cols // self.group)
+        return super().layout(rows, cols) | {"scale": (torch.bfloat16, blocks)}
+
+    def to_arrays(self, encoded: Encoded) -> Arrays:
+        scale = encoded.qparams["scale"][:: self.group]
+        return {"codes": self.pack_codes(encoded.codes), "scale": scale}
+
+    def from_arrays(self, arrays: Arrays, rows: int, cols: int) -> Encoded:
+        codes = self.unpack_codes(arrays["codes"], rows, cols)
+        return Encoded(self, codes, {"scale": self.by_row(arrays["scale"], rows)})
+
+    def by_row(self, by_block: Tensor, rows: int) -> Tensor:
+        return by_block.repeat_interleave(self.group, 0)[:rows]
+
+    def _shared(self, peak: Tensor) -> Tensor:
+        return self.by_row(
+            torch.stack([rows.amax(0) for rows in peak.split(self.group)]), len(peak)
+        )
+
+
+FP8_BLOCK = Fp8BlockScheme()

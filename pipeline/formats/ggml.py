@@ -8,6 +8,7 @@ from torch import Tensor
 
 from bitkernels.rounding import NEGATIVE_OFFSET, OFFSET, POSITIVE, SIGNED, search_ranges
 from pipeline.formats.codebooks import CODEBOOK_SCHEMES
+from pipeline.formats.fp4 import GGML_NVFP4, MXFP4
 from pipeline.formats.ggml_blocks import SUPER_BLOCK, block_bytes, pack_blocks, unpack_blocks
 from pipeline.formats.schemes import (
     Arrays,
@@ -164,5 +165,7 @@ GGML_SCHEMES: dict[str, Scheme] = {
         SuperBlockScheme("Q6_K", 6, group=16, scale_bits=8),
         SuperBlockScheme("IQ4_XS", 4),
         *CODEBOOK_SCHEMES,
+        MXFP4,
+        GGML_NVFP4,
     )
 }

@@ -183,6 +183,8 @@ MEMBERS: dict[str, list[Member]] = {
     "Q6_K": [Plane("codes", 128, 4, 64), Plane("codes", 64, 2, 32, 4), Plane("scales", 16), _D],
     "TQ1_0": [Trits(), _D],
     "TQ2_0": [_TWO_BITS, _D],
+    "MXFP4": [Plane("scales", 1), _LOW_32],
+    "NVFP4": [Plane("scales", 4), Plane("codes", 32, 4, 8)],
     "IQ1_S": [_D, Plane("low", 32), Words(8, (("high", 4, 3), ("scales", 1, 3), ("signs", 1, 1)))],
     "IQ1_M": [Plane("low", 32), HighsUnderSigns(), ScalesUnderD()],
     "IQ2_XXS": [_D, Words(8, (("low", 4, 8), ("signs", 4, 7), ("scales", 1, 4)))],

@@ -6,9 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 from pipeline.errors import UserError
-from pipeline.formats.fp8 import Fp8Scheme
+from pipeline.formats.fp4 import NVFP4
+from pipeline.formats.fp8 import FP8_BLOCK, Fp8Scheme
 from pipeline.formats.ggml import GGML_SCHEMES
-from pipeline.formats.inputs import InputFormat
+from pipeline.formats.inputs import INPUT_GROUPS, InputFormat
 from pipeline.formats.integer import Extent, IntScheme
 from pipeline.formats.lowbit import BinaryScheme, TernaryScheme
 from pipeline.formats.schemes import FLOAT_SCHEMES, Activated, Scheme
@@ -16,6 +17,7 @@ from pipeline.formats.schemes import FLOAT_SCHEMES, Activated, Scheme
 NAMED_SCHEMES: dict[str, Scheme] = {
     **GGML_SCHEMES,
     **{scheme.name: scheme for scheme in FLOAT_SCHEMES.values()},
+    **{scheme.name.upper(): scheme for scheme in (NVFP4, FP8_BLOCK)},
 }
 # Schemes named `<family>-<extent>[-sym or -asym]`, made from an extent and whether symmetric.
 FAMILIES: dict[str, Callable[[Extent, bool], Scheme]] = {
@@ -29,6 +31,11 @@ FAMILIES: dict[str, Callable[[Extent, bool], Scheme]] = {
 _SHORT_NAMES = {
     "binary": "binary-channel-sym",
     "ternary": "ternary-channel",
+    "nvfp4a16": "nvfp4-g16",
+    "nvfp4a4": "nvfp4-g16+nvfp4",
+    "mxfp4a16": "mxfp4",
+    "mxfp4a4": "mxfp4+mxfp4",
+    "fp8_block": "fp8-block+fp8-g128",
     **{
         name + suffix: f"{scheme}-{mode}"
         for name, scheme in (
@@ -40,7 +47,7 @@ _SHORT_NAMES = {
     },
 }
 _GROUPED = re.compile(r"(\w+)-(?:g([1-9]\d{0,5})|(channel|tensor))(-a?sym)?")
-_INPUTS = re.compile(r"(.+)\+(int8|fp8)-(dynamic|static)")
+_INPUTS = re.compile(rf"(.+)\+(?:(int8|fp8)-(dynamic|static)|({'|'.join(INPUT_GROUPS)}))")
 
 
 @functools.cache
@@ -52,10 +59,11 @@ def parse_scheme(name: str) -> Scheme:
         return scheme
     match: Any = _INPUTS.fullmatch(text)
     if match and not (stored := parse_scheme(match[1])).is_float and not stored.activations:
-        return Activated(stored, InputFormat(match[2], match[3] == "static"))
+        return Activated(stored, InputFormat.of(match[2] or match[4], match[3] == "static"))
     raise UserError(
         f"Unknown scheme {name!r}. Write int<1 to 16>-<g64, channel or tensor>-<sym or asym>, as "
-        f"in int4-g64-asym, or one of {', '.join(NAMED_SCHEMES)}, W8A8, W4A8, FP8, binary, ternary."
+        f"in int4-g64-asym, or one of {', '.join(NAMED_SCHEMES)}, W8A8, W4A8, FP8, "
+        "FP8_BLOCK, NVFP4A16, NVFP4A4, MXFP4A4, binary, ternary."
     )
 
 

@@ -48,6 +48,7 @@ class Scheme(ABC):
     vector_length = 1  # how many neighbouring weights one code stands for
     run_length = 1  # how many neighbouring columns must be rounded one after another
     is_float = False  # whether the codes are the values themselves, with no scales
+    learns_scales = True  # whether training may move a scale to any value of its type
     input_type: InputType = "int8"  # of the quantized inputs that suit these weights
 
     @property
@@ -248,6 +249,9 @@ class Activated(Scheme):
 
     def span(self, cols: int) -> int:
         return self.stored.span(cols)
+
+    def fits(self, cols: int) -> bool:
+        return self.stored.fits(cols)
 
     def fit(self, weight: Tensor, importance: Tensor | None) -> QParams:
         return self.stored.fit(weight, importance)

@@ -112,6 +112,14 @@ class Target(ABC):
     @abstractmethod
     def allows(self, layer: Layer, scheme: Scheme) -> bool: ...
 
+    def advice(self, scheme: Scheme) -> str:
+        """For a user who asks for a scheme that no layer may have: sentences that end in a space."""
+        return ""
+
+    def caveats(self, schemes: Schemes) -> list[str]:
+        """Notes that hold only for some plans."""
+        return []
+
     def units(self) -> list[tuple[Layer, ...]]:
         """The layers, in sets that must share a scheme."""
         return [(layer,) for layer in self.source.layers]

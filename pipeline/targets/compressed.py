@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from pipeline.console import progress, silenced
 from pipeline.errors import UserError, gist
 from pipeline.files import write_json
+from pipeline.formats.fp4 import GGML_NVFP4, MXFP4, NVFP4, global_scale
 from pipeline.formats.registry import parse_scheme
 from pipeline.formats.schemes import Encoded, Scheme
 from pipeline.models.layers import Layer
@@ -21,6 +23,8 @@ from pipeline.targets.base import Encoder, Schemes, Target, Tensors
 from pipeline.targets.compressed_config import quantization_config
 from pipeline.targets.compressed_folder import CompressedFolder
 from pipeline.targets.compressed_layout import (
+    MICROSCALED,
+    is_fp4,
     is_fp8,
     is_int8,
     is_storable,
@@ -160,6 +164,22 @@ class Transformers(Target):
         wide = self.source.head.original.bits > 16
         return [parse_scheme(name) for name in names if wide or name != "BF16"]
 
+    def on_request(self) -> list[Scheme]:
+        return list(MICROSCALED)
+
+    def advice(self, scheme: Scheme) -> str:
+        if scheme.weights != GGML_NVFP4:
+            return ""
+        return "That is GGUF's form: write NVFP4A16, or NVFP4A4 to round the inputs too. "
+
+    def caveats(self, schemes: Schemes) -> list[str]:
+        if not any(map(is_fp4, schemes.values())):
+            return []
+        return [
+            "transformers expands four-bit floats to bfloat16 only, so the config asks for that "
+            "type. Do not load this model with another dtype."
+        ]
+
     def allows(self, layer: Layer, scheme: Scheme) -> bool:
         if not is_storable(scheme) or not scheme.fits(layer.cols) or layer.name in self._floats:
             return scheme.is_float
@@ -221,7 +241,7 @@ class Transformers(Target):
             slots[f"{self._names.module(module)}.weight_scale"] = own["weight_scale"]
         return slots
 
-    def _tensors(self, layer: Layer, encoded: Encoded) -> dict[str, Tensor]:
+    def _tensors(self, layer: Layer, encoded: Encoded, divisor: float | None) -> dict[str, Tensor]:
         """What fills `_slots`."""
         if encoded.scheme.is_float and layer.expert is None:
             shape = self.source.shape(layer.parameter)
@@ -229,15 +249,31 @@ class Transformers(Target):
         tensors = {}
         for part in self._names.parts(layer):
             rows = replace(encoded.take(part.rows), inputs=encoded.inputs)
-            own = module_tensors(rows, layer.lookup)
+            own = module_tensors(rows, layer.lookup, divisor)
             tensors |= {f"{part.module}.{name}": tensor for name, tensor in own.items()}
         for module in layer.modules[1:]:
             tensors[f"{self._names.module(module)}.weight_scale"] = own["weight_scale"]
         return tensors
 
+    def _global_scales(self, schemes: Schemes, encoder: Encoder) -> dict[Layer, float]:
+        """For the layers in NVFP4. vLLM keeps only one for those that it fuses.
+
+        So a module's layers of one width share theirs, whichever runtime the export is for.
+        """
+        siblings: dict[tuple[str, int], list[Layer]] = {}
+        for layer in self.source.layers:
+            if schemes[layer.name].weights == NVFP4:
+                parent = self._names.parts(layer)[0].module.rpartition(".")[0]
+                siblings.setdefault((parent, layer.cols), []).append(layer)
+        scales = {}
+        for layers in siblings.values():
+            scales |= dict.fromkeys(layers, min(global_scale(encoder(x)) for x in layers))
+        return scales
+
     def _write(self, path: Path, schemes: Schemes, encoder: Encoder, tensors: Tensors) -> None:
         source, checkpoint = self.source, self.source.checkpoint
         assert checkpoint
+        divisors = self._global_scales(schemes, encoder)
 
         def contents() -> Iterator[tuple[str, Tensor]]:
             for key, name in self._fixed_names.items():
@@ -245,13 +281,15 @@ class Transformers(Target):
             for key in sorted(self.carried):
                 yield from checkpoint.load([key]).items()
             for layer in progress(source.layers, "quantize"):
-                yield from self._tensors(layer, encoder(layer)).items()
+                yield from self._tensors(layer, encoder(layer), divisors.get(layer)).items()
 
         _write_shards(path, self._shard_slots(schemes), contents())
         checkpoint.copy_companions(path)
         config = checkpoint.settings | {"architectures": [type(source.module).__name__]}
         if getattr(source.config, "tie_word_embeddings", False) and not source.head.lookup:
             config["tie_word_embeddings"] = False  # the source holds two different tables
+        if any(map(is_fp4, schemes.values())):
+            config = _in_bfloat16(config)
         if self.cache_scales or not all(scheme.is_float for scheme in schemes.values()):
             config["quantization_config"] = quantization_config(
                 source.layers, schemes, self._names, sorted(self.carried), bool(self.cache_scales)
@@ -262,7 +300,9 @@ class Transformers(Target):
         try:
             with silenced(), torch.no_grad():
                 model = type(self.source.module).from_pretrained(path, dtype=torch.float32)
-                model(torch.zeros(1, 1, dtype=torch.long))  # the first pass expands the weights
+                # The first pass expands the weights, and four-bit floats come out as bfloat16.
+                with model.register_forward_pre_hook(_to_float):
+                    model(torch.zeros(1, 1, dtype=torch.long))
         except (AttributeError, KeyError, RuntimeError, ValueError) as error:
             raise UserError(
                 f"transformers cannot load this model once it is packed ({gist(error)}). Use "
@@ -272,10 +312,21 @@ class Transformers(Target):
 
 
 def transformers_decodes_experts(scheme: Scheme) -> bool:
-    """It reads no zero points, and multiplies FP8 experts by their scales as they are stored."""
+    """It reads no zero points or global scales, and takes FP8 scales as they are stored."""
     if is_fp8(scheme):
         return scheme.name in ("fp8-channel", "fp8-tensor")
-    return scheme.name.endswith("-sym")
+    return scheme.name.endswith("-sym") or scheme == MXFP4
+
+
+def _in_bfloat16(config: dict[str, Any]) -> dict[str, Any]:
+    """A model of several parts has a config, and a type, for each."""
+    parts = {k: v for k, v in config.items() if isinstance(v, dict) and "model_type" in v}
+    types = dict.fromkeys(["dtype", *config.keys() & {"torch_dtype"}], "bfloat16")
+    return config | {key: _in_bfloat16(part) for key, part in parts.items()} | types
+
+
+def _to_float(model: nn.Module, args: Any) -> None:
+    model.float()
 
 
 def _write_shards(

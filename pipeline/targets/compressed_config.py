@@ -9,7 +9,7 @@ from pipeline.formats.inputs import InputFormat
 from pipeline.formats.schemes import Scheme
 from pipeline.models.layers import Layer
 from pipeline.targets.base import Schemes
-from pipeline.targets.compressed_layout import config_group, input_arguments
+from pipeline.targets.compressed_groups import config_group, input_arguments
 from pipeline.targets.compressed_names import Names
 
 

@@ -14,7 +14,8 @@ from pipeline.files import read_json
 from pipeline.formats.schemes import FLOAT_SCHEMES, Encoded, Scheme
 from pipeline.models.checkpoint import find_checkpoint
 from pipeline.models.layers import Layer
-from pipeline.targets.compressed_layout import TENSORS, group_scheme, module_encoded
+from pipeline.targets.compressed_groups import group_scheme
+from pipeline.targets.compressed_layout import TENSORS, module_encoded
 from pipeline.targets.compressed_names import Names, Part
 from pipeline.targets.stored import Stored
 from pipeline.tensorfiles import load_tensor

@@ -7,11 +7,15 @@ from pathlib import Path
 from torch import nn
 
 from pipeline.errors import UserError
+from pipeline.formats.fp4 import MXFP4, NVFP4
+from pipeline.formats.fp8 import FP8_BLOCK
 from pipeline.formats.integer import IntScheme
 from pipeline.formats.registry import parse_scheme
 from pipeline.formats.schemes import Scheme
 from pipeline.models.layers import Layer
+from pipeline.targets.base import Schemes
 from pipeline.targets.compressed import ANY_MODEL, Transformers
+from pipeline.targets.compressed_layout import MICROSCALED, is_storable
 from pipeline.targets.vllm_layers import experts_of, layer_inputs, rank_shape
 
 _DEFAULTS = (
@@ -26,7 +30,7 @@ _SYMMETRIC = ("int4-g128-sym", "int4-g64-sym", "int4-g32-sym", "int8-g32-sym")
 _RECENT_DEFAULTS = ("int2-g32-asym", *(f"int{bits}-g64-asym" for bits in (3, 5, 6, 7)))
 _GROUPS = (32, 64, 128, "channel")
 _RECENT = (0, 35)  # the release whose rules are known
-_LEAST_CAPABILITY, _FP8_CAPABILITY = 7.5, 8.9
+_LEAST_CAPABILITY, _MXFP4_CAPABILITY, _FP8_CAPABILITY, _FP4_CAPABILITY = 7.5, 8.0, 8.9, 10.0
 # The last release to run each of these. Its transformers back end does not take them either.
 _DROPPED = {
     "FalconMambaForCausalLM": (0, 34),
@@ -89,11 +93,12 @@ class Vllm(Transformers):
                 f"more, written as in 8.9, and target.capability is {capability:g}. For an older "
                 "GPU use target=llamacpp."
             )
+        self._capability = capability or _FP8_CAPABILITY
         self._version = _parse_version(version) if version else None
         self._recent = self._on_gpu and (self._version or (0, 0)) >= _RECENT
         if self._on_gpu and (capability or version) and not self._recent:
             self.notes.append(
-                "Only 4 and 8 bits are offered. Other schemes need target.version=0.35 or later."
+                "Only 4 and 8 bits are offered. Other widths need target.version=0.35 or later."
             )
 
     def _check_architecture(self) -> None:
@@ -134,10 +139,24 @@ class Vllm(Transformers):
         if self._recent or any(map(experts_of, self.source.layers)):
             names += _SYMMETRIC
         if self._recent:
-            names += _RECENT_DEFAULTS
+            names += [*_RECENT_DEFAULTS, NVFP4.name]
         schemes = [parse_scheme(name) for name in names]
         usable = [scheme for scheme in schemes if self._on_gpu or scheme.bits == 4]
         return usable + [scheme for scheme in super().defaults() if scheme.bits >= 16]
+
+    def advice(self, scheme: Scheme) -> str:
+        if not is_storable(scheme) or not self._on_gpu:
+            return super().advice(scheme)
+        return "Some schemes need target.version=0.35, or another target.capability. "
+
+    def caveats(self, schemes: Schemes) -> list[str]:
+        notes = super().caveats(schemes)
+        if MXFP4 in schemes.values() and not self.options.capability:
+            notes.append(
+                "From compute capability 10.0 on, vLLM also rounds the inputs of MXFP4 layers to "
+                "four bits, which these figures leave out. For such a GPU, set target.capability."
+            )
+        return notes
 
     def allows(self, layer: Layer, scheme: Scheme) -> bool:
         if scheme.is_float or layer.name in self._floats or layer.lookup:
@@ -145,6 +164,8 @@ class Vllm(Transformers):
         if layer.block is None:
             plain = isinstance(scheme, IntScheme) and scheme.symmetric
             return self._takes_head(layer) and plain and self._runs_integers(layer, scheme)
+        if scheme.weights in MICROSCALED:
+            return self._runs_microscaled(layer, scheme)
         if experts_of(layer):
             return self._runs_experts(layer, scheme)
         if scheme.activations:
@@ -181,6 +202,24 @@ class Vllm(Transformers):
         takes_zero_points = self._recent and scheme.bits < 8
         return (scheme.symmetric or takes_zero_points) and self._runs_integers(layer, scheme)
 
+    def _runs_microscaled(self, layer: Layer, scheme: Scheme) -> bool:
+        """A GPU without the products for a type would leave its activations as they are."""
+        known_release = self._recent or (self._on_gpu and not self._version)
+        if not known_release or not is_storable(scheme):
+            return False
+        weights, capability = scheme.weights, self._capability
+        if scheme.activations:
+            runs = capability >= (_FP8_CAPABILITY if weights == FP8_BLOCK else _FP4_CAPABILITY)
+        elif weights == MXFP4:  # with FP4 products, vLLM rounds the inputs whatever the config
+            runs = _MXFP4_CAPABILITY <= capability < _FP4_CAPABILITY
+        else:
+            runs = True
+        (rows, cols), tile = self._shapes[layer.name], 128 if weights == FP8_BLOCK else 32
+        if experts_of(layer):
+            runs &= scheme == MXFP4 or (scheme == NVFP4 and self._only_vllm)
+            rows, tile = rows / len(self._names.parts(layer)), 128
+        return runs and rows % tile == 0 and cols % tile == 0
+
     def _runs_activations(self, layer: Layer, scheme: Scheme) -> bool:
         assert scheme.activations
         weights, inputs = scheme.weights, scheme.activations
@@ -188,7 +227,7 @@ class Vllm(Transformers):
             return True
         if (weights.name, inputs.dtype) == ("fp8-channel", "fp8"):
             # An older GPU would leave the activations as they are.
-            return self._on_gpu and (self.options.capability or _FP8_CAPABILITY) >= _FP8_CAPABILITY
+            return self._on_gpu and self._capability >= _FP8_CAPABILITY
         is_w4a8 = re.fullmatch(r"int4-\w+-sym\+int8-dynamic", scheme.name)
         return self._recent and bool(is_w4a8) and self._runs_integers(layer, weights)
 
