@@ -15,7 +15,9 @@ from pipeline.targets.gguf_vocabulary import Vocabulary
 from pipeline.targets.gguf_writer import Blueprint, Entry
 
 
-def builtin_blueprint(model: Model, architecture: Architecture, vocabulary: Vocabulary) -> Blueprint:
+def builtin_blueprint(
+    model: Model, architecture: Architecture, vocabulary: Vocabulary
+) -> Blueprint:
     entries = [
         Entry(name, array.shape, "F32", given=torch.from_numpy(array).clone)
         for name, array in architecture.extra_tensors.items()

@@ -97,7 +97,14 @@ class Converter:
         """`folder` holds the model. `pre_tokenizer` stands in if the converter knows none."""
         arguments = [folder, "--outfile", output, "--outtype", model.stored_as.name.lower()]
         arguments += ["--mmproj"] if tower else []
-        command = [sys.executable, "-P", _LAUNCHER, self.folder / _SCRIPT, pre_tokenizer, *arguments]
+        command = [
+            sys.executable,
+            "-P",
+            _LAUNCHER,
+            self.folder / _SCRIPT,
+            pre_tokenizer,
+            *arguments,
+        ]
         environment = {k: v for k, v in os.environ.items() if k != "NO_LOCAL_GGUF"}
         done = subprocess.run(
             list(map(str, command)),

@@ -81,7 +81,9 @@ class GgufFile(Stored):
             blocks = _gather(found, (layer.expert or 0) * layer.rows, layer.rows)
         else:
             blocks = _gather(found, 0, len(found[0][1].rows))
-        return NAMED_SCHEMES[kind].unpack(blocks.view(torch.uint8).flatten(), layer.rows, layer.cols)
+        return NAMED_SCHEMES[kind].unpack(
+            blocks.view(torch.uint8).flatten(), layer.rows, layer.cols
+        )
 
     def tensor(self, name: str) -> Tensor:
         if not (found := self._find(name)):

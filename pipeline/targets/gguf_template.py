@@ -106,7 +106,9 @@ def _check_header(file: Container, converter: Converter | None) -> None:
         )
 
 
-def _check_converter(model: Model, converter: Converter | None, given: dict[str, Container]) -> None:
+def _check_converter(
+    model: Model, converter: Converter | None, given: dict[str, Container]
+) -> None:
     if converter is None:
         other = "put a float mmproj.gguf beside the template" if given else "give target.template"
         raise UserError(
@@ -178,7 +180,9 @@ def _partly_traced(model: Model, pieces: Sequence[Piece]) -> set[str]:
     widths, partial = {piece.parameter: piece.width for piece in pieces}, set()
     for name, indices in rows.items():
         found = torch.cat([index.values() for index in indices]).unique()
-        count = int(found[-1]) + 1 if name in tables else math.prod(model.shape(name)) // widths[name]
+        count = (
+            int(found[-1]) + 1 if name in tables else math.prod(model.shape(name)) // widths[name]
+        )
         if len(found) < count:
             partial.add(name)
     return partial

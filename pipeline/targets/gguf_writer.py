@@ -69,7 +69,9 @@ class Blueprint:
             for layer, count in counts.items():
                 self.shares[layer.name].append((entry, count))
         infos = [(entry.name, entry.shape, "F32") for entry in entries]
-        sizes = [size_bytes(e.kind, e.values) for e in entries if e.kind and not self.layers[e.name]]
+        sizes = [
+            size_bytes(e.kind, e.values) for e in entries if e.kind and not self.layers[e.name]
+        ]
         self.fixed_bytes = len(header(records, infos)) + sum(map(aligned, sizes))
 
     def _count(self, entry: Entry) -> Counter[Layer]:
