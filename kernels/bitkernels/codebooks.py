@@ -47,7 +47,9 @@ LARGEST = 1e6  # of a value in units of the smallest scale, so that no sum overf
 SMALLEST_UNIT = 1e-30  # a smaller scale counts as 0
 _MAX_VECTORS = MAX_GROUP // 4
 _HALF_PATTERNS = 3**4
-_helper = njit(cache=True, error_model="numpy", _nrt=False)  # no counting of references
+_helper = njit(
+    cache=True, error_model="numpy", _nrt=False, forceinline=True
+)  # no counting of references
 
 
 class Codebook(NamedTuple):
@@ -55,16 +57,20 @@ class Codebook(NamedTuple):
 
     points: np.ndarray  # float32 [points, length], without their signs
     labels: np.ndarray  # int32 [points]
-    length: int
+    axes: tuple[int, ...]  # one for each coordinate
     signs: int
     group: int  # columns that share a scale
     scale_count: int
     spread: float  # the size of a group's values (see `_first_scale`) that suits a scale of 1
-    levels: np.ndarray  # float32, ascending, and evenly spaced but for the last
+    levels: tuple[np.float32, ...]  # ascending, and evenly spaced but for the last
     level_bits: int
     half_labels: np.ndarray  # int32: the label of each pattern of levels that half a point can have
     second_halves: np.ndarray  # uint32 [n, 3]: a pattern, and its start and stop in `first_halves`
     first_halves: np.ndarray  # uint8: the patterns that make a point with it, in fours
+
+    @property
+    def length(self) -> int:
+        return len(self.axes)
 
 
 def arrange(
@@ -85,12 +91,12 @@ def arrange(
     return Codebook(
         points,
         (digits << shifts).sum(1, dtype=np.int32),
-        length,
+        tuple(range(length)),
         signs,
         group,
         scale_count,
         spread,
-        levels,
+        tuple(levels),
         level_bits,
         (patterns << shifts[:half]).sum(1, dtype=np.int32),
         np.array(second_halves, np.uint32),
@@ -101,7 +107,7 @@ def arrange(
 @_helper
 def _decode(book: Codebook, code: Any, point: Any) -> None:
     levels, last = book.levels, len(book.levels) - 1
-    for j in range(book.length):
+    for j in range(len(book.axes)):
         digit = (code >> (j * book.level_bits)) & ((1 << book.level_bits) - 1)
         even = levels[0] + to_floats(digit) * (levels[1] - levels[0])
         level = where(digit < last, even, levels[last])
@@ -120,7 +126,7 @@ def _half_distances(book: Codebook, targets: Any, weights: np.ndarray, at: int, 
     """
     distances, count, size = stack_floats(8), len(book.levels), 1
     table[0] = full(0.0)
-    for j in range(at, at + book.length // 2):
+    for j in range(at, at + len(book.axes) // 2):
         least = full(np.inf)
         for level in range(count):
             miss = targets[j] - book.levels[level]
@@ -143,8 +149,8 @@ def _shortlist(book: Codebook, targets: Any, weights: np.ndarray, keys: Any) -> 
     first, second = stack_floats(_HALF_PATTERNS), stack_floats(_HALF_PATTERNS)
     first_keys, partners = stack_ints(_HALF_PATTERNS), book.first_halves
     _half_distances(book, targets, weights, 0, first)
-    _half_distances(book, targets, weights, book.length // 2, second)
-    for pattern in range(len(book.half_labels)):
+    _half_distances(book, targets, weights, len(book.axes) // 2, second)
+    for pattern in range(len(book.levels) ** (len(book.axes) // 2)):
         first_keys[pattern] = as_bits(first[pattern]) & ~255 | book.half_labels[pattern]
     best = runner_up = third = far = full(2**31 - 1)
     for n in range(len(book.second_halves)):
@@ -154,7 +160,7 @@ def _shortlist(book: Codebook, targets: Any, weights: np.ndarray, keys: Any) -> 
             a, b = first_keys[partners[i]], first_keys[partners[i + np.uint64(1)]]
             c, d = first_keys[partners[i + np.uint64(2)]], first_keys[partners[i + np.uint64(3)]]
             near = minimum(near, minimum(minimum(a, b), minimum(c, d)))
-        label = near & 255 | book.half_labels[pattern] << (book.length // 2 * book.level_bits)
+        label = near & 255 | book.half_labels[pattern] << (len(book.axes) // 2 * book.level_bits)
         key = as_bits(from_bits(near) + second[pattern]) & ~LABEL_MASK | label
         third = minimum(third, maximum(runner_up, key))
         runner_up = minimum(runner_up, maximum(best, key))
@@ -170,12 +176,12 @@ def _choose_signs(book: Codebook, values: Any, weights: np.ndarray, at: int, cod
     run's next vector, it is left until that one's turn.
     """
     signs, odd = full(0), full(0)
-    for j in range(book.length):
+    for j in range(len(book.axes)):
         signs |= where(values[at + j] < 0, 1 << j, 0)
     if book.signs == FREE_SIGNS:
         return signs
     for j in range(at % 8):
-        odd ^= codes[at // book.length - 1] >> (SIGNS_AT + j) & 1
+        odd ^= codes[at // len(book.axes) - 1] >> (SIGNS_AT + j) & 1
     least, cheapest = full(np.inf), full(0)
     for j in range(8 - at % 8):
         value = values[at + j]
@@ -183,7 +189,7 @@ def _choose_signs(book: Codebook, values: Any, weights: np.ndarray, at: int, cod
         cost = maximum(value, 0 - value) * weights[at + j]
         cheapest = where(cost < least, 1 << j, cheapest)
         least = minimum(cost, least)
-    return (signs ^ cheapest * odd) & ((1 << book.length) - 1)
+    return (signs ^ cheapest * odd) & ((1 << len(book.axes)) - 1)
 
 
 @_helper
@@ -192,7 +198,7 @@ def _loss(book: Codebook, code: Any, values: Any, at: int, metric: Any, terms: A
     inverse, pivots, _ = metric
     _decode(book, code, terms)
     loss = full(0.0)
-    for j in range(book.length):
+    for j in range(len(book.axes)):
         term = values[at + j] - terms[j]
         for i in range(j):
             term -= terms[i] * inverse[at + j, at + i]
@@ -210,16 +216,16 @@ def _round_group(book: Codebook, values: Any, shifts: Any, metric: Any, codes: A
     inverse, _, weights = metric
     targets, terms, keys = stack_floats(8), stack_floats(8), stack_ints(SHORTLIST)
     total = full(0.0)
-    for vector in range(book.group // book.length):
-        at, least, best = vector * book.length, full(np.inf), full(0)
+    for vector in range(book.group // len(book.axes)):
+        at, least, best = vector * len(book.axes), full(np.inf), full(0)
         for minus in range(shifts[0], shifts[1]):
             if book.signs <= EVEN_SIGNS:
                 signs = _choose_signs(book, values, weights, at, codes)
-                for j in range(book.length):
+                for j in range(len(book.axes)):
                     targets[j] = from_bits(as_bits(values[at + j]) ^ (signs >> j) << 31)
             else:
                 signs = full(255 * minus)
-                for j in range(book.length):
+                for j in range(len(book.axes)):
                     targets[j] = values[at + j] + (SHIFT if minus else -SHIFT)
             _shortlist(book, targets, weights[at:], keys)
             for rank in range(SHORTLIST):
@@ -228,9 +234,9 @@ def _round_group(book: Codebook, values: Any, shifts: Any, metric: Any, codes: A
                 best, least = where(loss < least, code, best), minimum(loss, least)
         codes[vector] = best
         total += _loss(book, best, values, at, metric, terms)
-        for later in range(at + book.length, book.group):
+        for later in range(at + len(book.axes), book.group):
             value = values[later]
-            for i in range(book.length):
+            for i in range(len(book.axes)):
                 value -= terms[i] * inverse[later, at + i]
             values[later] = value
     return total
@@ -262,7 +268,7 @@ def _search_scales(
                 scaled[j] = values[j] * reciprocal
             shifts = minus, 2 if book.signs == VECTOR_SHIFT else minus + 1
             loss = _round_group(book, scaled, shifts, metric, trial) * scale * scale
-            for vector in range(book.group // book.length):
+            for vector in range(book.group // len(book.axes)):
                 codes[vector] = where(loss < least, trial[vector], codes[vector])
             best, least = where(loss < least, first + step, best), minimum(loss, least)
     return best
@@ -276,7 +282,7 @@ def _fill_metric(
     inverse, own_pivots, weights = metric
     for j in range(book.group):
         own_pivots[j] = weights[j] = pivots[at + j]
-        for k in range(j + 1, (j // book.length + 1) * book.length):
+        for k in range(j + 1, (j // len(book.axes) + 1) * len(book.axes)):
             weights[j] += coupling[at + j, at + k] * coupling[at + j, at + k] * pivots[at + k]
         for i in range(j):
             inverse[j, i] = -coupling[at + i, at + j]
@@ -353,10 +359,10 @@ def _round_vectors(
             number = _search_scales(book, values, first, max(tries, 1), metric, chosen)
             store(scales, group, row, number)
             scale = unit * to_floats(2 * number + 1)
-            for vector in range(book.group // book.length):
-                store(codes, at // book.length + vector, row, chosen[vector])
+            for vector in range(book.group // len(book.axes)):
+                store(codes, at // len(book.axes) + vector, row, chosen[vector])
                 _decode(book, chosen[vector], point)
-                for j in range(book.length):
-                    column = at + vector * book.length + j
+                for j in range(len(book.axes)):
+                    column = at + vector * len(book.axes) + j
                     made[column] = load(weight, column, row) - scale * point[j]
                     store(errors, column, row, made[column])
