@@ -1,6 +1,5 @@
 """Real llama.cpp judges the GGUF of each family that is made from a template."""
 
-import json
 import os
 
 import families
@@ -9,25 +8,30 @@ import tiny
 import torch
 import transformers
 from test_llamacpp import kl, log_probabilities, logits, second_half
+from test_sources import edit_json
 from test_targets import open_model, write
 
 import pipeline
-from pipeline.errors import UserError
 from pipeline.formats.registry import parse_scheme
 from pipeline.targets.base import TargetOptions
 from pipeline.targets.gguf_converter import FETCH, fetched_folder, find_converter
 from pipeline.targets.llamacpp import LlamaCpp
 
-# The families that are refused before calibration, and why.
-REFUSED: dict[str, str] = {}
 QUICK = ("granitemoe",)
-# llama.cpp needs these sizes to be multiples of its blocks, or works them out for itself.
+# llama.cpp needs these sizes to be multiples of its blocks, or takes for granted what all of a
+# family's real models have in common.
+DELTA_NET = {"linear_key_head_dim": 32, "linear_value_head_dim": 32, "full_attention_interval": 2}
+DELTA_NET["rope_parameters"] = {"partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]}
 SETTINGS = {
-    "gemma3_text": {"query_pre_attn_scalar": 16, "sliding_window_pattern": 2},
-    "qwen3_5_text": {"linear_key_head_dim": 32, "linear_value_head_dim": 32},
-    "qwen3_5_moe_text": {"linear_key_head_dim": 32, "linear_value_head_dim": 32},
+    "gpt_neox": {"rope_parameters": {"partial_rotary_factor": 0.25}},
+    "gemma3_text": {"query_pre_attn_scalar": 16, "num_hidden_layers": 6, "layer_types": None},
+    "gemma4_text": {"global_head_dim": 32, "vocab_size": 378, "vocab_size_per_layer_input": 378},
+    "qwen3_moe": {"norm_topk_prob": True},
+    "qwen3_5_text": DELTA_NET,
+    "qwen3_5_moe_text": DELTA_NET,
 }
-SENTENCEPIECE = ("gemma3_text", "phi3")
+SENTENCEPIECE = ("gemma3_text", "gemma4_text", "phi3")
+GLM_TOKENS = ["[gMASK]", "<|user|>", "<|endoftext|>", "<|observation|>"]
 
 
 def converter():
@@ -49,8 +53,14 @@ def save(folder, family, **settings):
     model.to(torch.bfloat16).save_pretrained(folder)
     if family in SENTENCEPIECE:
         tiny.save_sentencepiece(folder)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     else:
-        tiny.byte_level_tokenizer().save_pretrained(folder)
+        tokenizer = tiny.byte_level_tokenizer()
+    if family == "glm4_moe":
+        tokenizer.add_tokens(GLM_TOKENS, special_tokens=True)
+    tokenizer.save_pretrained(folder)
+    if family == "gpt_neox":  # the converter reads the key that published configs have
+        edit_json(folder / "config.json", rotary_pct=0.25)
     return folder
 
 
@@ -61,14 +71,13 @@ def save(folder, family, **settings):
 def test_llama_cpp_computes_what_we_read_from_the_file(tmp_path, family):
     source = open_model(save(tmp_path / "source", family))
     options = TargetOptions(converter=converter(), cache=tmp_path / "cache")
-    if family in REFUSED:
-        with pytest.raises(UserError, match="llama.cpp"):
-            LlamaCpp(source, options)
-        return
     target, path = LlamaCpp(source, options), tmp_path / "model.gguf"
     print(target.notes)
+    assert not any("cannot be traced" in note for note in target.notes)
     schemes = [*map(parse_scheme, ["Q4_0", "IQ4_NL", "Q4_1"]), source.stored_as]
     written = write(target, path, schemes)
+    packed = sum(x.parameters for x, encoded in written.items() if not encoded.scheme.is_float)
+    assert packed > 0.5 * source.parameters
     loaded, stored = pipeline.load(path, packed=False), target.read(path)
     for layer, encoded in written.items():
         assert torch.equal(stored.encoded(layer).decode(), encoded.decode()), layer.name

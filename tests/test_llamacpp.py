@@ -18,6 +18,7 @@ from pipeline.allocate.choices import Constraints, find_choices
 from pipeline.errors import UserError
 from pipeline.formats.ggml import GGML_SCHEMES
 from pipeline.formats.registry import parse_scheme
+from pipeline.targets.gguf_file import Container
 from pipeline.targets.gguf_vocabulary import PRE_TOKENIZERS
 from pipeline.targets.llamacpp import LlamaCpp
 
@@ -45,6 +46,9 @@ def log_probabilities(model, text, length, chunks, tmp_path):
     )
     _, vocab, _ = np.fromfile(saved, np.int32, 3, offset=8)
     ids = np.fromfile(saved, np.int32, chunks * length, offset=20).reshape(chunks, length)
+    file = Container(model)
+    if file.field("tokenizer.ggml.add_bos_token"):  # it saves the text's token, and runs this one
+        ids[:, 0] = file.field("tokenizer.ggml.bos_token_id")
     # Each position: a float32 step, a float32 least value, then one uint16 for each token.
     rows = np.fromfile(saved, np.uint16, offset=20 + ids.nbytes).reshape(chunks, -1, vocab + 4)
     step, least = np.split(rows[..., :4].copy().view(np.float32), 2, axis=-1)

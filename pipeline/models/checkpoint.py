@@ -41,6 +41,7 @@ class Checkpoint:
     places: tuple[Path, ...] = ()  # the user's own folders or file, which no run may replace
     reader: Callable[[Sequence[str]], dict[str, "Tensor"]] | None = None  # if not safetensors'
     notes: tuple[str, ...] = ()
+    mxfp4: bool = False  # whether its experts were decoded from that type
 
     @property
     def plain(self) -> bool:

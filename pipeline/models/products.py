@@ -46,16 +46,16 @@ class _FrozenProduct(torch.autograd.Function):
 
 
 class _NumpyProducts(TorchFunctionMode):
-    """Sends the products of Linear and Conv1D modules to numpy's BLAS."""
+    """Sends the products of Linear and Conv1D modules, and of experts, to numpy's BLAS."""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if not kwargs and len(args) == 3 and func in (torch.nn.functional.linear, torch.addmm):
+        if not kwargs and func in (torch.nn.functional.linear, torch.addmm) and args[1].dim() == 2:
             if func is torch.addmm:
                 bias, x, matrix = args
-            else:
-                x, matrix, bias = args[0], args[1].T, args[2]
+            else:  # fused experts pass no bias
+                x, matrix, bias = args[0], args[1].T, args[2] if len(args) > 2 else None
             frozen = not (matrix.requires_grad and torch.is_grad_enabled())
             if frozen and x.is_cpu and x.dim() > 1 and x.dtype == matrix.dtype == torch.float32:
                 product = _FrozenProduct.apply(x, matrix)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from pipeline.algorithms.biases import rounded_bias
 from pipeline.errors import UserError
+from pipeline.formats.fp4 import MXFP4
 from pipeline.formats.schemes import Encoded, Scheme
 from pipeline.models.layers import Layer
 from pipeline.models.model import Model
@@ -105,6 +106,11 @@ class Target(ABC):
     def defaults(self) -> list[Scheme]:
         """The candidates when the user lists none. A layer may also stay as it is."""
 
+    def _inherited(self) -> list[Scheme]:
+        """The type that the source's experts came in, which holds them without any loss."""
+        checkpoint = self.source.checkpoint
+        return [MXFP4] if checkpoint and checkpoint.mxfp4 else []
+
     def on_request(self) -> list[Scheme]:
         """Further candidates, for widths that the user asks for by name."""
         return []
@@ -113,7 +119,7 @@ class Target(ABC):
     def allows(self, layer: Layer, scheme: Scheme) -> bool: ...
 
     def advice(self, scheme: Scheme) -> str:
-        """For a user who asks for a scheme that no layer may have: sentences that end in a space."""
+        """For a user who asks for a scheme that no layer may have. Sentences end in a space."""
         return ""
 
     def caveats(self, schemes: Schemes) -> list[str]:
@@ -181,26 +187,3 @@ class Target(ABC):
                 raise UserError(f"{name} is {tensor.dtype}, which cannot be stored. Convert it.")
             slots[name] = (TYPE_NAMES[tensor.dtype], tuple(tensor.shape))
         return slots
-
-    def _require_plain_language_model(self) -> None:
-        """What the stock runtimes share: they quantize one matrix of one module at a time."""
-        source, remedy = self.source, "Use target=native, which takes any model."
-        if source.task != "causal-lm":
-            raise UserError(
-                f"This is a model for {source.task}, and target={self.name} writes causal "
-                f"language models. {remedy}"
-            )
-        for layer in source.layers:
-            if layer.expert is not None:
-                kind = "holds fused experts"
-            elif layer.bare or (layer.aliases and not layer.lookup):
-                kind = "is not the weight of one module"
-            elif len(source.shape(layer.parameter)) > 2:
-                kind = "is a convolution"
-            else:
-                continue
-            raise UserError(
-                f"{layer.parameter} {kind}, which target={self.name} cannot quantize. {remedy}"
-            )
-        if source.checkpoint is None:
-            raise UserError(f"target={self.name} needs the model's config and tokenizer. {remedy}")

@@ -88,7 +88,7 @@ class Transformers(Target):
         if self.options.fp8_cache:
             self.cache_scales = _cache_scales(source)
         self._floats = self._find_floats()
-        self.carried = set(prediction_heads(source, self._names))
+        self.carried = set(prediction_heads(source))
         if self.carried:
             self.notes.append(
                 "transformers does not load these tensors, which are copied as they are and count "

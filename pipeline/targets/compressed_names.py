@@ -99,11 +99,14 @@ def _stacks_rows(converter: Any) -> bool:
     return steps in ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)])
 
 
-def prediction_heads(model: Model, names: Names) -> list[str]:
+def prediction_heads(model: Model) -> list[str]:
     """Of the tensors that transformers does not load, those of whole modules outside its blocks.
 
     That takes `mtp.*` and an extra numbered layer, and leaves old masks and rotary tables.
     """
+    if not (model.checkpoint and model.unloaded):
+        return []
+    names = Names(model.module, model.checkpoint.tensors)
     modules = {name for name, _ in model.module.named_modules()}
     blocks = tuple(f"{block.name}." for block in model.blocks)
     roots = {}  # the outermost part of each name that the model lacks

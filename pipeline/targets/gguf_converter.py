@@ -1,6 +1,7 @@
 """llama.cpp's converter: fetch it, find it, and have it write a float GGUF of a model."""
 
 import contextlib
+import json
 import os
 import re
 import subprocess
@@ -92,19 +93,12 @@ class Converter:
         return any(f'"{name}"'.encode() in path.read_bytes() for path in self._sources.values())
 
     def convert(
-        self, model: "Model", folder: Path, output: Path, tower: bool, pre_tokenizer: str
+        self, model: "Model", folder: Path, output: Path, tower: bool, **settings: object
     ) -> None:
-        """`folder` holds the model. `pre_tokenizer` stands in if the converter knows none."""
-        arguments = [folder, "--outfile", output, "--outtype", model.stored_as.name.lower()]
-        arguments += ["--mmproj"] if tower else []
-        command = [
-            sys.executable,
-            "-P",
-            _LAUNCHER,
-            self.folder / _SCRIPT,
-            pre_tokenizer,
-            *arguments,
-        ]
+        """`folder` holds the model. The `settings` are those of `gguf_launcher.adapt`."""
+        command = [sys.executable, "-P", _LAUNCHER, self.folder / _SCRIPT, json.dumps(settings)]
+        command += [folder, "--outfile", output, "--outtype", model.stored_as.name.lower()]
+        command += ["--mmproj"] if tower else []
         environment = {k: v for k, v in os.environ.items() if k != "NO_LOCAL_GGUF"}
         done = subprocess.run(
             list(map(str, command)),
@@ -145,6 +139,8 @@ def _failure(model: "Model", tower: bool, code: int, log: str) -> UserError:
         return unknown_family(model, part)
     errors = re.findall(r"^[\w.]*(?:Error|Exception)\b.*|^ERROR:.*", log, re.MULTILINE)
     said = errors[-1][:300] if errors else f"exit code {code}"
+    if said == "AssertionError":  # only the line of source says what was wrong
+        said = "".join(re.findall(r"^ +(assert .*)", log, re.MULTILINE)[-1:]) or said
     return UserError(
         f"llama.cpp's converter cannot convert {part}{model.name} ({said}). Use target=native, "
         "give another checkout of llama.cpp as target.converter=FOLDER, or give a float GGUF as "

@@ -1,8 +1,10 @@
-"""Runs llama.cpp's converter in a process of its own: SCRIPT PRE_TOKENIZER ARGUMENT...
+"""Runs llama.cpp's converter in a process of its own: SCRIPT SETTINGS ARGUMENT...
 
-It imports nothing of ours, because the converter brings its own copy of the gguf package.
+SETTINGS is JSON for `adapt`. This file imports nothing of ours, because the converter brings its
+own copy of the gguf package.
 """
 
+import json
 import runpy
 import sys
 from pathlib import Path
@@ -24,12 +26,18 @@ def forbid_remote_code() -> None:
     vars(dynamic).update(resolve_trust_remote_code=distrust, get_cached_module_file=refuse)
 
 
-def adapt(converter: dict[str, Any], pre_tokenizer: str) -> None:
-    """Adjust each model class as the converter makes an instance of it."""
+def adapt(converter: dict[str, Any], pre_tokenizer: str, has_heads: bool) -> None:
+    """Adjust each model class as the converter makes an instance of it.
+
+    `pre_tokenizer` names the tokenizer's splitting rules, in case the converter does not know it.
+    """
     base = converter["ModelBase"]
     construct = base.__init__
 
     def constructed(self: Any, *arguments: Any, **options: Any) -> None:
+        # A fine-tune's config often names prediction heads that transformers did not save.
+        if not has_heads and getattr(self, "supports_mtp_export", False):
+            type(self).no_mtp = True
         construct(self, *arguments, **options)
         # Older releases of llama.cpp load only separate matrices, which may also differ in type.
         self._SHARED_INPUT_MERGES = ()
@@ -50,12 +58,12 @@ def adapt(converter: dict[str, Any], pre_tokenizer: str) -> None:
 
 
 def main() -> None:
-    script, pre_tokenizer, *arguments = sys.argv[1:]
+    script, settings, *arguments = sys.argv[1:]
     sys.argv = [script, *arguments]
     sys.path.insert(0, str(Path(script).parent))
     forbid_remote_code()
     converter = runpy.run_path(script)
-    adapt(converter, pre_tokenizer)
+    adapt(converter, **json.loads(settings))
     converter["main"]()
 
 

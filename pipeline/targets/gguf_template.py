@@ -22,6 +22,7 @@ from pipeline.errors import UserError
 from pipeline.files import atomic, digest, write_text
 from pipeline.models.model import Model, by_parameter
 from pipeline.targets.base import TargetOptions
+from pipeline.targets.compressed_names import prediction_heads
 from pipeline.targets.gguf_builtin import config_text
 from pipeline.targets.gguf_converter import (
     FETCH,
@@ -137,8 +138,12 @@ def _template(
         if not given and not made.is_file():
             assert converter
             log.info(f"template: llama.cpp's converter is writing a float {part}.gguf")
+            settings = {
+                "pre_tokenizer": _pre_tokenizer(model),
+                "has_heads": bool(prediction_heads(model)),
+            }
             with converter_input(model, folder) as source, atomic(made) as scratch:
-                converter.convert(model, source, scratch, part == "mmproj", _pre_tokenizer(model))
+                converter.convert(model, source, scratch, part == "mmproj", **settings)
         file = given or Container(made)
         if not traced.is_file():
             pieces = trace(model, file)
@@ -262,7 +267,7 @@ def _estimate(model: Model) -> Blueprint:
     """For a dry run: each parameter as a tensor of its own, and a guess at the metadata."""
     assert model.checkpoint
     entries = [Entry(name, model.shape(name), "F32") for name in model.untouched]
-    for name in model.unloaded:
+    for name in prediction_heads(model):
         entries.append(Entry(name, model.checkpoint.tensors[name].shape, "Q8_0"))
     for name, layers in by_parameter(model.layers).items():
         first = layers[0]

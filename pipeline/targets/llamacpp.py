@@ -13,6 +13,7 @@ from pipeline.formats.registry import NAMED_SCHEMES
 from pipeline.formats.schemes import FLOAT_SCHEMES, Scheme
 from pipeline.models.layers import Layer
 from pipeline.targets.base import Encoder, Schemes, Target, Tensors
+from pipeline.targets.compressed_names import prediction_heads
 from pipeline.targets.gguf_architecture import ARCHITECTURES, Architecture
 from pipeline.targets.gguf_builtin import builtin_blueprint
 from pipeline.targets.gguf_converter import FETCH, find_converter
@@ -51,6 +52,9 @@ class LlamaCpp(Target):
         for entry in (entry for blueprint in self.blueprints for entry in blueprint.entries):
             for piece in entry.pieces:
                 self._entries.setdefault(piece.parameter, []).append(entry)
+        records = self.blueprints[0].records
+        if self.options.dry_run or any(key.endswith(".nextn_predict_layers") for key in records):
+            self.carried = set(prediction_heads(source))
         self._note_what_is_not_searched()
         if self.options.int8_biases and not self.options.dry_run:
             self._refuse_lost_changes(lambda name: rounded_bias(name, source.tensor(name)))
@@ -103,11 +107,11 @@ class LlamaCpp(Target):
 
     def defaults(self) -> list[Scheme]:
         halved = [FLOAT_SCHEMES[torch.float16]] if self.source.head.original.bits > 16 else []
-        others = (*_NOT_DEFAULTS, *_ON_REQUEST)
-        return [*(scheme for name, scheme in GGML_SCHEMES.items() if name not in others), *halved]
+        usual = [s for name, s in GGML_SCHEMES.items() if name not in _NOT_DEFAULTS + _ON_REQUEST]
+        return [*usual, *halved, *self._inherited()]
 
     def on_request(self) -> list[Scheme]:
-        return [GGML_SCHEMES[name] for name in _ON_REQUEST if name in GGML_SCHEMES]
+        return [GGML_SCHEMES[name] for name in _ON_REQUEST]
 
     def allows(self, layer: Layer, scheme: Scheme) -> bool:
         holders = self._holders(layer)
@@ -120,7 +124,7 @@ class LlamaCpp(Target):
         return layer.cols % span == 0 and all(order.moves_whole(span) for order in orders)
 
     def units(self) -> list[tuple[Layer, ...]]:
-        """A tensor has one type, so its layers share it, and with them any that they are tied to."""
+        """A tensor has one type, which its layers share with any that they are tied to."""
         units = {layer.name: {layer.name} for layer in self.source.layers}
         for layers in (own for blueprint in self.blueprints for own in blueprint.layers.values()):
             joined = set().union(*(units[layer.name] for layer in layers))

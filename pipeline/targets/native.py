@@ -116,7 +116,7 @@ class Native(Target):
 
     def defaults(self) -> list[Scheme]:
         halved = ["BF16"] if self.source.stored_as.bits > 16 else []
-        return [parse_scheme(name) for name in (*_DEFAULTS, *halved)]
+        return [*map(parse_scheme, (*_DEFAULTS, *halved)), *self._inherited()]
 
     def on_request(self) -> list[Scheme]:
         return [parse_scheme(name) for name in _ON_REQUEST]

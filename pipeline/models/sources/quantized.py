@@ -60,7 +60,8 @@ def dequantized(checkpoint: Checkpoint, config: Any) -> Checkpoint:
         f"The source is already rounded to {'MXFP4' if method == 'mxfp4' else 'FP8'}. Its decoded "
         "weights count as the original, so the figures leave out what that rounding lost."
     )
-    return replace(checkpoint, tensors=tensors, reader=load, notes=(*checkpoint.notes, note))
+    notes = (*checkpoint.notes, note)
+    return replace(checkpoint, tensors=tensors, reader=load, notes=notes, mxfp4=method == "mxfp4")
 
 
 def decode(

@@ -1,0 +1,169 @@
+"""Whole jobs whose GGUF is made from a template, and the templates that are refused."""
+
+import shutil
+import subprocess
+
+import gguf
+import pytest
+import test_sources
+import test_vision
+import tiny
+import torch
+import transformers
+from conftest import program
+from safetensors.torch import load_file, save_file
+from test_gguf_families import converter, save
+from test_llamacpp import call, kl, log_probabilities, second_half
+from test_targets import open_model, write
+
+import pipeline
+from pipeline.errors import UserError
+from pipeline.formats.fp4 import MXFP4
+from pipeline.formats.registry import parse_scheme
+from pipeline.models.checkpoint import Checkpoint
+from pipeline.targets.base import TargetOptions
+from pipeline.targets.gguf_converter import CACHE_VARIABLE, FETCH, find_converter
+from pipeline.targets.gguf_file import Container
+from pipeline.targets.llamacpp import LlamaCpp
+
+GGUF = ("target=llamacpp", "evaluate.uniform=false")
+
+
+def convert(folder, path):
+    settings = {"pre_tokenizer": "gpt-2", "has_heads": False}
+    find_converter(converter()).convert(open_model(folder), folder, path, False, **settings)
+    return path
+
+
+@pytest.fixture(scope="module")
+def mixture(tmp_path_factory):
+    """A model, and its template."""
+    folder = save(tmp_path_factory.mktemp("mixture") / "source", "granitemoe")
+    return folder, convert(folder, folder.with_name("model-bf16.gguf"))
+
+
+@pytest.fixture
+def no_converter(mixture, tmp_path, monkeypatch):
+    monkeypatch.setenv(CACHE_VARIABLE, str(tmp_path / "empty"))
+
+
+def assert_llama_cpp_agrees(path, tmp_path, tolerance):
+    ids, theirs = log_probabilities(path, tiny.text(), 64, 2, tmp_path)
+    assert kl(second_half(pipeline.load(path, packed=False)(ids).logits), theirs) < tolerance
+
+
+def test_a_job_needs_only_the_template(project, mixture, no_converter, tmp_path):
+    project.model, template = mixture
+    metrics = project.compress(*GGUF, f"target.template={template}", "objective.bits=6.5")
+    path, plan = project.output / "model.gguf", project.read("plan.json")["layers"]
+    assert 0.97 * metrics["budget_bytes"] < path.stat().st_size <= metrics["budget_bytes"]
+    ours, theirs = Container(path), Container(template)
+    assert ours.shapes == theirs.shapes
+    changed = {key for key, value in theirs.records().items() if ours.records()[key] != value}
+    assert changed == {"general.file_type"}
+    assert ours.types["blk.0.ffn_gate_inp.weight"] == "F32"
+    stack = {scheme for name, scheme in plan.items() if "layers.0." in name and "down" in name}
+    assert stack == {ours.types["blk.0.ffn_down_exps.weight"]}
+    assert_llama_cpp_agrees(path, tmp_path, 0.1 * metrics["kl"])
+
+
+def test_without_a_converter_the_refusal_gives_the_command(project, mixture, no_converter):
+    project.model = mixture[0]
+    with pytest.raises(UserError, match=FETCH):
+        project.open(*GGUF)
+    with pytest.raises(UserError, match=r"holds no convert_hf_to_gguf\.py"):
+        project.open(*GGUF, f"target.converter={project.model}")
+
+
+@pytest.mark.parametrize("changed", ["", "layers.1.self_attn.v_proj", "input_linear", "model.norm"])
+def test_a_template_of_other_weights_is_refused(project, mixture, tmp_path, changed):
+    """Even a fine-tune of one tensor."""
+    project.model = shutil.copytree(mixture[0], tmp_path / "other")
+    tensors = load_file(project.model / "model.safetensors")
+    generator = torch.Generator().manual_seed(0)
+    for name in (name for name in tensors if changed in name):
+        tensors[name] += 0.01 * torch.randn(tensors[name].shape, generator=generator)
+    save_file(tensors, project.model / "model.safetensors", {"format": "pt"})
+    with pytest.raises(UserError, match="a template of other weights"):
+        project.open(*GGUF, f"target.template={mixture[1]}")
+
+
+def test_a_template_must_be_a_whole_float_file(project, mixture, tmp_path):
+    project.model, template = mixture
+    quantized, cut = tmp_path / "quantized.gguf", tmp_path / "cut.gguf"
+    target = LlamaCpp(open_model(project.model), TargetOptions(template=str(template)))
+    write(target, quantized, [parse_scheme("Q8_0"), target.source.stored_as])
+    cut.write_bytes(template.read_bytes()[:-1000])
+    for path, message in (
+        (quantized, "already quantized"),
+        (cut, "not a whole GGUF"),
+        (project.text, "not a whole GGUF"),
+        (tmp_path / "absent.gguf", "is not a file"),
+    ):
+        with pytest.raises(UserError, match=message):
+            project.open(*GGUF, f"target.template={path}")
+
+
+def test_a_dry_run_loads_no_weights_and_makes_no_template(project, mixture, monkeypatch, capsys):
+    project.model, project.store = mixture[0], project.output.with_name("store")
+    monkeypatch.setattr(Checkpoint, "load", lambda _, keys: pytest.fail(f"{keys} were loaded"))
+    project.compress(*GGUF, "dry_run=true", "objective.bits=8")
+    assert "Reachable" in capsys.readouterr().out
+    assert not list(project.store.rglob("*.gguf"))
+
+
+def test_a_family_that_llama_cpp_lacks_is_refused(project, tmp_path):
+    project.model = tiny.save_model(tmp_path / "source", "opt", ffn_dim=64, word_embed_proj_dim=64)
+    with pytest.raises(UserError, match=r"so llama\.cpp cannot load it"):
+        project.open(*GGUF, f"target.converter={converter()}")
+
+
+@pytest.mark.slow
+def test_experts_in_mxfp4_pass_through(project, tmp_path):
+    project.model = test_sources.save_mxfp4(tmp_path / "source")
+    inputs = project.open(*GGUF)
+    experts = [layer for layer in inputs.model.layers if layer.expert is not None]
+    project.compress(*GGUF, "objective.bits=6.5")
+    stored = inputs.target.read(project.output / "model.gguf")
+    for layer in experts:
+        assert stored.encoded(layer).scheme == MXFP4
+        assert torch.equal(stored.encoded(layer).decode(), inputs.model.weight(layer))
+    assert_llama_cpp_agrees(project.output / "model.gguf", tmp_path, 0.01)
+
+
+@pytest.mark.slow
+def test_a_float_gguf_is_its_own_template(project, tmp_path):
+    project.model = convert(tiny.save_model(tmp_path / "source"), tmp_path / "float.gguf")
+    metrics = project.compress(*GGUF, "objective.bits=6.5")
+    assert_llama_cpp_agrees(project.output / "model.gguf", tmp_path, 0.1 * metrics["kl"])
+
+
+@pytest.mark.slow
+def test_a_module_in_memory_is_converted(mixture, tmp_path):
+    module = transformers.AutoModelForCausalLM.from_pretrained(mixture[0])
+    module.model.norm.weight.data *= 2
+    ids = torch.randint(3, 378, (4, 32), generator=torch.Generator().manual_seed(0))
+    pipeline.compress(module, [ids], bits=6.5, target="llamacpp").save(tmp_path / "saved")
+    [path] = (tmp_path / "saved").glob("*.gguf")
+    assert torch.equal(Container(path).data("output_norm.weight"), module.model.norm.weight.float())
+    assert_llama_cpp_agrees(path, tmp_path, 0.01)
+
+
+@pytest.mark.slow
+def test_a_prediction_head_reaches_the_file(tmp_path):
+    """GLM's is one more block, which transformers does not load."""
+    folder = save(tmp_path / "source", "glm4_moe", num_nextn_predict_layers=1)
+    tensors = load_file(folder / "model.safetensors")
+    head = {k.replace("layers.1.", "layers.2."): 2 * v for k, v in tensors.items() if "s.1." in k}
+    head["model.layers.2.eh_proj.weight"] = torch.randn(64, 128).bfloat16()
+    for name in ("enorm", "hnorm", "shared_head.norm"):
+        head[f"model.layers.2.{name}.weight"] = torch.rand(64).bfloat16()
+    save_file(tensors | head, folder / "model.safetensors", {"format": "pt"})
+    target = LlamaCpp(open_model(folder), TargetOptions(converter=converter()))
+    write(target, tmp_path / "model.gguf", [parse_scheme("Q8_0"), target.source.stored_as])
+    blocks = Container(tmp_path / "model.gguf").data("blk.2.nextn.eh_proj.weight").numpy()
+    decoded = torch.from_numpy(gguf.dequantize(blocks, gguf.GGMLQuantizationType.Q8_0))
+    expected = head["model.layers.2.eh_proj.weight"].float().flatten()
+    torch.testing.assert_close(decoded, expected, atol=0.03, rtol=0)
+    assert not any("lacks" in note for note in target.notes)
+    assert_llama_cpp_agrees(tmp_path / "model.gguf", tmp_path, 0.01)
