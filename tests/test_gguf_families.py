@@ -72,7 +72,6 @@ def test_llama_cpp_computes_what_we_read_from_the_file(tmp_path, family):
     source = open_model(save(tmp_path / "source", family))
     options = TargetOptions(converter=converter(), cache=tmp_path / "cache")
     target, path = LlamaCpp(source, options), tmp_path / "model.gguf"
-    print(target.notes)
     assert not any("cannot be traced" in note for note in target.notes)
     schemes = [*map(parse_scheme, ["Q4_0", "IQ4_NL", "Q4_1"]), source.stored_as]
     written = write(target, path, schemes)
@@ -85,6 +84,5 @@ def test_llama_cpp_computes_what_we_read_from_the_file(tmp_path, family):
         assert torch.allclose(loaded.state_dict()[name], source.tensor(name).float(), atol=1e-6)
     ids, theirs = log_probabilities(path, tiny.text(), 64, 2, tmp_path)
     ours, original = second_half(loaded(ids).logits), logits(tmp_path / "source", ids)
-    print(kl(ours, theirs), kl(original, ours))
     # llama.cpp also rounds activations to 8 bits.
     assert kl(ours, theirs) < 0.1 * kl(original, ours)

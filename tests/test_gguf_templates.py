@@ -1,7 +1,6 @@
 """Whole jobs whose GGUF is made from a template, and the templates that are refused."""
 
 import shutil
-import subprocess
 
 import gguf
 import pytest
@@ -10,10 +9,9 @@ import test_vision
 import tiny
 import torch
 import transformers
-from conftest import program
 from safetensors.torch import load_file, save_file
 from test_gguf_families import converter, save
-from test_llamacpp import call, kl, log_probabilities, second_half
+from test_llamacpp import call, log_probabilities, second_half
 from test_targets import open_model, write
 
 import pipeline
@@ -23,7 +21,7 @@ from pipeline.formats.registry import parse_scheme
 from pipeline.models.checkpoint import Checkpoint
 from pipeline.targets.base import TargetOptions
 from pipeline.targets.gguf_converter import CACHE_VARIABLE, FETCH, find_converter
-from pipeline.targets.gguf_file import Container
+from pipeline.targets.gguf_file import FLOAT_TYPES, Container
 from pipeline.targets.llamacpp import LlamaCpp
 
 GGUF = ("target=llamacpp", "evaluate.uniform=false")
@@ -48,8 +46,10 @@ def no_converter(mixture, tmp_path, monkeypatch):
 
 
 def assert_llama_cpp_agrees(path, tmp_path, tolerance):
+    """On nine tokens of ten, since llama.cpp's rounded inputs may send one to another expert."""
     ids, theirs = log_probabilities(path, tiny.text(), 64, 2, tmp_path)
-    assert kl(second_half(pipeline.load(path, packed=False)(ids).logits), theirs) < tolerance
+    ours = second_half(pipeline.load(path, packed=False)(ids).logits)
+    assert (ours.exp() * (ours - theirs)).sum(-1).quantile(0.9) < tolerance
 
 
 def test_a_job_needs_only_the_template(project, mixture, no_converter, tmp_path):
@@ -167,3 +167,19 @@ def test_a_prediction_head_reaches_the_file(tmp_path):
     torch.testing.assert_close(decoded, expected, atol=0.03, rtol=0)
     assert not any("lacks" in note for note in target.notes)
     assert_llama_cpp_agrees(tmp_path / "model.gguf", tmp_path, 0.01)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("searched", [False, True])
+def test_a_vision_tower_gets_a_file_of_its_own(project, tmp_path, searched):
+    project.model = test_vision.save_model(tmp_path / "source", "idefics3")
+    project.text = test_vision.save_rows(tmp_path, list(map(test_vision.shown, range(24))))
+    metrics = project.compress(*GGUF, "objective.bits=8", f"search.vision={searched}")
+    model, tower = (project.output / name for name in ("model.gguf", "mmproj.gguf"))
+    assert metrics["bytes"] == model.stat().st_size + tower.stat().st_size
+    assert metrics["bytes"] <= metrics["budget_bytes"]
+    assert (set(Container(tower).types.values()) <= FLOAT_TYPES.keys()) != searched
+    assert 0 < metrics["kl_pictures"] < 0.1
+    picture = tmp_path / test_vision.path(0)
+    options = ("--image", picture, "-p", "what", "-n", 4, "--chat-template", "chatml", "-t", 1)
+    assert call("llama-mtmd-cli", model, "--mmproj", tower, *options).strip()

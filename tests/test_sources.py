@@ -373,7 +373,8 @@ def save_mxfp4(folder):
             tensors[f"{key}_blocks"] = torch.randint(256, (*grid, 16), generator=generator).byte()
             tensors[f"{key}_scales"] = torch.randint(118, 123, grid, generator=generator).byte()
 
-    tiny.save_model(folder, "gpt_oss", num_local_experts=4, num_experts_per_tok=2, head_dim=16)
+    shape = {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 16}
+    tiny.save_model(folder, "gpt_oss", tie_word_embeddings=False, **shape)
     edit_tensors(folder / "model.safetensors", pack)
     edit_json(folder / "config.json", quantization_config={"quant_method": "mxfp4"})
     return folder

@@ -39,6 +39,9 @@ def adapt(converter: dict[str, Any], pre_tokenizer: str, has_heads: bool) -> Non
         if not has_heads and getattr(self, "supports_mtp_export", False):
             type(self).no_mtp = True
         construct(self, *arguments, **options)
+        # It reads the config through transformers, which drops old keys that it still looks for.
+        for key, value in json.loads((self.dir_model / "config.json").read_bytes()).items():
+            self.hparams.setdefault(key, value)
         # Older releases of llama.cpp load only separate matrices, which may also differ in type.
         self._SHARED_INPUT_MERGES = ()
         if not (pre_tokenizer and hasattr(self, "get_vocab_base_pre")):
