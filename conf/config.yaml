@@ -103,6 +103,7 @@ hydra:
 
         python -m pipeline +model=llama objective.max_bytes=90MB target=llamacpp
         python -m pipeline -m +model=llama objective.bits=4.5,5,6
+        python -m pipeline fetch-converter    (once, for GGUF files of further families)
 
       Choices:
       $APP_CONFIG_GROUPS

@@ -7,7 +7,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+import families
 import pytest
+from test_compressed_families import REFUSED, REFUSED_BY_VLLM
 
 from pipeline.overrides import config_from
 
@@ -43,10 +45,20 @@ def test_every_command_is_valid_and_every_link_leads_somewhere():
 
     for page in PAGES:
         for words in commands(page):
-            if words[1] == "pipeline" and not words[2].startswith("-"):
+            if words[1] == "pipeline" and not words[2].startswith(("-", "fetch-converter")):
                 config_from(words[2:])
         for file, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text("utf-8")):
             assert anchor in anchors(page.parent / file if file else page), (page.name, file)
+
+
+def test_the_table_of_families_is_what_the_tests_of_families_find():
+    text = (ROOT / "docs/targets.md").read_text("utf-8")
+    rows = re.findall(r"^\| `(\w+)` \|[^|]*\| (\w+) \| (\w+) \| (\w+) \|$", text, re.M)
+    refusals = ({}, REFUSED, REFUSED_BY_VLLM)  # llama.cpp runs them all
+    assert rows == [
+        (family, *("refused" if family in refused else "yes" for refused in refusals))
+        for family in families.DECODERS
+    ]
 
 
 @pytest.mark.slow

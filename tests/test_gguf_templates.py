@@ -16,6 +16,7 @@ from test_targets import open_model, write
 
 import pipeline
 from pipeline.errors import UserError
+from pipeline.files import read_json
 from pipeline.formats.fp4 import MXFP4
 from pipeline.formats.registry import parse_scheme
 from pipeline.models.checkpoint import Checkpoint
@@ -173,6 +174,15 @@ def test_a_prediction_head_reaches_the_file(tmp_path):
 @pytest.mark.parametrize("searched", [False, True])
 def test_a_vision_tower_gets_a_file_of_its_own(project, tmp_path, searched):
     project.model = test_vision.save_model(tmp_path / "source", "idefics3")
+    # What llama.cpp looks for in SmolVLM's own files.
+    tokenizer = transformers.AutoTokenizer.from_pretrained(project.model)
+    tokenizer.add_tokens(["\n\n"])
+    tokenizer.save_pretrained(project.model)
+    text = read_json(project.model / "config.json")["text_config"]
+    text["architectures"] = ["VLlama3ForCausalLM"]
+    test_sources.edit_json(project.model / "config.json", text_config=text)
+    shades = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+    test_sources.edit_json(project.model / "preprocessor_config.json", **shades)
     project.text = test_vision.save_rows(tmp_path, list(map(test_vision.shown, range(24))))
     metrics = project.compress(*GGUF, "objective.bits=8", f"search.vision={searched}")
     model, tower = (project.output / name for name in ("model.gguf", "mmproj.gguf"))

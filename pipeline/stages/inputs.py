@@ -59,7 +59,7 @@ def open_inputs(config: Config, checkpoint: Checkpoint, sharers: int = 1) -> Inp
     model = open_checkpoint(checkpoint, config.model.task)
     if not config.dry_run:  # which writes nothing
         model.sha256 = store.content_digest
-    target, search = _target(config, model), config.search
+    target, search = _target(config, model, store), config.search
     constraints = Constraints(
         schemes=None if search.schemes is None else list(map(parse_scheme, search.schemes)),
         bits=search.bits,
@@ -136,10 +136,10 @@ def data_sha256(data: DataOptions, store: Store, pictures: Collection[Path] = ()
     return data.path and data_digest(data.path, store.content_digest, data.exclude, pictures)
 
 
-def _target(config: Config, model: Model) -> Target:
+def _target(config: Config, model: Model, store: Store) -> Target:
     options = TargetOptions(
         **config.target.model_dump(exclude={"name"}),
-        cache=None if config.dry_run else Path(config.store) / "targets",
+        cache=None if config.dry_run else store.place("targets", model.name),
         dry_run=config.dry_run,
         fp8_cache=config.quantize.kv_cache == "fp8",
         int8_biases=config.quantize.bias == "int8",

@@ -20,6 +20,7 @@ from pipeline.files import digest, file_digest, remove, size_bytes, write_text
 
 # Each kind of result, and the version of the code that makes it: raise it when the result changes.
 VERSIONS = {
+    "targets": 1,
     "splits": 1,
     "calibrate": 2,
     "hessians": 2,
@@ -30,8 +31,8 @@ VERSIONS = {
     "studies": 2,
     "corrected": 2,
     "quantize": 4,
-    "scores": 3,
-    "evaluate": 3,
+    "scores": 4,
+    "evaluate": 4,
 }
 # What can be made again, the kinds of earlier releases included. Studies are never pruned.
 CACHES = {*VERSIONS, "curvature", "reference", "smoothing", "inputs", "trained"} - {"studies"}
