@@ -2,18 +2,17 @@
 
 import glob
 import shutil
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from pipeline import files, manifest
 from pipeline.console import log
 from pipeline.errors import UserError
 
-PROJECTOR = "mmproj.gguf"  # a vision tower's file, beside model.gguf
 _FILES = {  # by stage, in order
     "sensitivity": ("sensitivity.parquet",),
     "search": ("plan.json", "frontier"),
-    "quantize": ("model", "model.gguf", PROJECTOR),
+    "quantize": ("model", "model.gguf", "mmproj.gguf"),
     "evaluate": ("model/README.md", "model-card.md", "report.html", "metrics.json"),
 }
 _SINGLE_FILES = (".safetensors", ".gguf")
@@ -31,10 +30,12 @@ def inputs_to_keep(folder: Path, inputs: Iterable[str | Path | None], frontier: 
     return [path for path in kept if not folder.resolve().is_relative_to(path)]
 
 
-def check(folder: Path, last: str, model: str, frontier: bool, kept: Collection[Path]) -> None:
+def check(
+    folder: Path, last: str, export: Sequence[str], frontier: bool, kept: Collection[Path]
+) -> None:
     """Before any work, refuse if a run up to stage `last` would replace a file of the user's.
 
-    `model` is the export's name, `frontier` whether one is measured.
+    `export` names the model's files or its folder, and `frontier` says whether one is measured.
     """
     if last == "calibrate":
         manifest.check(folder, "run", ["statistics.json"], kept)
@@ -48,8 +49,8 @@ def check(folder: Path, last: str, model: str, frontier: bool, kept: Collection[
         if frontier:
             patterns.append("frontier/[0-9][0-9]*.json")
     if last in ("quantize", "evaluate"):
-        if model.endswith(_SINGLE_FILES):
-            patterns.append(model)
+        if (model := export[0]).endswith(_SINGLE_FILES):
+            patterns += export
         elif ours:
             patterns += [f"{model}/config.json", f"{model}/model*.safetensors"]
         else:

@@ -184,8 +184,14 @@ def test_a_vision_tower_gets_a_file_of_its_own(project, tmp_path, searched):
     shades = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
     test_sources.edit_json(project.model / "preprocessor_config.json", **shades)
     project.text = test_vision.save_rows(tmp_path, list(map(test_vision.shown, range(24))))
-    metrics = project.compress(*GGUF, "objective.bits=8", f"search.vision={searched}")
     model, tower = (project.output / name for name in ("model.gguf", "mmproj.gguf"))
+    settings = (*GGUF, "objective.bits=8", f"search.vision={searched}")
+    project.output.mkdir()
+    tower.write_text("the user's own")
+    with pytest.raises(UserError, match=r"mmproj\.gguf"):
+        project.stages("quantize", *settings)
+    tower.unlink()
+    metrics = project.compress(*settings)
     assert metrics["bytes"] == model.stat().st_size + tower.stat().st_size
     assert metrics["bytes"] <= metrics["budget_bytes"]
     assert (set(Container(tower).types.values()) <= FLOAT_TYPES.keys()) != searched

@@ -107,6 +107,7 @@ def find_layers(model: nn.Module) -> tuple[Layer, ...]:
     for ((identity, _), layer), match in zip(by_weight.items(), matches, strict=True):
         if match:
             kind = match[3] if one_stack else f"{match[1]}.*.{match[3]}"
+            kind = re.sub(r"\bexperts\.\d+\.", "experts.*.", kind)  # a list of modules
             layer = replace(layer, kind=kind, block=int(match[2]))
         if layer.owns_input and model.get_submodule(layer.name) is head:
             layer = replace(layer, head=layer.name)

@@ -287,7 +287,8 @@ def evaluate_stage(
         log.info("evaluate: the uniform plan")
         _write(inputs, calibrated, uniform, folder)
         write_json(folder / SUMMARY, evaluate(reference(), *reloaded(folder / target.file))[0])
-        remove(folder / target.file)
+        for name in target.files:
+            remove(folder / name)
 
     def build(folder: Path) -> None:
         summary: dict[str, Any] = {"uniform": None, "worst_tokens": [], "generations": []}

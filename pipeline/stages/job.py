@@ -43,7 +43,7 @@ def prepare(config: Config, checkpoint: Checkpoint, sharers: int = 1) -> "Inputs
     checks.check_settings(inputs)
     checks.check_disk(inputs)
     for place in checkpoint.places:
-        output.check(config, place, inputs.target.file)
+        output.check(config, place, inputs.target.files)
     tasks.check(config.evaluate, inputs.model)
     if config.cluster.address:
         cluster.check(config)

@@ -28,10 +28,10 @@ METRICS, REPORT = "metrics.json", "report.html"
 _LIBRARIES = ("torch", "transformers", "compressed-tensors", "gguf", "numba", "optuna", "mlflow")
 
 
-def check(config: Config, source: Path, export: str) -> None:
+def check(config: Config, source: Path, export: list[str]) -> None:
     """Writing must destroy nothing but an earlier run's output."""
     output, store = Path(config.output), Path(config.store)
-    if source == output or any(path.is_relative_to(output / export) for path in (source, store)):
+    if source == output or any(path.is_relative_to(output / export[0]) for path in (source, store)):
         raise UserError(f"output={output} would overwrite the model or the store. Choose another.")
     manifest.check_folder(store)
     frontier = bool(config.search.frontier)
@@ -45,7 +45,7 @@ def _kept(config: Config, source: Path) -> list[Path]:
 
 def publish(inputs: Inputs, results: Results, last: Stage, texts: dict[str, str]) -> None:
     """What the stages up to `last` have made."""
-    export = [inputs.target.file, outputs.PROJECTOR]
+    export = inputs.target.files
     names = {"sensitivity": [TABLE], "search": [PLAN, "frontier"], "quantize": export}
     if last == "calibrate":
         names = {"calibrate": [STATISTICS]}

@@ -98,6 +98,11 @@ class Target(ABC):
     def prepare(self) -> None:
         """Refuse a model that this runtime cannot serve, and note what the export will change."""
 
+    @property
+    def files(self) -> list[str]:
+        """`file`, and any that are written beside it."""
+        return [self.file]
+
     def identity(self) -> Any:
         """What decides the file's bytes besides the model and the plan, for the store's keys."""
         return replace(self.options, cache=None)

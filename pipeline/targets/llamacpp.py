@@ -102,6 +102,10 @@ class LlamaCpp(Target):
     def _holders(self, layer: Layer) -> list[Entry]:
         return self._entries.get(layer.parameter, [])
 
+    @property
+    def files(self) -> list[str]:
+        return [path.name for path in self.weight_files(Path(self.file))]
+
     def identity(self) -> Any:
         return [[blueprint.origin for blueprint in self.blueprints], self.options.int8_biases]
 
