@@ -4,6 +4,7 @@ import json
 import math
 import threading
 import time
+from types import SimpleNamespace
 
 import pandas as pd
 import pytest
@@ -14,15 +15,17 @@ from optuna.distributions import FloatDistribution
 from pipeline.algorithms.sampling import sample_rows
 from pipeline.allocate.hardware import Hardware
 from pipeline.allocate.journals import Journal
+from pipeline.allocate.limits import Limits
 from pipeline.allocate.plan import Plan
 from pipeline.allocate.problem import Problem
-from pipeline.allocate.search import corrections
+from pipeline.allocate.search import Search, corrections
 from pipeline.allocate.study import Outcome, run_study
 from pipeline.allocate.table import Table
 from pipeline.engine.reference import Reference
 from pipeline.errors import GateError, UserError
 from pipeline.files import read_json
 from pipeline.formats.registry import parse_scheme
+from pipeline.models.divergence import Divergence
 from pipeline.stages import chain
 
 
@@ -331,3 +334,28 @@ def test_workers_share_a_study_and_no_trial_is_lost_or_doubled(tmp_path):
     assert sorted(slot for slot, _ in done) == list(range(8))
     assert len({worker for _, worker in done}) > 1
     assert [len(trials) for trials in results] == [8] * 4
+
+
+def test_a_tight_budget_is_corrected_by_a_probe_of_its_own_size(project, tmp_path):
+    """One layer loses twenty times what was predicted, but only below four bits."""
+    problem = Problem(project.open().choices, table_of(project))
+    budget = (3 * problem.smallest + problem.size(problem.narrowest(4))) // 4
+    plain = problem.solve(budget)
+    narrow = [name for name, scheme in plain.items() if scheme.bits < 4]
+    fragile = max(narrow, key=lambda name: problem.predict({name: plain[name]}))
+
+    def shares(plan):
+        factor = 20 if plan[fragile].bits < 4 else 1
+        return {n: problem.predict({n: s}, {fragile: factor}) for n, s in plan.items()}
+
+    def measure(plan):
+        kl, zeros = torch.full((4,), sum(shares(plan).values())), torch.zeros(4)
+        return Divergence(kl, zeros, zeros, zeros, zeros, zeros, torch.arange(4))
+
+    scorer = SimpleNamespace(
+        prepare=lambda *plans: None, first_rows=measure, measure=measure, attribute=shares
+    )
+    search = Search(problem, scorer, 1, 0, lambda *key: Journal(tmp_path / "study.log"))
+    chosen, _ = search.choose(Limits({"the budget": budget}), None)
+    assert chosen[fragile].bits > plain[fragile].bits
+    assert problem.size(chosen) <= budget

@@ -1,5 +1,6 @@
 """What an error in one layer costs, and the solver that minimizes that cost."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,6 +8,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from pipeline import memory
 from pipeline.algorithms.clusters import OWN_SHARE, cluster_hessian
 from pipeline.algorithms.rounding import typical
 from pipeline.algorithms.solver import Options, Solver
@@ -55,6 +57,21 @@ class Curvature:
     def _ratio(self) -> float:
         assert self.plain is not None and self.weighted is not None
         return typical(self.weighted.diagonal()) / typical(self.plain.diagonal())
+
+    def input_rounding_kl(self, weight: Tensor, span: int) -> float:
+        """What it should add to round the inputs to int8, with a scale for each `span` of them.
+
+        A span's peak is taken from its largest column, plus what chance adds to its usual ones.
+        """
+        if self.weighted is None:
+            return 0.0
+        squares = self.weighted.diagonal().view(-1, span)
+        peaks = squares.amax(1) + 2 * math.log(span) * squares.median(1).values
+        costs = sum(self.rows[c] @ weight[c].square() for c in memory.chunks(weight.shape))
+        if self.cluster is not None:  # what all of a head's rows share cancels in the softmax
+            costs -= (self.rows @ weight).square()
+        variances = peaks / 127**2 / 12
+        return max(0.0, 0.5 * float(variances.repeat_interleave(span) @ costs))
 
     def solver(self, options: Options, device: torch.device) -> Solver:
         if self.cluster is not None:

@@ -17,11 +17,13 @@ Multipliers = Mapping[str, float]  # on predicted KL, by layer name; 1 where abs
 Price = Callable[[Layer, Scheme], float]  # a cost in nats, weighed against KL
 
 HIGH_PRECISION_BITS = 8
+# Measured over predicted KL. Rounding fits the very tokens that the prediction is made on.
+_USUAL_EXCESS = 2
 
 
 class Problem:
     def __init__(self, choices: Choices, table: Table, protect_above: float | None = None) -> None:
-        self.predicted = table.predicted()
+        self.predicted, self._from_runtime = table.predicted(), table.predicted("runtime_kl")
         self.notes: list[str] = []
         self._idle_experts: list[str] = []
         self._sensitivity, self.calls = table.by_layer("sensitivity"), table.by_layer("calls")
@@ -44,7 +46,7 @@ class Problem:
         """The plan of least predicted KL, plus its price, within the size."""
 
         def loss(layer: Layer, scheme: Scheme) -> float:
-            kl = self._kl(layer.name, scheme, multipliers)
+            kl = self.loss({layer.name: scheme}, multipliers)
             return kl + price(layer, scheme) if price else kl
 
         units = self.choices.units
@@ -56,6 +58,14 @@ class Problem:
 
     def predict(self, schemes: Assignment, multipliers: Multipliers | None = None) -> float:
         return sum(self._kl(name, scheme, multipliers) for name, scheme in schemes.items())
+
+    def runtime_kl(self, schemes: Assignment) -> float:
+        """What the runtime's own rounding of inputs should add. No measurement of ours sees it."""
+        return sum(self._from_runtime.get((name, s.name), 0.0) for name, s in schemes.items())
+
+    def loss(self, schemes: Assignment, multipliers: Multipliers | None = None) -> float:
+        """What the knapsack minimizes, on the scale of predicted KL."""
+        return self.predict(schemes, multipliers) + self.runtime_kl(schemes) / _USUAL_EXCESS
 
     def size(self, schemes: Assignment) -> int:
         return self.choices.target.file_bytes(schemes)

@@ -7,7 +7,7 @@ multipliers on predicted KL, and the knapsack turns each set into a plan that fi
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 from optuna.distributions import BaseDistribution, FloatDistribution
@@ -50,7 +50,6 @@ class Search:
     trials: int  # besides the two baselines; 0 takes the plain knapsack's plan unmeasured
     seed: int
     journal: Callable[..., Journal]  # where a study is kept, from whatever sets it apart
-    _corrections: dict[str, float] = field(default_factory=dict, init=False)
 
     def choose(self, limits: Limits, price: Price | None) -> tuple[Assignment, list[FrozenTrial]]:
         most = limits.max_bytes or self.problem.largest
@@ -68,11 +67,12 @@ class Search:
         problem = self.problem
         low, high = problem.smallest, problem.size(problem.narrowest(HIGH_PRECISION_BITS))
         even = max(2, math.ceil(2 * points / 3))  # evenly spread; the sampler places the rest
+        probe = problem.narrowest(_PROBE_BITS)
         given = [self._point(1) | {"size": step / (even - 1)} for step in range(even)]
 
         def plan_at(point: Parameters) -> Assignment:
             size = round(low * (high / low) ** point["size"])
-            return problem.solve(size, self._multipliers(point))
+            return problem.solve(size, self._multipliers(point, probe))
 
         def prepare(points: dict[int, Parameters]) -> None:
             self.scorer.prepare(*map(plan_at, points.values()))
@@ -100,16 +100,22 @@ class Search:
         if not self.trials:
             # Sized exactly, the uniform plan can fit where the knapsack's bound says it does not.
             rivals = [plain, uniform[1]] if uniform and not price else [plain]
-            return min(rivals, key=problem.predict), []
+            return min(rivals, key=problem.loss), []
+
+        # Below the usual probe, which serves every larger budget, some layers' errors grow much
+        # faster than the prediction. Only a probe of about the right size shows which.
+        probe = min(problem.narrowest(_PROBE_BITS), plain, key=problem.size)
 
         def cost(plan: Assignment) -> float:
-            return sum(price(x, plan[x.name]) for x in problem.layers) if price else 0.0
+            """In nats, besides what is measured."""
+            priced = sum(price(x, plan[x.name]) for x in problem.layers) if price else 0.0
+            return priced + problem.runtime_kl(plan)
 
         def plan_at(slot: int, point: Parameters) -> tuple[str, Assignment]:
             label = _LABELS[min(slot, len(_LABELS) - 1)]
             if label == "uniform":
                 return ("uniform", uniform[1]) if uniform else ("knapsack", plain)
-            return label, problem.solve(size_bytes, self._multipliers(point), price)
+            return label, problem.solve(size_bytes, self._multipliers(point, probe), price)
 
         def prepare(points: dict[int, Parameters]) -> None:
             scorer.prepare(*(plan_at(*item)[1] for item in points.items()))
@@ -150,7 +156,8 @@ class Search:
     def _smallest_within(self, limits: Limits, most_bytes: int) -> Assignment:
         """Aim at a predicted KL, measure, and correct the aim by the error."""
         problem = self.problem
-        multipliers = self._multipliers(self._point(1 if self.trials else 0))
+        point = self._point(1 if self.trials else 0)
+        multipliers = self._multipliers(point, problem.narrowest(_PROBE_BITS))
         assert limits.quality_nats is not None
         aim, passing = 0.7 * limits.quality_nats, []
         for _ in range(_SIZING_STEPS):
@@ -163,9 +170,8 @@ class Search:
             aim *= 0.95 / max(strain, 0.25)
         return min(passing, key=problem.size, default=problem.solve(most_bytes, multipliers))
 
-    def _measure_corrections(self) -> dict[str, float]:
-        """Measured over predicted KL, by layer, from one probe plan that serves every budget."""
-        probe = self.problem.narrowest(_PROBE_BITS)
+    def _corrections(self, probe: Assignment) -> dict[str, float]:
+        """Measured over predicted KL, by layer, under the plan `probe`."""
         predicted = {name: self.problem.predict({name: scheme}) for name, scheme in probe.items()}
         return corrections(self.problem.layers, predicted, self.scorer.attribute(probe))
 
@@ -177,17 +183,15 @@ class Search:
     def _point(self, correction: float) -> Parameters:
         return dict.fromkeys(self._space(), 0.0) | {"correction": float(correction)}
 
-    def _multipliers(self, point: Parameters) -> Multipliers:
-        if point["correction"] and not self._corrections:
-            self._corrections = self._measure_corrections()
+    def _multipliers(self, point: Parameters, probe: Assignment) -> Multipliers:
         layers = self.problem.layers
+        corrected = self._corrections(probe) if point["correction"] else {}
         last = max(layer.block or 0 for layer in layers) or 1
         multipliers = {}
         for layer in layers:
             depth = 0 if layer.block is None else 2 * layer.block / last - 1
-            multipliers[layer.name] = math.exp(point[layer.kind] + point["depth"] * depth)
-            if point["correction"]:
-                multipliers[layer.name] *= self._corrections[layer.name] ** point["correction"]
+            offset = math.exp(point[layer.kind] + point["depth"] * depth)
+            multipliers[layer.name] = offset * corrected.get(layer.name, 1) ** point["correction"]
         return multipliers
 
     def _describe(self, label: str, plan: Assignment, kl: float) -> dict[str, Any]:

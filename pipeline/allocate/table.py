@@ -26,6 +26,7 @@ COLUMNS = (
     "bits",
     "bytes",
     "predicted_kl",
+    "runtime_kl",
 )
 _MAX_ROWS = 1_000_000
 
@@ -37,12 +38,9 @@ class Table:
     weights_id: str
     target: str
 
-    def predicted(self) -> dict[tuple[str, str], float]:
+    def predicted(self, column: str = "predicted_kl") -> dict[tuple[str, str], float]:
         """By layer and scheme name."""
-        frame = self.frame
-        return dict(
-            zip(zip(frame.layer, frame.scheme, strict=True), frame.predicted_kl, strict=True)
-        )
+        return self.frame.set_index(["layer", "scheme"])[column].to_dict()
 
     def by_layer(self, column: str) -> dict[str, float]:
         return self.frame.groupby("layer")[column].first().to_dict()
@@ -64,9 +62,11 @@ class Table:
             check_format(header, FORMAT, VERSION, path)
             if file.metadata.num_rows > _MAX_ROWS:
                 raise UserError(f"{path} is past the limit of {_MAX_ROWS:,} rows. {remedy}")
-            frame = file.read().to_pandas()[list(COLUMNS)]
-            if not np.isfinite(frame.predicted_kl.to_numpy(float)).all():
-                raise UserError(f"{path} has a predicted_kl that is not a number. {remedy}")
+            frame = file.read().to_pandas()
+            frame = frame.assign(runtime_kl=frame.get("runtime_kl", 0.0))[list(COLUMNS)]
+            for column in ("predicted_kl", "runtime_kl"):
+                if not np.isfinite(frame[column].to_numpy(float)).all():
+                    raise UserError(f"{path} has a {column} that is not a number. {remedy}")
             for column in ("layer", "scheme", "kind"):
                 frame[column].tolist()  # fails on text that is not UTF-8
             return cls(frame, header["model"], header["weights_id"], header["target"])

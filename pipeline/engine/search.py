@@ -25,6 +25,7 @@ from pipeline.models.divergence import Divergence, joined
 from pipeline.models.layers import Layer
 
 _CURVE_POINTS = 16
+_NOTABLE_SHARE = 0.5  # of predicted KL, and so about a quarter of what is measured
 
 
 @dataclass(frozen=True)
@@ -119,12 +120,22 @@ def search(
         "trials": [_record(t) | {"chosen": t.user_attrs["plan"] == names(chosen)} for t in trials],
         "frontier": [_record(trial) | {"plan": file} for file, trial in frontier.items()],
         "curve": _predicted_curve(problem),
-        "notes": problem.notes,
+        "notes": [*problem.notes, *_runtime_notes(problem, chosen)],
     }
     if latency:
         summary["latency_ms"] = sum(latency(x, chosen[x.name]) for x in problem.layers)
     plans = {file: plan_of(trial) for file, trial in frontier.items()}
     return SearchResult(chosen, uniform[1] if uniform else None, plans, summary)
+
+
+def _runtime_notes(problem: Problem, plan: Assignment) -> list[str]:
+    if (added := problem.runtime_kl(plan)) <= _NOTABLE_SHARE * problem.predict(plan):
+        return []
+    worst = max(plan, key=lambda name: problem.runtime_kl({name: plan[name]}))
+    return [
+        f"On a CPU the runtime also rounds inputs to 8 bits. That should add about {added:.2g} to "
+        f"the KL that is reported here, and most of all in {worst}."
+    ]
 
 
 def _latency(hardware: Hardware | None, problem: Problem) -> Price | None:

@@ -23,7 +23,7 @@ from pipeline.formats.integer import IntScheme
 from pipeline.formats.schemes import Scheme
 from pipeline.models.layers import Layer
 from pipeline.models.model import Model
-from pipeline.targets.base import Target
+from pipeline.targets.base import INPUT_SPANS, Target
 
 # A layer's `sensitivity` is its predicted KL in this scheme, which fits every shape.
 YARDSTICK = IntScheme(4, "channel", symmetric=False)
@@ -71,6 +71,7 @@ def sensitivity(
             kl = predicted[scheme.weights.name]
             if scheme.activations:
                 kl += from_inputs[layer.name, scheme.activations]
+            span = target.input_span(scheme)
             rows.append(
                 {
                     "layer": layer.name,
@@ -83,6 +84,7 @@ def sensitivity(
                     "bits": scheme.bits,
                     "bytes": target.tensor_bytes(layer, scheme),
                     "predicted_kl": kl,
+                    "runtime_kl": predicted[f"inputs-{span}"] if span else 0.0,
                 }
             )
     return Table(frame_of(rows), model.name, model.weights_id, target.name)
@@ -103,7 +105,11 @@ def predict_layers(
         stored = dict.fromkeys([YARDSTICK, *(scheme.weights for scheme in schemes[layer])])
         count = _rows_to_sample(layer, sampled_rows)
         solver = curvature.solver(options, devices.for_rounding(model.device))
-        cache[layer.name] = predict_kl(model.weight(layer), curvature, list(stored), solver, count)
+        weight = model.weight(layer)
+        predicted = predict_kl(weight, curvature, list(stored), solver, count)
+        for span in (span for span in INPUT_SPANS if layer.cols % span == 0):
+            predicted[f"inputs-{span}"] = torch.tensor(curvature.input_rounding_kl(weight, span))
+        cache[layer.name] = predicted
 
 
 def _rows_to_sample(layer: Layer, usual: int) -> int:

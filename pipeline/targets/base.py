@@ -21,6 +21,7 @@ from pipeline.tensorfiles import TYPE_NAMES, Slot
 Encoder = Callable[[Layer], Encoded]
 Tensors = Callable[[str], Tensor]  # those that are not layers, by name
 Schemes = Mapping[str, Scheme]  # by layer name
+INPUT_SPANS = (32, 256)  # what `Target.input_span` may be
 _OPTION_OWNERS = {
     "capability": "vllm",
     "version": "vllm",
@@ -122,6 +123,10 @@ class Target(ABC):
 
     @abstractmethod
     def allows(self, layer: Layer, scheme: Scheme) -> bool: ...
+
+    def input_span(self, scheme: Scheme) -> int | None:
+        """How many inputs share a scale, if the runtime rounds them to int8 of its own accord."""
+        return None
 
     def advice(self, scheme: Scheme) -> str:
         """For a user who asks for a scheme that no layer may have. Sentences end in a space."""

@@ -326,7 +326,7 @@ def _in_bfloat16(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _to_float(model: nn.Module, args: Any) -> None:
-    model.float()
+    nn.Module.float(model)  # transformers refuses to cast a quantized model
 
 
 def _write_shards(

@@ -127,6 +127,12 @@ class LlamaCpp(Target):
         orders = [piece.columns for entry in holders for piece in entry.pieces if piece.columns]
         return layer.cols % span == 0 and all(order.moves_whole(span) for order in orders)
 
+    def input_span(self, scheme: Scheme) -> int | None:
+        """On a CPU. One outlier coarsens a whole span, which can cost more than the weights do."""
+        if scheme.is_float:
+            return None
+        return 256 if block_of(scheme.name)[0] == 256 else 32
+
     def units(self) -> list[tuple[Layer, ...]]:
         """A tensor has one type, which its layers share with any that they are tied to."""
         units = {layer.name: {layer.name} for layer in self.source.layers}
