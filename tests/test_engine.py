@@ -90,7 +90,8 @@ def test_a_whole_run_writes_a_file_that_reloads(project, tmp_path, family):
     reloaded = pipeline.load(project.output, activations="float")(**batch).logits
     assert 0 < ((reloaded - original).norm(dim=-1) / original.norm(dim=-1)).median() < 0.1
     assert 0 < metrics["kl"] < 0.02
-    assert metrics["bits"] <= 9
+    assert metrics["bytes"] <= metrics["budget_bytes"]
+    assert metrics["bits"] <= 9 or "Llava" in family  # whose tower is left out of the budget
 
 
 def test_a_plain_module_is_one_block(streamed, tmp_path):

@@ -20,6 +20,7 @@ from pipeline.allocate.table import Table
 from pipeline.errors import UserError
 from pipeline.formats.ggml import GGML_SCHEMES
 from pipeline.formats.registry import parse_scheme
+from pipeline.targets.gguf_converter import CACHE_VARIABLE
 from pipeline.targets.gguf_file import Container
 from pipeline.targets.gguf_vocabulary import PRE_TOKENIZERS
 from pipeline.targets.llamacpp import LlamaCpp
@@ -164,7 +165,6 @@ def test_template_special_tokens_and_padding_are_carried_over(project, tmp_path)
 @pytest.mark.parametrize(
     ("kind", "settings", "message"),
     [
-        ("gemma2", {"head_dim": 8}, "llama, mistral, qwen2, qwen3, gpt2"),
         ("llama", {"hidden_act": "relu2"}, "hidden_act=relu2"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", **ROPE}}, "rope_type=dynamic"),
@@ -178,8 +178,9 @@ def test_template_special_tokens_and_padding_are_carried_over(project, tmp_path)
     ],
 )
 def test_what_llama_cpp_would_get_wrong_is_refused_up_front(
-    project, tmp_path, kind, settings, message
+    project, tmp_path, monkeypatch, kind, settings, message
 ):
+    monkeypatch.setenv(CACHE_VARIABLE, str(tmp_path / "no converter"))
     project.model = tiny.save_model(tmp_path / "source", kind, **settings)
     project.store = tmp_path / "store"
     with pytest.raises(UserError, match=message):

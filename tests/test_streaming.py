@@ -16,7 +16,7 @@ import pipeline
 from pipeline import memory
 from pipeline.engine import estimates
 from pipeline.errors import UserError
-from pipeline.models import weights
+from pipeline.models.checkpoint import Checkpoint
 from pipeline.models.network import Network
 from pipeline.stages import chain
 from pipeline.stages.store import Store
@@ -73,7 +73,7 @@ def test_experts_and_encoders_stream_too(project, tmp_path, monkeypatch, tight, 
 
 
 def test_a_dry_run_reads_no_weights(project, monkeypatch, capsys):
-    monkeypatch.setattr(weights, "load_tensors", lambda *_: pytest.fail("a weight was read"))
+    monkeypatch.setattr(Checkpoint, "load", lambda *_: pytest.fail("a weight was read"))
     project.compress("dry_run=true")
     assert "Estimates for a cold run" in capsys.readouterr().out
 

@@ -19,6 +19,7 @@ from pipeline.formats.schemes import Encoded
 from pipeline.models.checkpoint import find_checkpoint
 from pipeline.models.pretrained import open_checkpoint
 from pipeline.targets.base import TargetOptions
+from pipeline.targets.gguf_converter import CACHE_VARIABLE
 from pipeline.targets.registry import TARGETS
 
 every_target = pytest.mark.parametrize("name", TARGETS)
@@ -138,7 +139,10 @@ def test_an_option_is_served_or_refused(source, name, option, takers):
         ("mixtral", {"num_local_experts": 4}, {"transformers", "vllm", "native"}),
     ],
 )
-def test_a_refusal_names_a_target_that_takes_the_model(tmp_path, kind, settings, takers):
+def test_a_refusal_names_a_target_that_takes_the_model(
+    tmp_path, monkeypatch, kind, settings, takers
+):
+    monkeypatch.setenv(CACHE_VARIABLE, str(tmp_path / "no converter"))
     source = open_model(tiny.save_model(tmp_path, kind, **settings))
     for name, make in TARGETS.items():
         if name in takers:

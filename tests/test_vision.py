@@ -375,7 +375,7 @@ def test_a_run_needs_no_pictures(models, project, family, data):
 
 
 def test_the_tower_is_not_searched_without_pictures(models, project, tmp_path):
-    with pytest.raises(UserError, match="is not one"):
+    with pytest.raises(UserError, match="needs a vision-language model"):
         project.open("search.vision=true")
     project.model, report = models["llava"], save_rows(tmp_path, list(map(shown, range(8))))
     for extra in ([], ["data.path=null"], [f"data.report_path={report}"]):

@@ -92,13 +92,8 @@ def _vision(model: Model) -> Vision | None:
         return Vision(None, placeholder, str(error))
 
 
-def require_pictures(model: Model, splits: Splits) -> None:
+def require_pictures(splits: Splits) -> None:
     """For a run that quantizes the vision tower, which text never reaches."""
-    if not any(layer.vision for layer in model.layers):
-        raise UserError(
-            f"search.vision=true is for a language model with a vision tower, and {model.name} is "
-            "not one. Leave it out."
-        )
     if not splits.pictures.get("fit"):
         raise UserError(
             "search.vision=true needs pictures among the first data.samples rows, since text never "

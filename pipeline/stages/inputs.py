@@ -80,7 +80,7 @@ def open_inputs(config: Config, checkpoint: Checkpoint, sharers: int = 1) -> Inp
     )
     splits = read_data(model, data)
     if search.vision:
-        require_pictures(model, splits)
+        require_pictures(splits)
     options = SearchOptions(
         search.trials, search.frontier, search.protect_above, config.hardware, config.seed, plan
     )

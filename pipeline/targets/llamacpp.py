@@ -16,7 +16,6 @@ from pipeline.targets.base import Encoder, Schemes, Target, Tensors
 from pipeline.targets.compressed_names import prediction_heads
 from pipeline.targets.gguf_architecture import ARCHITECTURES, Architecture
 from pipeline.targets.gguf_builtin import builtin_blueprint
-from pipeline.targets.gguf_converter import FETCH, find_converter
 from pipeline.targets.gguf_file import FLOAT_TYPES, block_of, projector_of
 from pipeline.targets.gguf_reader import GgufFile
 from pipeline.targets.gguf_template import template_blueprints
@@ -43,11 +42,7 @@ class LlamaCpp(Target):
             )
         if source.checkpoint is None:
             raise UserError(f"target=llamacpp needs the model's config and tokenizer. {remedy}")
-        if builtin := self._builtin():
-            self.blueprints = [builtin]
-        else:
-            self.blueprints, notes = template_blueprints(source, self.options)
-            self.notes += notes
+        self.blueprints = self._builtin() if self._is_built_in() else self._from_templates()
         self._entries: dict[str, list[Entry]] = {}  # by parameter, those that hold it
         for entry in (entry for blueprint in self.blueprints for entry in blueprint.entries):
             for piece in entry.pieces:
@@ -59,28 +54,39 @@ class LlamaCpp(Target):
         if self.options.int8_biases and not self.options.dry_run:
             self._refuse_lost_changes(lambda name: rounded_bias(name, source.tensor(name)))
 
-    def _builtin(self) -> Blueprint | None:
-        """None if the model needs a template, or the user has asked for one."""
+    def _is_built_in(self) -> bool:
         source, options = self.source, self.options
         assert source.checkpoint
         is_gguf = source.checkpoint.gguf and not source.in_memory
-        asked = options.template or options.converter or is_gguf
-        if asked or source.config.model_type not in ARCHITECTURES:
-            return None
+        wants_template = options.template or options.converter or is_gguf
+        return source.config.model_type in ARCHITECTURES and not wants_template
+
+    def _builtin(self) -> list[Blueprint]:
+        source = self.source
         try:
             architecture = Architecture(source)
             try:
                 vocabulary = Vocabulary(source)
-            except UserError as error:  # the converter knows more tokenizers
-                if find_converter(None):
-                    return None
-                raise UserError(f"{error} For more tokenizers, run `{FETCH}`.") from None
+            except UserError as refusal:
+                return self._for_another_tokenizer(refusal)
         except UserError as error:
             if any(layer.transposed for layer in source.layers):  # compressed-tensors has no Conv1D
                 raise UserError(str(error).replace("=transformers", "=native")) from None
             raise
         self.notes += architecture.notes + vocabulary.notes
-        return builtin_blueprint(source, architecture, vocabulary)
+        return [builtin_blueprint(source, architecture, vocabulary)]
+
+    def _for_another_tokenizer(self, refusal: UserError) -> list[Blueprint]:
+        """The converter knows more tokenizers than the built-in writer does."""
+        try:
+            return self._from_templates()
+        except UserError as error:
+            raise UserError(f"{refusal} {error}") from None
+
+    def _from_templates(self) -> list[Blueprint]:
+        blueprints, notes = template_blueprints(self.source, self.options)
+        self.notes += notes
+        return blueprints
 
     def _note_what_is_not_searched(self) -> None:
         source = self.source
