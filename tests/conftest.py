@@ -82,6 +82,16 @@ def project(shared, tmp_path):
     return Project(shared / "llama", shared / "text.txt", shared / "store", tmp_path / "output")
 
 
+def slow(*values):
+    """A case of a parametrized test that only the slow tier runs."""
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+def quick(cases, *chosen):
+    """The cases, with all but the chosen ones left to the slow tier."""
+    return [case if case in chosen else slow(case) for case in cases]
+
+
 def program(name):
     """A real reader or browser. CI must have it."""
     if found := shutil.which(name):

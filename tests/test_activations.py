@@ -3,6 +3,7 @@
 import pytest
 import tiny
 import torch
+from conftest import slow
 from safetensors.torch import load_file, save_file
 
 from pipeline.allocate.plan import Plan
@@ -19,9 +20,9 @@ ALONE = ("objective.bits=16", "evaluate.uniform=false")
         ["search.schemes=[W8A8]"],
         ["search.schemes=[W4A8,FP8]", "objective.bits=9"],
         ["search.schemes=[int8-channel-sym]", "quantize.activations=static"],
-        ["search.schemes=[FP8-static]", "calibrate.observer=percentile"],
+        slow(["search.schemes=[FP8-static]", "calibrate.observer=percentile"]),
         ["search.schemes=[NVFP4A16]", "quantize.activations=dynamic"],
-        pytest.param(["search.schemes=[MXFP4A4]"], marks=pytest.mark.slow),
+        slow(["search.schemes=[MXFP4A4]"]),
     ],
 )
 def test_stock_transformers_computes_what_was_simulated(project, overrides):

@@ -5,6 +5,7 @@ import json
 import families
 import pytest
 import torch
+from conftest import quick
 from safetensors.torch import load_file, save_file
 from test_targets import open_model, write
 
@@ -32,10 +33,6 @@ RECENT = TargetOptions(version="0.35")
 
 def schemes(*names):
     return [parse_scheme(name) for name in names]
-
-
-def quick(names, *chosen):
-    return [x if x in chosen else pytest.param(x, marks=pytest.mark.slow) for x in names]
 
 
 def stock_export(source, folder, **options):

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import families
 import pytest
+from conftest import slow
 from test_compressed_families import REFUSED, REFUSED_BY_VLLM
 
 from pipeline.overrides import config_from
@@ -28,7 +29,7 @@ def commands(page):
     return [shlex.split(match[1], comments=True) for match in found if match]
 
 
-@pytest.mark.parametrize("name", ["python-api", "runtime", "gradients"])
+@pytest.mark.parametrize("name", ["python-api", slow("runtime"), slow("gradients")])
 def test_python_examples_run(project, tmp_path, monkeypatch, capsys, name):
     if name == "runtime":
         project.compress("target=llamacpp")

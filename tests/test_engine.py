@@ -5,6 +5,7 @@ from collections import Counter
 import families
 import pytest
 import torch
+from conftest import quick
 
 import pipeline
 from pipeline import memory
@@ -77,8 +78,7 @@ def test_gradients_do_not_depend_on_streaming(saved):
 
 
 @pytest.mark.parametrize(
-    "family",
-    [f if f in QUICK else pytest.param(f, marks=pytest.mark.slow) for f in families.FAMILIES],
+    "family", quick(families.FAMILIES, "gpt_oss", "LlavaForConditionalGeneration")
 )
 def test_a_whole_run_writes_a_file_that_reloads(project, tmp_path, family):
     project.model = families.save(tmp_path / "source", family)

@@ -7,6 +7,7 @@ import pytest
 import tiny
 import torch
 import transformers
+from conftest import quick
 from test_llamacpp import kl, log_probabilities, logits, second_half
 from test_sources import edit_json
 from test_targets import open_model, write
@@ -17,7 +18,6 @@ from pipeline.targets.base import TargetOptions
 from pipeline.targets.gguf_converter import FETCH, fetched_folder, find_converter
 from pipeline.targets.llamacpp import LlamaCpp
 
-QUICK = ("granitemoe",)
 # llama.cpp needs these sizes to be multiples of its blocks, or takes for granted what all of a
 # family's real models have in common.
 DELTA_NET = {"linear_key_head_dim": 32, "linear_value_head_dim": 32, "full_attention_interval": 2}
@@ -64,10 +64,7 @@ def save(folder, family, **settings):
     return folder
 
 
-@pytest.mark.parametrize(
-    "family",
-    [pytest.param(f, marks=() if f in QUICK else pytest.mark.slow) for f in families.DECODERS],
-)
+@pytest.mark.parametrize("family", quick(families.DECODERS, "deepseek_v3"))
 def test_llama_cpp_computes_what_we_read_from_the_file(tmp_path, family):
     source = open_model(save(tmp_path / "source", family))
     options = TargetOptions(converter=converter(), cache=tmp_path / "cache")

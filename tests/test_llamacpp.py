@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from conftest import program
+from conftest import program, quick
 from test_sources import edit_tensors
 from test_targets import open_model
 from test_targets import write as write_target
@@ -109,7 +109,7 @@ def test_llama_cpp_runs_every_type_as_we_decode_it(project, tmp_path):
     assert kl(ours, theirs) < 0.05 * kl(source, ours)
 
 
-@pytest.mark.parametrize("kind", ["llama", "mistral", "qwen2", "qwen3", "gpt2"])
+@pytest.mark.parametrize("kind", quick(["llama", "mistral", "qwen2", "qwen3", "gpt2"], "llama"))
 def test_llama_cpp_agrees_with_the_evaluate_stage(project, tmp_path, kind):
     project.model = tiny.save_model(tmp_path / "source", kind, head_dim=8)
     # A tight budget, so that our error outweighs llama.cpp's rounding of activations to 8 bits.

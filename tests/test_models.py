@@ -7,6 +7,7 @@ import families
 import pytest
 import tiny
 import torch
+from conftest import slow
 from safetensors.torch import load_file, save_file
 from scipy.stats import spearmanr
 from transformers import AutoModelForCausalLM, LlamaForCausalLM
@@ -93,7 +94,7 @@ def test_statistics_equal_those_of_the_stock_model(project):
     torch.testing.assert_close(curvature.plain, x.T @ x / len(x), atol=1e-4, rtol=1e-3)
 
 
-@pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.parametrize("tied", [True, slow(False)])
 def test_predictions_and_shares_follow_measured_single_layer_kl(project, tmp_path, tied):
     project.model = tiny.save_model(tmp_path / "model", tie_word_embeddings=tied)
     overrides, scheme = ("target=llamacpp", *MORE_ROWS), parse_scheme("Q5_0")
@@ -225,7 +226,7 @@ def test_a_model_that_uses_a_blocks_weights_outside_it_is_held_whole(shared):
     assert 0 < result.metrics["kl"] < 0.01
 
 
-@pytest.mark.parametrize("family", ["gpt_neox", "mamba", "gemma4_text"])
+@pytest.mark.parametrize("family", [slow("gpt_neox"), "mamba", slow("gemma4_text")])
 def test_the_default_command_runs_dense_decoders_of_any_kind(project, tmp_path, family):
     """They write their own text, and stock transformers reloads the file."""
     project.model = families.save(tmp_path / "source", family)
@@ -237,9 +238,9 @@ def test_the_default_command_runs_dense_decoders_of_any_kind(project, tmp_path, 
     ("family", "settings"),
     [
         ("BertModel", {}),
-        ("BertForTokenClassification", {}),
-        ("BertForMaskedLM", {}),
-        ("BertForSequenceClassification", {"id2label": {0: "score"}}),
+        slow("BertForTokenClassification", {}),
+        slow("BertForMaskedLM", {}),
+        slow("BertForSequenceClassification", {"id2label": {0: "score"}}),
     ],
 )
 def test_the_target_that_a_refusal_names_takes_the_model(project, tmp_path, family, settings):

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
+from conftest import quick
 from mlflow import MlflowClient
 from mlflow.utils.validation import _validate_metric_name
 
@@ -85,7 +86,7 @@ def test_a_run_repeats_from_its_id_to_the_same_bytes(project, tmp_path, monkeypa
         repeat(run_id)
 
 
-@pytest.mark.parametrize("name", options("experiment"))
+@pytest.mark.parametrize("name", quick(options("experiment"), "best"))
 def test_every_experiment_runs(project, name):
     kept = [
         word

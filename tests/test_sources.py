@@ -15,6 +15,7 @@ import pytest
 import tiny
 import torch
 import transformers
+from conftest import slow
 from safetensors.torch import load_file, save_file
 
 from pipeline.errors import UserError
@@ -31,10 +32,6 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 BATCH = {"input_ids": torch.arange(3, 378, 11)[None]}
 ATTENTION = {"target_modules": ["q_proj", "v_proj"]}
 EXPERTS = {"target_modules": ["q_proj"], "target_parameters": ["gate_up_proj", "down_proj"]}
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def opened(path):

@@ -10,6 +10,7 @@ import families
 import pytest
 import tiny
 import torch
+from conftest import slow
 from safetensors.torch import save_file
 
 import pipeline
@@ -41,8 +42,8 @@ def tight(project, monkeypatch):
     "overrides",
     [
         ["search.trials=1", "quantize.correction=true"],
-        ["target=llamacpp"],
-        ["target=native", "quantize.activations=static", "objective.bits=9"],
+        slow(["target=llamacpp"]),
+        slow(["target=native", "quantize.activations=static", "objective.bits=9"]),
     ],
 )
 def test_a_streamed_run_writes_the_same_file(project, tmp_path, monkeypatch, tight, overrides):

@@ -8,6 +8,7 @@ import pytest
 import tiny
 import torch
 import transformers
+from conftest import quick
 from PIL import Image
 
 import pipeline
@@ -30,7 +31,7 @@ def labelled(folder, name):
     return folder / "images"
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", quick(NAMES, "BertForSequenceClassification"))
 def test_each_task_runs_with_labels_and_without(project, tmp_path, name):
     project.model, project.text = families.save(tmp_path / "source", name), labelled(tmp_path, name)
     metrics = project.compress("target=native", "objective.bits=8", "search.trials=1")

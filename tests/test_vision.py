@@ -14,7 +14,7 @@ import pytest
 import tiny
 import torch
 import transformers
-from conftest import Project
+from conftest import Project, slow
 from PIL import Image
 
 import pipeline
@@ -314,10 +314,6 @@ def text_kl(original, compressed, batch):
     with torch.no_grad():
         p, q = (model(**batch).logits[:, :-1].log_softmax(-1) for model in (original, compressed))
     return (p.exp() * (p - q)).sum(-1)[batch["input_ids"][:, 1:] != PLACEHOLDER]
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize(
