@@ -49,11 +49,11 @@ def main() -> None:
         if timed := bench.step(name, partial(bench.compress, name, *overrides, store=store)):
             rows[name] = timed | (bench.score(name, folder / name / "model") if scored else {})
 
+    def size_of(name: str) -> str:
+        return f"objective.max_bytes={rows.get(name, {}).get('bytes')}"
+
     peer("peer")
-    budget, skip = (
-        f"objective.max_bytes={rows['peer']['bytes']}",
-        "search.skip=[model.embed_tokens]",
-    )
+    budget, skip = size_of("peer"), "search.skip=[model.embed_tokens]"
     ours("cold", bench.text, budget, store="cold-store")
     for name in ("second-budget", "rerun"):  # the same command twice
         again = partial(
@@ -70,6 +70,9 @@ def main() -> None:
     ours("skipped-best", *untimed, budget, "+experiment=best")
     peer("peer-w8a8", "--w8a8")
     ours("w8a8", *untimed, "search.schemes=[W8A8]", "objective.bits=16")
+    peer("peer-nvfp4", "--nvfp4")
+    for name, overrides in (("nvfp4", ()), ("nvfp4-best", ("+experiment=best",))):
+        ours(name, *untimed, "search.schemes=[NVFP4A16]", size_of("peer-nvfp4"), *overrides)
     show(rows)
     show(bench.step("solvers", partial(solvers, args.peer_python)))
 

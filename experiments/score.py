@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, kl_div
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -20,6 +20,13 @@ Forward = Callable[[Tensor], Tensor]  # from ids [tokens] to logits [tokens, voc
 def in_transformers(path: Path) -> Forward:
     folder, options = (path.parent, {"gguf_file": path.name}) if path.is_file() else (path, {})
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **options)
+
+    def to_float(module: nn.Module, args: object) -> None:
+        nn.Module.float(module)
+
+    # The first pass expands packed weights, and four-bit floats come out as bfloat16.
+    with model.register_forward_pre_hook(to_float):
+        model(torch.zeros(1, 1, dtype=torch.long))
     return lambda ids: model(ids[None]).logits[0]
 
 
