@@ -7,6 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import gguf
 import numpy as np
@@ -58,7 +59,7 @@ class Ggml:
         return torch.from_numpy(gguf.dequantize(blocks, gguf.GGMLQuantizationType[scheme.name]))
 
 
-def hessians(model: nn.Module, layers: list[Layer], rows: Tensor) -> dict[Layer, Tensor]:
+def hessians(model: Any, layers: list[Layer], rows: Tensor) -> dict[Layer, Tensor]:
     """The mean of x xᵀ over each layer's inputs."""
     sums = {layer: torch.zeros(layer.cols, layer.cols) for layer in layers}
 

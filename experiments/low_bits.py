@@ -66,7 +66,7 @@ def main() -> None:
     places = [f"model.path={args.model}", f"store={bench.work / 'store'}"]
     show(bench.step("predictions", partial(predictions, [*base, *places], args.schemes)))
     for bits in args.bits:
-        runs = {WITH: (f"{bits:g}", [])}
+        runs = {WITH: (f"{bits:g}", list[str]())}
         if bits >= LEAST_SCALAR_BITS:
             runs[WITHOUT] = (f"{bits:g}-scalar", [f"search.schemes={SCALAR_TYPES}"])
         for types, (name, schemes) in runs.items():

@@ -82,7 +82,7 @@ def arrange(
     places, shifts = len(levels) ** np.arange(half), level_bits * np.arange(length)
     patterns = np.arange(len(levels) ** half)[:, None] // places % len(levels)
     first, second = digits[:, :half] @ places, digits[:, half:] @ places
-    second_halves, first_halves = [], []
+    second_halves, first_halves = [], list[int]()
     # Loops of one length follow one another, which the processor predicts best.
     for pattern in sorted(set(second), key=lambda pattern: np.sum(second == pattern)):
         partners, start = first[second == pattern], len(first_halves)

@@ -61,7 +61,7 @@ class Problem:
 
     def runtime_kl(self, schemes: Assignment) -> float:
         """What the runtime's own rounding of inputs should add. No measurement of ours sees it."""
-        return sum(self._from_runtime.get((name, s.name), 0.0) for name, s in schemes.items())
+        return sum(self._from_runtime[name, scheme.name] for name, scheme in schemes.items())
 
     def loss(self, schemes: Assignment, multipliers: Multipliers | None = None) -> float:
         """What the knapsack minimizes, on the scale of predicted KL."""

@@ -67,11 +67,12 @@ def with_parts(turns: list[Any], column: Any, source: Source) -> tuple[list[Any]
     picture and the placeholders in the text. With neither, they open the user's first turn.
     """
     beside = [cell for cell in (column if isinstance(column, list) else [column]) if cell]
-    messages, cells = [], []
+    messages, cells = list[Any](), list[Any]()
     for turn in turns:
         if not isinstance(turn, dict):
             raise UserError(f"A turn in {source.name} has no role. Give `role` and `content`.")
-        content, parts = turn.get("value") or turn.get("content") or "", []
+        content: Any = turn.get("value") or turn.get("content") or ""
+        parts = []
         for part in content if isinstance(content, list) else [content]:
             text = part.get("text") if isinstance(part, dict) else part
             if is_picture(part):

@@ -129,9 +129,11 @@ def search(
 
 
 def _runtime_notes(problem: Problem, plan: Assignment) -> list[str]:
-    if (added := problem.runtime_kl(plan)) <= _NOTABLE_SHARE * problem.predict(plan):
+    """An edited plan may have schemes that the table lacks."""
+    known = {name: s for name, s in plan.items() if (name, s.name) in problem.predicted}
+    if (added := problem.runtime_kl(known)) <= _NOTABLE_SHARE * problem.predict(known):
         return []
-    worst = max(plan, key=lambda name: problem.runtime_kl({name: plan[name]}))
+    worst = max(known, key=lambda name: problem.runtime_kl({name: plan[name]}))
     return [
         f"On a CPU the runtime also rounds inputs to 8 bits. That should add about {added:.2g} to "
         f"the KL that is reported here, and most of all in {worst}."

@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import dataclass, field
+from typing import Any
 
 import gguf
 import numpy as np
@@ -125,12 +126,13 @@ class CodebookScheme(Scheme):
         )
         codes = scales.new_empty(len(weight) // self.vector_length, weight.shape[1])
         errors = torch.empty_like(weight)
-        inputs, outputs = (weight, carried, coupling, pivots, units), (scales, codes, errors)
+        arguments: list[Any] = [weight, carried, coupling, pivots, units, tries]
+        arguments += [scales, codes, errors]  # which are filled in
         if weight.is_cpu:
-            arrays = [tensor.numpy() for tensor in (*inputs, *outputs)]
-            codebooks.round_vectors(codebook(self), *arrays[:5], tries, *arrays[5:])
+            arrays: list[Any] = [x.numpy() if isinstance(x, Tensor) else x for x in arguments]
+            codebooks.round_vectors(codebook(self), *arrays)
         else:
-            codebooks_torch.round_vectors(codebook(self), *inputs, tries, *outputs)
+            codebooks_torch.round_vectors(codebook(self), *arguments)
         return codes[:, :rows], scales[:, :rows].to(torch.int8), errors[:, :rows]
 
     def points(self, codes: Tensor) -> Tensor:

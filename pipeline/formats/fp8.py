@@ -2,11 +2,12 @@
 
 import math
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 from torch import Tensor
 
-from pipeline.formats.inputs import FP8_MAX
+from pipeline.formats.inputs import FP8_MAX, InputType
 from pipeline.formats.integer import SMALLEST_SCALE, Extent, GroupedScheme
 from pipeline.formats.schemes import Arrays, Encoded, Layout, QParams, bracket
 
@@ -31,7 +32,7 @@ class Fp8Scheme(GroupedScheme):
 
     group: Extent
     bits = 8
-    input_type = "fp8"
+    input_type = cast(InputType, "fp8")
     levels = code_values(torch.arange(2 * _ZERO_CODE + 1)).float().numpy()
 
     def __post_init__(self) -> None:

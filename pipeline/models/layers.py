@@ -118,7 +118,7 @@ def find_layers(model: nn.Module) -> tuple[Layer, ...]:
 
 def _tower_parameters(model: Any) -> set[int]:
     """By identity: those of a vision-language model that text alone never reaches."""
-    config = getattr(model, "config", None)
+    config: Any = getattr(model, "config", None)
     if not hasattr(config, "get_text_config") or config.is_encoder_decoder:
         return set()
     if config.get_text_config() is config or not model.can_generate():

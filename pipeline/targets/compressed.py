@@ -233,7 +233,7 @@ class Transformers(Target):
         if scheme.is_float and layer.expert is None:
             shape = self.source.shape(layer.parameter)
             return {self._names.tensor(layer.parameter): (scheme.name, shape)}
-        slots = {}
+        slots: dict[str, Slot] = {}
         for part in self._names.parts(layer):
             own = module_slots(scheme, part.rows.stop - part.rows.start, layer.cols, layer.lookup)
             slots |= {f"{part.module}.{name}": slot for name, slot in own.items()}
@@ -246,7 +246,7 @@ class Transformers(Target):
         if encoded.scheme.is_float and layer.expert is None:
             shape = self.source.shape(layer.parameter)
             return {self._names.tensor(layer.parameter): encoded.codes.reshape(shape)}
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for part in self._names.parts(layer):
             rows = replace(encoded.take(part.rows), inputs=encoded.inputs)
             own = module_tensors(rows, layer.lookup, divisor)
@@ -265,7 +265,7 @@ class Transformers(Target):
             if schemes[layer.name].weights == NVFP4:
                 parent = self._names.parts(layer)[0].module.rpartition(".")[0]
                 siblings.setdefault((parent, layer.cols), []).append(layer)
-        scales = {}
+        scales: dict[Layer, float] = {}
         for layers in siblings.values():
             scales |= dict.fromkeys(layers, min(global_scale(encoder(x)) for x in layers))
         return scales

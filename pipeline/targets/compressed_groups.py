@@ -11,8 +11,8 @@ from pipeline.targets.compressed_layout import format_name, is_fp8
 
 Arguments = dict[str, Any]
 
-_FP8 = {"type": "float", "num_bits": 8, "symmetric": True}
-_FP4 = {"type": "float", "num_bits": 4, "symmetric": True}
+_FP8: Arguments = {"type": "float", "num_bits": 8, "symmetric": True}
+_FP4: Arguments = {"type": "float", "num_bits": 4, "symmetric": True}
 _NVFP4 = _FP4 | {"strategy": "tensor_group", "group_size": 16, "scale_dtype": "torch.float8_e4m3fn"}
 _MXFP4 = _FP4 | {"strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"}
 _NAMED_WEIGHTS: dict[Scheme, Arguments] = {
@@ -79,7 +79,7 @@ def group_scheme(group: dict[str, Any]) -> Scheme:
 
 
 def _weight_scheme(weights: Arguments) -> Scheme:
-    weights = {"scale_dtype": _NVFP4["scale_dtype"]} | weights  # early NVFP4 files do not say
+    weights = {"scale_dtype": _NVFP4["scale_dtype"], **weights}  # early NVFP4 files do not say
     for scheme, arguments in _NAMED_WEIGHTS.items():
         if arguments.items() <= weights.items():
             return scheme

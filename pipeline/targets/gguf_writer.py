@@ -79,7 +79,7 @@ class Blueprint:
         for piece in entry.pieces:
             if layers := self._groups.get(piece.parameter):
                 rows = (piece.rows.values() // layers[0].rows).bincount().tolist()
-                counts += {x: n * x.cols for x, n in zip(layers, rows, strict=False)}  # type: ignore[arg-type]
+                counts += Counter({x: n * x.cols for x, n in zip(layers, rows, strict=False)})
         return counts
 
     def tensor_bytes(self, layer: Layer, scheme: Scheme) -> int:

@@ -31,7 +31,7 @@ def layer_inputs(model: Model) -> dict[str, Hashable]:
     zero = torch.zeros(())
     floats = {k: t for k, t in state_of(model.module).items() if t.is_floating_point()}
     values = {name: zero.expand(tensor.shape) for name, tensor in floats.items()}
-    module = with_tensors(model.module, values | model.counters)
+    module: Any = with_tensors(model.module, values | model.counters)
     inputs: dict[str, Tensor] = {}  # they are kept, so that no two have one address
 
     def answer(layer: Layer, name: str, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -45,8 +45,8 @@ def layer_inputs(model: Model) -> dict[str, Hashable]:
             module.get_submodule(layer.parameter.rpartition(".")[0]).forward = _no_experts
         elif not layer.bare and not layer.router:
             for name in layer.modules:
-                if isinstance(own := module.get_submodule(name), nn.Linear | nn.Embedding):
-                    own.forward = partial(answer, layer, name)
+                if isinstance(module.get_submodule(name), nn.Linear | nn.Embedding):
+                    module.get_submodule(name).forward = partial(answer, layer, name)
     try:
         with silenced(), torch.no_grad():
             module(torch.zeros(1, 2, dtype=torch.long), use_cache=False)
