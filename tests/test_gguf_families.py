@@ -30,6 +30,15 @@ SETTINGS = {
     "qwen3_5_text": DELTA_NET,
     "qwen3_5_moe_text": DELTA_NET,
 }
+MAMBA2 = {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 16, "mamba_chunk_size": 8}
+# Further ones, which only this test runs. Their configs hold an infinite number.
+OTHERS = {
+    "falcon_h1": families.SHALLOW | MAMBA2 | {"mamba_d_ssm": 128},
+    "granitemoehybrid": families.SHALLOW
+    | MAMBA2
+    | {"layer_types": ["mamba", "attention"], "num_local_experts": 4},
+}
+SHAPES = families.DECODERS | OTHERS
 SENTENCEPIECE = ("gemma3_text", "gemma4_text", "phi3")
 GLM_TOKENS = ["[gMASK]", "<|user|>", "<|endoftext|>", "<|observation|>"]
 
@@ -43,7 +52,7 @@ def converter():
 
 def save(folder, family, **settings):
     """In bf16, with norms and biases that are not trivial, so that losing one shows."""
-    shape = families.DECODER | families.DECODERS[family] | SETTINGS.get(family, {}) | settings
+    shape = families.DECODER | SHAPES[family] | SETTINGS.get(family, {}) | settings
     with torch.random.fork_rng(), torch.no_grad():
         torch.manual_seed(0)
         config = transformers.AutoConfig.for_model(family, **shape)
@@ -64,7 +73,7 @@ def save(folder, family, **settings):
     return folder
 
 
-@pytest.mark.parametrize("family", quick(families.DECODERS, "deepseek_v3"))
+@pytest.mark.parametrize("family", quick(SHAPES, "deepseek_v3"))
 def test_llama_cpp_computes_what_we_read_from_the_file(tmp_path, family):
     source = open_model(save(tmp_path / "source", family))
     options = TargetOptions(converter=converter(), cache=tmp_path / "cache")

@@ -10,6 +10,17 @@ import sys
 from pathlib import Path
 from typing import Any, NoReturn
 
+_OLD_NAMES = {"full_attention": "attention", "linear_attention": "mamba"}
+
+
+class LayerType(str):
+    """transformers has renamed these, and the converter looks for either name, by family."""
+
+    __hash__ = str.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return other in (str(self), _OLD_NAMES[str(self)])
+
 
 def forbid_remote_code() -> None:
     """The converter passes trust_remote_code=True for several families."""
@@ -42,6 +53,8 @@ def adapt(converter: dict[str, Any], pre_tokenizer: str, has_heads: bool) -> Non
         # It reads the config through transformers, which drops old keys that it still looks for.
         for key, value in json.loads((self.dir_model / "config.json").read_bytes()).items():
             self.hparams.setdefault(key, value)
+        if isinstance(kinds := self.hparams.get("layer_types"), list):
+            self.hparams["layer_types"] = [LayerType(x) if x in _OLD_NAMES else x for x in kinds]
         # Older releases of llama.cpp load only separate matrices, which may also differ in type.
         self._SHARED_INPUT_MERGES = ()
         if not (pre_tokenizer and hasattr(self, "get_vocab_base_pre")):

@@ -1,7 +1,7 @@
 """A GGUF export, read as the transformers model that it stands for."""
 
-import json
 import math
+import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -118,7 +118,7 @@ class GgufFile(Stored):
         scales_rope = any("rope.scaling" in key for key in file.records())
         try:
             if text := file.field(CONFIG_KEY):
-                config = AutoConfig.for_model(**json.loads(text))
+                config = _parse_config(text)
             elif scales_rope or "rope_freqs.weight" in file.types:
                 raise ValueError("it scales RoPE")
             else:  # another tool's file
@@ -158,6 +158,13 @@ class GgufFile(Stored):
                 f"{self.path} has the unknown architecture {kind!r}. Run it in llama.cpp."
             )
         return gguf.get_tensor_name_map(known[kind], self._file.field(f"{kind}.block_count"))
+
+
+def _parse_config(text: str) -> Any:
+    """transformers has its own spelling of infinity, which it reads only from a file."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(text, "utf-8")
+        return AutoConfig.from_pretrained(folder, trust_remote_code=False)
 
 
 def _gather(found: Found, start: int, count: int) -> Tensor:
