@@ -195,6 +195,7 @@ def test_a_vision_tower_gets_a_file_of_its_own(project, tmp_path, searched):
     assert metrics["bytes"] == model.stat().st_size + tower.stat().st_size
     assert metrics["bytes"] <= metrics["budget_bytes"]
     assert (set(Container(tower).types.values()) <= FLOAT_TYPES.keys()) != searched
+    assert "--mmproj mmproj.gguf" in (project.output / "model-card.md").read_text("utf-8")
     assert 0 < metrics["kl_pictures"] < 0.1
     picture = tmp_path / test_vision.path(0)
     options = ("--image", picture, "-p", "what", "-n", 4, "--chat-template", "chatml", "-t", 1)

@@ -7,11 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.report.findings import Findings
-from pipeline.targets.registry import TARGETS
 
 
 def render(findings: Findings) -> str:
-    model, target = findings.provenance["model"], findings.config["target"]["name"]
+    model = findings.provenance["model"]
     local = Path(model).is_absolute()
     name = _text(Path(model).name if local else model)
     header = [] if local else [f"base_model: {json.dumps(model)}", "base_model_relation: quantized"]
@@ -33,7 +32,7 @@ def render(findings: Findings) -> str:
         f"on {data['report_samples']} further rows. KL is from the original, in nats a prediction.",
         "Layers by scheme: " + ", ".join(f"{n} {scheme}" for scheme, n in counts.items()) + ".",
         *(_text(_without_paths(note, data, model)) for note in findings.metrics["notes"]),
-        f"```{TARGETS[target].snippet}\n```",
+        f"```{findings.snippet}\n```",
         "The original model's licence applies.",
     ]
     return "\n\n".join(paragraphs) + "\n"

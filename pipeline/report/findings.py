@@ -18,6 +18,7 @@ class Findings:
     generations: list[dict[str, str]]
     config: dict[str, Any]
     command: str
+    snippet: str  # see `Target.snippet`
     provenance: dict[str, str]
     seconds: dict[str, float]  # by stage
 

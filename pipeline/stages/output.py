@@ -125,6 +125,7 @@ def gather_findings(inputs: Inputs, results: Results) -> Findings:
         generations=evaluated["generations"],
         config=config.model_dump(),
         command=command_for(config),
+        snippet=inputs.target.snippet,
         provenance={
             "model": model.name,
             "model_revision": model.checkpoint.revision or "a local folder",

@@ -58,7 +58,7 @@ class Target(ABC):
     name: ClassVar[str]
     file: ClassVar[str] = "model"  # the export's name in the output folder
     reader: ClassVar[type[Stored]]
-    snippet: ClassVar[str]  # how to load the export: a language, then a line break and the code
+    snippet: str  # how to load the export: a language, then a line break and the code
     stays_packed: ClassVar[bool] = True  # whether the runtime holds the weights as they are stored
     stores_int8_biases: ClassVar[bool] = False  # as codes; others store the rounded values
     takes_ranks: ClassVar[bool] = False  # `tensor_parallel` and `device`

@@ -81,6 +81,10 @@ class Transformers(Target):
             raise UserError(
                 f"target={self.name} needs the model's config and tokenizer. {ANY_MODEL}"
             )
+        if any(layer.vision for layer in source.layers):
+            self.snippet = self.snippet.replace(
+                "AutoModelForCausalLM", type(source.module).__name__
+            )
         self._names = Names(source.module, source.checkpoint.tensors)
         self._experts = tuple(layer for layer in source.layers if layer.expert is not None)
         self._refuse_layouts()

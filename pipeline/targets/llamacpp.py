@@ -47,6 +47,8 @@ class LlamaCpp(Target):
         for entry in (entry for blueprint in self.blueprints for entry in blueprint.entries):
             for piece in entry.pieces:
                 self._entries.setdefault(piece.parameter, []).append(entry)
+        if any(layer.vision for layer in source.layers):
+            self.snippet = "sh\nllama-mtmd-cli -m model.gguf --mmproj mmproj.gguf --image my.png"
         records = self.blueprints[0].records
         if self.options.dry_run or any(key.endswith(".nextn_predict_layers") for key in records):
             self.carried = set(prediction_heads(source))
