@@ -27,6 +27,7 @@ def main() -> None:
         "--presets", nargs="+", default=["pure-IQ4_NL", "IQ4_NL", "Q4_K_M", "Q5_K_M"]
     )
     parser.add_argument("--overrides", nargs="*", default=[], help="for the pipeline")
+    parser.add_argument("--runtime", choices=["transformers", "llamacpp"], default="transformers")
     args = parser.parse_args()
     bench = Bench(args, f"llamacpp-{Path(args.model).name}")
     original, matrix = bench.folder / "original.gguf", bench.folder / "imatrix.gguf"
@@ -35,18 +36,18 @@ def main() -> None:
     text = ["-f", args.calibration, "-c", 512, "--chunks", 64, "--no-ppl"]
     command = [args.llama_cpp / "llama-imatrix", "-m", original, "-o", matrix, *text]
     bench.step("imatrix", partial(bench.timed, command))
-    rows = []
+    rows, runtime = [], ("--runtime", args.runtime)
     for preset in args.presets:
         theirs, kind = bench.folder / f"{preset}.gguf", preset.removeprefix("pure-")
         options = ["--imatrix", matrix, *(["--pure"] if kind != preset else [])]
         command = [args.llama_cpp / "llama-quantize", *options, original, theirs, kind]
         if not bench.step(preset, partial(bench.timed, command)):
             continue
-        rows.append({"tool": "llama.cpp", "preset": preset} | bench.score(preset, theirs))
+        rows.append({"tool": "llama.cpp", "preset": preset} | bench.score(preset, theirs, *runtime))
         ours, budget = f"ours-{preset}", f"objective.max_bytes={theirs.stat().st_size}"
         overrides = [bench.text, "target=llamacpp", budget, "stop_after=quantize", *args.overrides]
         if bench.step(ours, partial(bench.compress, ours, *overrides)):
-            scores = bench.score(ours, bench.folder / ours / "model.gguf")
+            scores = bench.score(ours, bench.folder / ours / "model.gguf", *runtime)
             rows.append({"tool": "bitbudget", "preset": preset} | scores)
     write_json(bench.folder / "results.json", {"model": args.model, "rows": rows})
     print(pd.DataFrame(rows).to_string(index=False))

@@ -87,6 +87,14 @@ def test_the_smallest_size_that_an_error_names_is_met(project):
     assert project.compress(f"objective.max_bytes={smallest}")["bytes"] <= smallest
 
 
+def test_the_only_plan_is_allowed_at_exactly_its_own_size(project):
+    only = ("search.schemes=[NVFP4A16]", "search.skip=[embed_tokens]")
+    plan, size = planned(project, *only, "objective.bits=16")
+    assert planned(project, *only, f"objective.max_bytes={size}") == (plan, size)
+    with pytest.raises(UserError, match=f"smallest possible file has {size:,}"):
+        planned(project, *only, f"objective.max_bytes={size - 1}")
+
+
 def test_pins_and_skips_are_kept_and_counted(project):
     pins = "search.pins={lm_head:int8-g8-sym,layers.1.mlp.*:INT3-tensor-asym}"
     metrics = project.compress(pins, "search.skip=[layers.0.self_attn]", "objective.bits=6")

@@ -6,6 +6,7 @@ Nothing here needs a measurement, so every mistake in these settings is found be
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from pipeline.allocate.hardware import Hardware
 from pipeline.allocate.plan import Assignment
@@ -50,8 +51,15 @@ class Choices:
     def reach(self) -> tuple[int, int]:
         """The budgets that the smallest and the largest plan need."""
         costs = [[self.cost(unit.layers, s) for s in unit.schemes] for unit in self.units]
-        fixed = self.target.fixed_bytes()
-        return fixed + sum(map(min, costs)), fixed + sum(map(max, costs))
+        largest = self.target.fixed_bytes() + sum(map(max, costs))
+        return self.target.file_bytes(self.smallest_plan()), largest
+
+    def smallest_plan(self) -> dict[str, Scheme]:
+        plan: dict[str, Scheme] = {}
+        for unit in self.units:
+            scheme = min(unit.schemes, key=partial(self.cost, unit.layers))
+            plan |= {layer.name: scheme for layer in unit.layers}
+        return {layer.name: plan[layer.name] for layer in self.target.source.layers}
 
     def float_tower(self) -> list[Unit]:
         """The units of a vision tower that the search may not touch."""

@@ -52,7 +52,9 @@ class Problem:
         units = self.choices.units
         losses = [np.array([sum(loss(x, s) for x in u.layers) for s in u.schemes]) for u in units]
         # A plan's exact size can be a few header bytes below the bound that the knapsack counts.
-        chosen = knapsack.solve(self._sizes, losses, max(size_bytes, self.smallest) - self._fixed)
+        if size_bytes - self._fixed < sum(sizes.min() for sizes in self._sizes):
+            return self.choices.smallest_plan()
+        chosen = knapsack.solve(self._sizes, losses, size_bytes - self._fixed)
         picks = {x.name: u.schemes[i] for u, i in zip(units, chosen, strict=True) for x in u.layers}
         return {layer.name: picks[layer.name] for layer in self.layers}
 
