@@ -71,8 +71,9 @@ def main() -> None:
     peer("peer-w8a8", "--w8a8")
     ours("w8a8", *untimed, "search.schemes=[W8A8]", "objective.bits=16")
     peer("peer-nvfp4", "--nvfp4")
+    nvfp4 = ("search.schemes=[NVFP4A16]", "sensitivity.rows=16")  # there is nothing to choose
     for name, overrides in (("nvfp4", ()), ("nvfp4-best", ("+experiment=best",))):
-        ours(name, *untimed, "search.schemes=[NVFP4A16]", size_of("peer-nvfp4"), *overrides)
+        ours(name, *untimed, *nvfp4, size_of("peer-nvfp4"), *overrides)
     show(rows)
     show(bench.step("solvers", partial(solvers, args.peer_python)))
 
