@@ -48,6 +48,7 @@ search:
   vision: false # also quantize a vision-language model's tower and projector
   protect_above: null # a layer of higher sensitivity keeps 8 bits or more
   trials: 3 # besides the two baselines; 0 takes the knapsack's plan
+  stop_early: true # leave out the trials that are unlikely to pay
   frontier: 0 # trials of the size and quality frontier
   plan: null # a saved or edited plan.json, in place of searching
 

@@ -98,6 +98,7 @@ class SearchOptions(_Section):
     vision: bool = False
     protect_above: NonNegativeFloat | None
     trials: NonNegativeInt
+    stop_early: bool = True
     frontier: NonNegativeInt
     plan: str | None
 

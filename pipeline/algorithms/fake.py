@@ -1,12 +1,13 @@
 """Simulated quantization that can be trained: true rounding, with straight-through gradients."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from pipeline.algorithms.scales import Scales
 from pipeline.errors import UserError
 from pipeline.formats.codebooks import CodebookScheme
 from pipeline.formats.registry import parse_scheme
-from pipeline.formats.schemes import Encoded, GridScheme, QParams, Scheme
+from pipeline.formats.schemes import Encoded, GridScheme, Scheme
 
 
 def fake_quantize(tensor: Tensor, scheme: Scheme | str) -> Tensor:
@@ -26,36 +27,25 @@ def fitted(matrix: Tensor, scheme: Scheme) -> Encoded:
     return Encoded(scheme, torch.zeros(0), scheme.fit(values, torch.ones(values.shape[1])))
 
 
-class Simulated(nn.Module):
-    """Rounds a matrix on a grid whose scales learn, as in LSQ (arXiv:1902.08153).
-
-    Each floating-point qparam is its first value times a learned gain. It is rounded to
-    its stored type on the way, so `encoded` gives exactly what `forward` computed with.
-    """
+class Simulated(Scales):
+    """Rounds a matrix on a grid whose scales learn, as in LSQ (arXiv:1902.08153)."""
 
     levels: Tensor
 
     def __init__(self, start: Encoded) -> None:
-        super().__init__()
-        self.scheme, self.inputs = start.scheme, start.inputs
-        self._types = {name: values.dtype for name, values in start.qparams.items()}
-        self.log_gains = nn.ParameterDict()
+        super().__init__(start)
+        self.inputs = start.inputs
         if isinstance(self.scheme, GridScheme):
             self.register_buffer("levels", torch.tensor(self.scheme.levels), persistent=False)
-        for name, values in start.qparams.items():
-            self.register_buffer(name, values.float() if values.is_floating_point() else values)
-            if values.is_floating_point() and self.scheme.learns_scales:
-                shape = (1, 1) if self.scheme.shares_range else values.shape
-                self.log_gains[name] = nn.Parameter(torch.zeros(shape))
 
     def forward(self, matrix: Tensor) -> Tensor:
         if isinstance(self.scheme, GridScheme):
-            units, scale, offset = self.scheme.normalized(matrix.detach().float(), self._qparams())
+            units, scale, offset = self.scheme.normalized(matrix.detach().float(), self.qparams())
             inside = units.clamp(self.levels[0], self.levels[-1])
             levels = self.levels[self.scheme.nearest_level(units.detach())]
             rounded = ((levels + (inside - inside.detach())) * scale + offset).view_as(matrix)
         elif isinstance(self.scheme, CodebookScheme):
-            qparams = self._qparams()
+            qparams = self.qparams()
             points = self.scheme.points(self.scheme.nearest(matrix.detach().float(), qparams))
             scales = self.scheme.group_scales(qparams)[..., None]
             rounded = (points.view(*scales.shape[:2], -1) * scales).view_as(matrix)
@@ -65,23 +55,14 @@ class Simulated(nn.Module):
 
     @torch.no_grad()
     def encoded(self, matrix: Tensor) -> Encoded:
-        qparams = self._qparams()
-        codes = self.scheme.nearest(matrix.float(), qparams).cpu()
-        stored = {name: values.to(self._types[name]).cpu() for name, values in qparams.items()}
-        return Encoded(self.scheme, codes, stored, self.inputs)
+        """Exactly what `forward` computes with."""
+        codes = self.scheme.nearest(matrix.float(), self.qparams()).cpu()
+        return Encoded(self.scheme, codes, self.stored(), self.inputs)
 
     @torch.no_grad()
     def step(self) -> float:
         """The typical distance between two levels."""
         if not isinstance(self.scheme, GridScheme):
             return 0.0
-        scale = self.scheme.grid(self._qparams())[0]
+        scale = self.scheme.grid(self.qparams())[0]
         return float(scale.abs().mean() * self.levels.diff().median())
-
-    def _qparams(self) -> QParams:
-        qparams = {name: self.get_buffer(name) for name in self._types}
-        for name, log_gain in self.log_gains.items():
-            value, largest = qparams[name] * log_gain.exp(), torch.finfo(self._types[name]).max
-            stored = value.detach().clamp(-largest, largest).to(self._types[name]).float()
-            qparams[name] = stored + (value - value.detach())
-        return qparams

@@ -17,16 +17,18 @@ from pipeline.allocate.journals import Journal
 from pipeline.allocate.limits import Limits
 from pipeline.allocate.plan import Assignment, names
 from pipeline.allocate.problem import HIGH_PRECISION_BITS, Multipliers, Price, Problem
-from pipeline.allocate.study import Outcome, Parameters, run_study
+from pipeline.allocate.study import WAVE, Outcome, Parameters, run_study
 from pipeline.formats.registry import parse_scheme
 from pipeline.models.divergence import Divergence
 from pipeline.models.layers import Layer
 
 _LABELS = ("knapsack", "uniform", "corrected", "sampled")  # of the slots, the last for all the rest
-_BASELINES = 2
+BASELINES = 2
 _PROBE_BITS = 4
 _OFFSET = 0.4  # the sampler's reach around a multiplier, in natural logarithms
 _SIZING_STEPS = 5
+# Trials pay where errors interact: from this KL up, or where KL is this many times the prediction.
+_INTERACTING_KL, _SURPRISING_EXCESS = 0.1, 3
 
 
 class Scorer(Protocol):
@@ -50,6 +52,7 @@ class Search:
     trials: int  # besides the two baselines; 0 takes the plain knapsack's plan unmeasured
     seed: int
     journal: Callable[..., Journal]  # where a study is kept, from whatever sets it apart
+    stops_early: bool = False  # once further trials are unlikely to pay
 
     def choose(self, limits: Limits, price: Price | None) -> tuple[Assignment, list[FrozenTrial]]:
         most = limits.max_bytes or self.problem.largest
@@ -123,35 +126,31 @@ class Search:
         def evaluate(slot: int, point: Parameters, earlier: list[FrozenTrial]) -> Outcome:
             label, plan = plan_at(slot, point)
             if label in ("uniform", "sampled") and (leader := _leader(earlier)):
-                rival = plan_of(leader)
-                gap = float((scorer.first_rows(plan).kl - scorer.first_rows(rival).kl).mean())
-                if gap + cost(plan) - cost(rival) > 0:
-                    kl = max(leader.user_attrs["kl"] + gap, 0.0)
+                rival, first = plan_of(leader), scorer.first_rows(plan)
+                gaps = first.kl - scorer.first_rows(rival).kl
+                # The uniform plan must be seen to lose, and not merely trail.
+                doubt = 2 * first.standard_error(gaps) if label == "uniform" else 0
+                if float(gaps.mean()) + cost(plan) - cost(rival) > doubt:
+                    kl = max(leader.user_attrs["kl"] + float(gaps.mean()), 0.0)
                     return Outcome([kl + cost(plan)], self._describe(label, plan, kl), pruned=True)
             kl = float(scorer.measure(plan).kl.mean())
             return Outcome([kl + cost(plan)], self._describe(label, plan, kl))
 
-        trials = run_study(
-            self.journal(size_bytes, price_id),
-            1,
-            self._space(),
-            [self._point(0), {}, self._point(1)],
-            _BASELINES + self.trials,
-            self.seed,
-            evaluate,
-            prepare,
-        )
-        leader = _leader(trials)
-        assert leader is not None
-        best = plan_of(leader)
+        journal, total = self.journal(size_bytes, price_id), BASELINES + self.trials
+        given = [self._point(0), {}, self._point(1)]
+        counts = [BASELINES, *range(WAVE, total, WAVE), total] if self.stops_early else [total]
+        for count in counts:
+            study = (journal, 1, self._space(), given, count, self.seed)
+            trials = run_study(*study, evaluate, prepare)
+            if not _may_pay(trials):
+                break
         # The best of several noisy trials looks better than it is, so a small lead is no reason
-        # to leave the plain knapsack.
+        # to leave the better of the two baselines.
+        best, baseline = plan_of(_leader(trials)), plan_of(_leader(trials[:BASELINES]))
         measured = scorer.measure(best)
-        gap = measured.kl - scorer.measure(plain).kl
-        convincing = float(gap.mean()) + cost(best) - cost(plain) < -2 * measured.standard_error(
-            gap
-        )
-        return best if convincing else plain, trials
+        gap = measured.kl - scorer.measure(baseline).kl
+        lead = cost(baseline) - cost(best) - float(gap.mean())
+        return best if lead > 2 * measured.standard_error(gap) else baseline, trials
 
     def _smallest_within(self, limits: Limits, most_bytes: int) -> Assignment:
         """Aim at a predicted KL, measure, and correct the aim by the error."""
@@ -204,9 +203,19 @@ def plan_of(trial: FrozenTrial) -> Assignment:
     return {layer: parse_scheme(name) for layer, name in trial.user_attrs["plan"].items()}
 
 
-def _leader(trials: list[FrozenTrial]) -> FrozenTrial | None:
+def _leader(trials: list[FrozenTrial]) -> Any:
+    """The best of the trials that were not pruned, or None."""
     complete = [trial for trial in trials if trial.state == TrialState.COMPLETE]
     return min(complete, key=lambda trial: trial.values[0], default=None)
+
+
+def _may_pay(trials: list[FrozenTrial]) -> bool:
+    """Whether more are worth their time: after the baselines, or after a wave."""
+    leader, plain = _leader(trials).user_attrs, trials[0].user_attrs
+    if len(trials) > BASELINES:
+        return leader["slot"] >= max(BASELINES, len(trials) - WAVE)
+    surprises = leader["slot"] > 0 or plain["kl"] > _SURPRISING_EXCESS * plain["predicted_kl"]
+    return surprises or plain["kl"] > _INTERACTING_KL
 
 
 def corrections(

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import parametrize
 
+from pipeline.algorithms.scales import learning_rate
 from pipeline.console import progress
 from pipeline.engine.simulation import origin, roundings
 from pipeline.errors import UserError
@@ -31,7 +33,6 @@ def distil(
     rate: float = 1.0,
     *,
     loss: tasks.Loss | None = None,
-    weights_only: bool = False,
     compression: Mapping[str, Any] | None = None,
     seed: int = 0,
 ) -> list[float]:
@@ -39,7 +40,7 @@ def distil(
     if rate > MAX_TRAIN_RATE:
         raise UserError(f"rate={rate} must be at most {MAX_TRAIN_RATE}. The usual rate is 1.")
     (source, _), device = origin(model), next(model.parameters()).device
-    teacher, groups = Network(source, device=device).hold_all(), _groups(model, rate, weights_only)
+    teacher, groups = Network(source, device=device).hold_all(), _groups(model, rate)
     training = {id(parameter) for group in groups for parameter in group["params"]}
     for parameter in model.parameters():
         parameter.requires_grad_(id(parameter) in training)
@@ -48,11 +49,7 @@ def distil(
     if ranks > 1:
         call = DistributedDataParallel(model, broadcast_buffers=False, find_unused_parameters=True)
         attach(call, **({"ratio": 10} if compression is None else compression))
-    # A short rise, then half a cosine.
-    schedule = torch.optim.lr_scheduler.LambdaLR(
-        optimizer,
-        lambda step: min(20 * (step + 1) / steps, (1 + math.cos(math.pi * step / steps)) / 2),
-    )
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, partial(learning_rate, steps=steps))
     order, losses = _shuffled(len(batches), seed), []
     for _ in progress(range(steps), "training"):
         batch = batches[[next(order) for _ in range(ranks)][rank]]
@@ -72,7 +69,7 @@ def distil(
         if not math.isfinite(losses[-1]) or _diverged(model):
             raise UserError(
                 f"Training diverged at step {len(losses)}: the loss or a parameter is not finite. "
-                f"Start again with a rate (quantize.train_rate) below {rate:g}."
+                f"Start again with a rate below {rate:g}."
             )
         optimizer.zero_grad()
         schedule.step()
@@ -90,14 +87,14 @@ def _diverged(model: nn.Module) -> bool:
     return not torch.stack(checks).all()
 
 
-def _groups(model: nn.Module, rate: float, weights_only: bool) -> list[dict[str, Any]]:
+def _groups(model: nn.Module, rate: float) -> list[dict[str, Any]]:
     steps: dict[nn.Parameter, float] = {}
     for rounded, latent in roundings(model):
         grids: Any = rounded.grids
         if spacing := sum(grid.step() for grid in grids) / len(grids):
             steps[latent] = _WEIGHT_STEP * spacing
         steps |= dict.fromkeys(rounded.parameters(), _SCALE_STEP)
-    for parameter in () if weights_only else model.parameters():
+    for parameter in model.parameters():
         if parameter not in steps:
             steps[parameter] = _OTHER_STEP * max(float(parameter.detach().abs().mean()), 0.01)
     if not steps:

@@ -14,7 +14,7 @@ from pipeline.engine.reference import Reference
 from pipeline.engine.sweep import Sweep
 from pipeline.errors import UserError
 from pipeline.models.divergence import Divergence
-from pipeline.models.generation import answers, continue_rows, whole_network
+from pipeline.models.generation import answers, whole_network, write_rows
 from pipeline.models.layers import Block
 from pipeline.models.model import Model, Weights
 from pipeline.models.network import Network
@@ -156,7 +156,7 @@ def generations(
 
 
 def _continued(network: Network, prompts: Tensor, length: int) -> list[Tensor]:
-    rows = continue_rows(network, prompts, length, None, "evaluate, samples")
+    rows = write_rows(network, [iter([ids]) for ids in prompts.tolist()], length, None, "samples")
     return list(rows[:, prompts.shape[1] :])
 
 

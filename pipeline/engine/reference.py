@@ -44,6 +44,10 @@ class Reference:
         with self.network.running():
             return self.network.logits(original.values[span])
 
+    def gradient(self, original: Predictions, logits: Tensor, span: slice) -> Tensor:
+        """Of the divergence, at some of another model's logits."""
+        return TASKS[self.network.model.task].gradient(self.logits(original, span), logits)
+
     @torch.no_grad()
     def compare(
         self, weights: Weights | nn.Module, what: str, routes: list[Tensor] | None = None
@@ -95,10 +99,8 @@ class Reference:
             moved = product.outputs(error(product.layer))
             shares[product.layer.name] += float((moved * product.gradient).sum())
 
-        def direction(original: Predictions, logits: Tensor, span: slice) -> Tensor:
-            return TASKS[model.task].gradient(self.logits(original, span), logits)
-
         for number, batch in enumerate(progress(self.batches, "search, attributing")):
-            backward(network, batch, number, visit, partial(direction, self.predictions[number]))
+            direction = partial(self.gradient, self.predictions[number])
+            backward(network, batch, number, visit, direction)
         count = sum(len(batch.values) for batch in self.predictions)
         return {name: share / (2 * count) for name, share in shares.items()}

@@ -14,8 +14,9 @@ from pipeline.allocate.journals import Journal
 from pipeline.allocate.limits import Limits
 from pipeline.allocate.plan import Assignment, assignment_digest, names
 from pipeline.allocate.problem import HIGH_PRECISION_BITS, Price, Problem
-from pipeline.allocate.search import Search, plan_of
+from pipeline.allocate.search import BASELINES, Search, plan_of
 from pipeline.allocate.table import Table
+from pipeline.console import log
 from pipeline.engine import Cache
 from pipeline.engine.reference import Reference
 from pipeline.engine.rounder import Rounder
@@ -36,6 +37,7 @@ class SearchOptions:
     hardware: Hardware | None = None
     seed: int = 0
     given: Assignment | None = None  # a plan to take, in place of choosing one
+    stops_early: bool = True
 
     def measures(self, limits: Limits) -> bool:
         """Whether any plan will be run, which needs a calibration."""
@@ -98,7 +100,7 @@ def search(
 ) -> SearchResult:
     """`scorer` is needed if `options.measures`. `journal` is as for `Search`."""
     problem = Problem(choices, table, options.protect_above)
-    studies = Search(problem, scorer, options.trials, options.seed, journal)  # type: ignore[arg-type]
+    studies = Search(problem, scorer, options.trials, options.seed, journal, options.stops_early)  # type: ignore[arg-type]
     latency = _latency(options.hardware, problem)
     chosen, trials = options.given, list[FrozenTrial]()
     if chosen is None:
@@ -122,6 +124,8 @@ def search(
         "curve": _predicted_curve(problem),
         "notes": [*problem.notes, *_runtime_notes(problem, chosen)],
     }
+    if 0 < len(trials) < BASELINES + options.trials:
+        log.info(f"search: stopped after {len(trials)} plans, since more are unlikely to pay")
     if latency:
         summary["latency_ms"] = sum(latency(x, chosen[x.name]) for x in problem.layers)
     plans = {file: plan_of(trial) for file, trial in frontier.items()}

@@ -15,19 +15,15 @@ from pipeline.data.pictures import Vision
 from pipeline.data.splits import DataOptions, Rows, Splits, read_report_split, read_splits
 from pipeline.engine import Cache
 from pipeline.engine.estimates import Workload
+from pipeline.engine.own_text import own_text
 from pipeline.errors import UserError
-from pipeline.files import digest
-from pipeline.models.cache import cache_bytes
 from pipeline.models.checkpoint import load_image_processor
-from pipeline.models.generation import continue_rows, whole_network
 from pipeline.models.model import Model
 from pipeline.models.products import Precision
 from pipeline.models.tasks import IGNORED, picture_token, with_answers
 from pipeline.tensorfiles import tensors_digest
 
 _BATCH_TOKENS, _BATCH_IMAGES = 1024, 4
-_PIECE_TOKENS = 256  # wide batches of short texts are sampled much faster than narrow ones of long
-_CACHE_BYTES = 1_000_000_000  # of attention cache, while sampling
 _ANSWERED_AT_ONCE = 32
 _IMAGE_USES = 180  # of a weight in one image: about as often in ViT-B/16 as in ResNet-50
 _PATCH_VALUES = 3 * 16 * 16  # of pixels, for each place in a usual vision tower
@@ -102,10 +98,9 @@ def require_pictures(splits: Splits) -> None:
         )
 
 
-def must_write(model: Model, splits: Splits) -> bool:
-    """Whether the model has to write text, for which all of it is held."""
-    lacks_answers = any("labels" not in rows for rows in splits.rows.values())
-    return "fit" not in splits.rows or (model.task == "seq2seq" and lacks_answers)
+def lacks_answers(model: Model, splits: Splits) -> bool:
+    """Whether a sequence-to-sequence model has to write some, for which all of it is held."""
+    return model.task == "seq2seq" and any("labels" not in rows for rows in splits.rows.values())
 
 
 def workload(model: Model, splits: Splits, options: DataOptions, gradient_samples: int) -> Workload:
@@ -148,7 +143,8 @@ def make_batches(
     counts = (options.samples, options.search_samples, options.report_samples)
     for split, count in zip(("fit", "search", "report"), counts, strict=True):
         if split not in rows:
-            rows[split] = _sampled(model, split, count, options, precision, cache)
+            ids = own_text(model, split, count, options.length, options.seed, precision, cache)
+            rows[split] = {"input_ids": ids}
         if model.task == "seq2seq" and "labels" not in rows[split]:
             rows[split] = rows[split] | _answers(model, rows[split], cache)
     # A row of a language model has many predictions. Other models need all of their examples.
@@ -181,40 +177,6 @@ def _batches(rows: Mapping[str, Tensor], most: int) -> list[Rows]:
     first = rows["input_ids"] if "input_ids" in rows else rows["pixel_values"]
     size = min(most, max(1, _BATCH_TOKENS // first.shape[1]) if first.dim() == 2 else _BATCH_IMAGES)
     return [{k: v[i : i + size] for k, v in rows.items()} for i in range(0, len(first), size)]
-
-
-def _sampled(
-    model: Model, split: str, count: int, options: DataOptions, precision: Precision, cache: Cache
-) -> Rows:
-    """Texts sampled at temperature 1 from the start token, laid end to end."""
-    tokenizer, length = model.tokenizer, options.length
-    starts = (
-        tokenizer.bos_token_id,
-        tokenizer.eos_token_id,
-        getattr(model.config, "bos_token_id", None),
-    )
-    if (start := next((token for token in starts if token is not None), None)) is None:
-        raise UserError("The model has no start token to sample text from. Give data.path.")
-    row_bytes = cache_bytes(model, length, 4) or 4 * model.embedding.cols * length
-    most = max(1, _CACHE_BYTES // row_bytes)
-    waves, pieces = (
-        torch.arange(count).chunk(math.ceil(count / most)),
-        math.ceil(length / _PIECE_TOKENS),
-    )
-    names = [
-        digest(split, n, len(wave), length, options.seed, precision) for n, wave in enumerate(waves)
-    ]
-    for number, (name, wave) in enumerate(zip(names, waves, strict=True), 1):
-        if name not in cache:
-            texts = continue_rows(
-                whole_network(model, precision=precision),
-                torch.full((len(wave) * pieces, 1), start),
-                math.ceil(length / pieces),
-                torch.Generator().manual_seed(int(name[:8], 16)),
-                f"calibrate, writing the {split} text, part {number} of {len(waves)}",
-            )
-            cache[name] = {"input_ids": texts.view(len(wave), -1)[:, :length]}
-    return {"input_ids": torch.cat([cache[name]["input_ids"] for name in names])}
 
 
 def _answers(model: Model, rows: Rows, cache: Cache) -> Rows:

@@ -26,14 +26,14 @@ from bitkernels.codebooks import (
 from bitkernels.lanes import LANES
 from pipeline import memory
 from pipeline.formats.ggml_blocks import SUPER_BLOCK, block_bytes, pack_blocks, unpack_blocks
-from pipeline.formats.schemes import Arrays, Encoded, Layout, QParams, Scheme, bracket
+from pipeline.formats.schemes import Arrays, Encoded, Layout, QParams, ScaledScheme, bracket
 
 _BITS = (np.arange(256)[:, None] >> np.arange(8)) & 1  # of each byte, from the lowest
 _EVEN_BYTES = (np.arange(128) | _BITS[:128].sum(1) % 2 << 7).astype(np.uint8)  # by 7 of their bits
 
 
 @dataclass(frozen=True)
-class CodebookScheme(Scheme):
+class CodebookScheme(ScaledScheme):
     """Blocks of 256 whose vectors decode as `d * fraction * (2 * scales + 1) * point`.
 
     `d` is fp16 [rows, blocks] and `scales` is int8 [rows, groups]. The codes are int32, and name a
@@ -55,8 +55,9 @@ class CodebookScheme(Scheme):
     def span(self, cols: int) -> int:
         return SUPER_BLOCK
 
-    def group_scales(self, qparams: QParams) -> Tensor:
-        return self.units(qparams["d"]) * (2 * qparams["scales"] + 1)
+    def grid(self, qparams: QParams) -> tuple[Tensor, Tensor]:
+        scale = self.units(qparams["d"]) * (2 * qparams["scales"] + 1)
+        return scale, torch.zeros_like(scale)
 
     def units(self, d: Tensor) -> Tensor:
         """Each group's smallest scale, float32 [rows, groups]."""
@@ -136,7 +137,6 @@ class CodebookScheme(Scheme):
         return codes[:, :rows], scales[:, :rows].to(torch.int8), errors[:, :rows]
 
     def points(self, codes: Tensor) -> Tensor:
-        """What the codes decode to at a scale of 1, float32 [rows, cols]."""
         points = torch.from_numpy(codebook(self).points).to(codes.device)
         indices = torch.from_numpy(_indices(self)).to(codes.device)
         signs = torch.from_numpy(1 - 2 * _BITS[:, : self.vector_length]).to(points)

@@ -162,8 +162,23 @@ FLOAT_SCHEMES = {
 }
 
 
-class GridScheme(Scheme):
-    """A format whose weights decode as `scale * levels[code] + offset`, by groups along a row."""
+class ScaledScheme(Scheme):
+    """A format whose weights decode as `scale * point + offset`, by groups along a row."""
+
+    @abstractmethod
+    def points(self, codes: Tensor) -> Tensor:
+        """What the codes decode to at a scale of 1, float32 [rows, cols]."""
+
+    @abstractmethod
+    def grid(self, qparams: QParams) -> tuple[Tensor, Tensor]:
+        """Float32 scale and offset, [rows, groups], exactly as a reader derives them."""
+
+    def group_scales(self, qparams: QParams) -> Tensor:
+        return self.grid(qparams)[0]
+
+
+class GridScheme(ScaledScheme):
+    """A format in which each weight has a code of its own, whose point is `levels[code]`."""
 
     @property
     @abstractmethod
@@ -174,12 +189,9 @@ class GridScheme(Scheme):
     def code_type(self) -> torch.dtype:
         return torch.uint8 if self.bits <= 8 else torch.int32
 
-    @abstractmethod
-    def grid(self, qparams: QParams) -> tuple[Tensor, Tensor]:
-        """Float32 scale and offset, [rows, groups], exactly as a reader derives them."""
-
-    def group_scales(self, qparams: QParams) -> Tensor:
-        return self.grid(qparams)[0]
+    def points(self, codes: Tensor) -> Tensor:
+        levels = torch.from_numpy(self.levels).to(codes.device)
+        return levels.index_select(0, codes.flatten().int()).view(codes.shape)
 
     def normalized(self, weight: Tensor, qparams: QParams) -> tuple[Tensor, Tensor, Tensor]:
         """The weights in units of the levels, [rows, groups, span], and their scale and offset."""

@@ -1,7 +1,8 @@
 """Continue many rows at once, by sampling or greedily."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections import deque
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -66,18 +67,35 @@ def next_logits(network: Network, ids: Tensor, cache: DynamicCache) -> Tensor:
         return network.module(ids.to(network.device), **options).logits[:, -1].float().cpu()
 
 
-def continue_rows(
-    network: Network, prompts: Tensor, length: int, generator: torch.Generator | None, what: str
+def write_rows(
+    network: Network,
+    scripts: Sequence[Iterator[Sequence[int]]],
+    length: int,
+    generator: torch.Generator | None,
+    what: str,
+    stops: Collection[int] = (),
 ) -> Tensor:
-    """Extend `prompts` [rows, n] to `length`: at temperature 1, or greedily with no generator."""
+    """[rows, length], at temperature 1, or greedily with no generator.
+
+    A row opens with the first prompt of its script, and takes the next one, if there is any,
+    whenever the model writes one of the `stops`. Rows that are still inside a prompt go along with
+    those that the model is writing, so none is padded.
+    """
     cache = DynamicCache(config=network.module.config)
     cache.layers = [
         _Preallocated(length) if type(layer) is DynamicLayer else layer for layer in cache.layers
     ]
-    pieces = [prompts]
-    for _ in progress(range(length - prompts.shape[1]), what):
+    given = [deque(next(script)) for script in scripts]
+    common = min(length, *map(len, given))
+    pieces = [torch.tensor([[own.popleft() for _ in range(common)] for own in given])]
+    for _ in progress(range(length - common), what):
         logits = next_logits(network, pieces[-1], cache)
         chosen = logits.argmax(-1) if generator is None else _draw(logits.softmax(-1), generator)
+        for row, token in enumerate(chosen.tolist()):
+            if given[row]:
+                chosen[row] = given[row].popleft()
+            elif token in stops:
+                given[row].extend(next(scripts[row], ()))
         pieces.append(chosen[:, None])
     return torch.cat(pieces, 1)
 

@@ -6,7 +6,7 @@ a module of their own.
 """
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode, redispatch_function
 
+from pipeline import memory
 from pipeline.algorithms.linalg import matmul
 from pipeline.models.layers import Layer
 from pipeline.models.network import Network
@@ -61,6 +62,20 @@ class Product:
         if x.shape[1] == 1:
             return matmul(x[:, 0], matrix.T)
         return torch.einsum("pgc,grc->pgr", x, matrix.unflatten(0, (x.shape[1], -1))).flatten(1)
+
+    def weight_gradients(self) -> Iterator[tuple[slice | Tensor, Tensor]]:
+        """This call's part of the matrix's gradient: some rows at a time, with their numbers."""
+        g, layer = self.gradient, self.layer
+        assert g is not None
+        if self.lookup:
+            rows, places = self.input.flatten().unique(return_inverse=True)
+            yield rows.cpu(), g.new_zeros(len(rows), layer.cols).index_add_(0, places, g)
+        elif (x := self.columns()).shape[1] > 1:
+            by_group = g.unflatten(1, (x.shape[1], -1))
+            yield slice(None), torch.einsum("pgr,pgc->grc", by_group, x).flatten(0, 1)
+        else:
+            for chunk in memory.chunks((layer.rows, layer.cols)):
+                yield chunk, matmul(g[:, chunk].T, x[:, 0])
 
 
 def _pair(value: Any) -> tuple[int, int]:

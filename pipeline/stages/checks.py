@@ -9,7 +9,7 @@ import pandas as pd
 from pipeline import machine
 from pipeline.console import log, megabytes
 from pipeline.engine import estimates
-from pipeline.engine.splits import must_write
+from pipeline.engine.splits import lacks_answers
 from pipeline.errors import UserError
 from pipeline.files import size_bytes
 from pipeline.models.cache import cache_bytes
@@ -27,13 +27,12 @@ def check_settings(inputs: Inputs) -> None:
     if not model.streamed:
         return
     remedy = "or raise memory.limit so that it fits"
-    if must_write(model, inputs.splits):
+    if lacks_answers(model, inputs.splits):
         raise UserError(
-            "The model is streamed, and writing its own text would read all of it for each "
-            f"token. Give data.path (with answers, for a sequence-to-sequence model), {remedy}."
+            "The model is streamed, so it cannot write its own answers. Give data.path with "
+            f"answers, {remedy}."
         )
     for key, asked in (
-        ("quantize.train_steps", config.quantize.train_steps),
         ("quantize.kv_cache", config.quantize.kv_cache != "none"),
         ("evaluate.tasks", config.evaluate.tasks),
     ):

@@ -21,17 +21,17 @@ from pipeline.files import digest, file_digest, remove, size_bytes, write_text
 # Each kind of result, and the version of the code that makes it: raise it when the result changes.
 VERSIONS = {
     "targets": 1,
-    "splits": 1,
+    "splits": 2,
     "calibrate": 2,
     "hessians": 2,
     "sensitivity": 5,
     "rounded": 4,
     "trials": 3,
-    "search": 3,
+    "search": 4,
     "studies": 3,
-    "corrected": 2,
-    "quantize": 4,
-    "scores": 4,
+    "corrected": 3,
+    "quantize": 5,
+    "scores": 5,
     "evaluate": 4,
 }
 # What can be made again, the kinds of earlier releases included. Studies are never pruned.

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Literal
 
 from torch import Tensor, nn
 
-from pipeline.algorithms.biases import rounded_bias
+from pipeline.algorithms.biases import is_bias, rounded_bias
 from pipeline.errors import UserError
 from pipeline.formats.fp4 import MXFP4
 from pipeline.formats.schemes import Encoded, Scheme
@@ -143,6 +143,14 @@ class Target(ABC):
     def untouched(self) -> dict[str, Scheme]:
         """How the tensors that are not layers are stored."""
         return dict(self.source.untouched)
+
+    def learnable(self) -> list[str]:
+        """The norms and biases to which training may give any value of their type."""
+        source = self.source
+        parameters = dict(source.module.named_parameters())
+        vectors = [k for k in source.untouched if k in parameters and len(source.shape(k)) == 1]
+        rounds_biases = self.options.int8_biases
+        return [k for k in vectors if not (rounds_biases and is_bias(source.shape(k), k))]
 
     @abstractmethod
     def fixed_bytes(self) -> int:

@@ -158,6 +158,9 @@ class LlamaCpp(Target):
             for name, kept in self.source.untouched.items()
         }
 
+    def learnable(self) -> list[str]:
+        return [name for name in super().learnable() if name in self._entries]
+
     def fixed_bytes(self) -> int:
         return sum(blueprint.fixed_bytes for blueprint in self.blueprints)
 

@@ -1,0 +1,58 @@
+"""A language model writes its own calibration text. An instruct model mostly answers requests."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from pipeline.data.prompts import prompts
+from pipeline.engine import Cache
+from pipeline.engine.sweep import loading_blocks
+from pipeline.errors import UserError
+from pipeline.files import digest
+from pipeline.models.cache import cache_bytes
+from pipeline.models.generation import write_rows
+from pipeline.models.model import Model
+from pipeline.models.network import Network
+from pipeline.models.products import Precision
+
+_PIECE_TOKENS = 256  # wide batches of short texts are sampled much faster than narrow ones of long
+_CACHE_BYTES = 1_000_000_000  # of attention cache, while sampling
+_PLAIN_EVERY = 4  # one piece in this many is no chat, since base models carry templates too
+
+
+def own_text(
+    model: Model, split: str, count: int, length: int, seed: int, precision: Precision, cache: Cache
+) -> Tensor:
+    """[count, length]: pieces that were sampled at temperature 1, laid end to end."""
+    pieces, parts = math.ceil(length / _PIECE_TOKENS), []
+    row_bytes = cache_bytes(model, length, 4) or 4 * model.embedding.cols * length
+    waves = torch.arange(count).chunk(math.ceil(count / max(1, _CACHE_BYTES // row_bytes)))
+    for number, wave in enumerate(waves):
+        if (name := digest(split, number, len(wave), length, seed, precision)) not in cache:
+            network, own_seed = Network(model, precision=precision), int(name[:8], 16)
+            with loading_blocks(network):
+                texts = write_rows(
+                    network,
+                    _scripts(model, split, len(wave) * pieces, own_seed),
+                    math.ceil(length / pieces),
+                    torch.Generator().manual_seed(own_seed),
+                    f"calibrate, writing the {split} text, part {number + 1} of {len(waves)}",
+                    model.stop_tokens,
+                )
+            cache[name] = {"input_ids": texts.view(len(wave), -1)[:, :length]}
+        parts.append(cache[name]["input_ids"])
+    return torch.cat(parts)
+
+
+def _scripts(model: Model, split: str, count: int, seed: int) -> list[Iterator[list[int]]]:
+    tokenizer, given = model.tokenizer, getattr(model.config, "bos_token_id", None)
+    starts = [i for i in (tokenizer.bos_token_id, tokenizer.eos_token_id, given) if i is not None]
+    if not starts:
+        raise UserError("The model has no start token to sample text from. Give data.path.")
+    requests = prompts(tokenizer, split, seed)
+    return [
+        requests if tokenizer.chat_template and (number + 1) % _PLAIN_EVERY else iter([starts[:1]])
+        for number in range(count)
+    ]
