@@ -1,13 +1,13 @@
 defaults:
   - _self_
-  - target: transformers # or vllm, llamacpp, native
+  - target: transformers # or vllm, llamacpp, mlx, onnx, native
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
 model:
   path: null # a Hugging Face name or a folder; +model=llama sets it
   revision: null # a branch, tag or commit on the hub
-  task: auto # or causal-lm, seq2seq, text-classification, image-classification
+  task: auto # or causal-lm, seq2seq, embedding, reranking, text-classification and others
 
 data:
   path: null # a file, a folder or a data set's name; with none, the model writes its own text

@@ -44,7 +44,18 @@ class _Section(BaseModel):
 class Model(_Section):
     path: str | None
     revision: str | None
-    task: Literal["auto", "causal-lm", "seq2seq", "text-classification", "image-classification"]
+    task: Literal[
+        "auto",
+        "causal-lm",
+        "seq2seq",
+        "text-classification",
+        "image-classification",
+        "token-classification",
+        "masked-lm",
+        "embedding",
+        "reranking",
+        "regression",
+    ]
 
 
 class Data(_Section):
@@ -71,7 +82,7 @@ class Objective(_Section):
 
 
 class TargetOptions(_Section):
-    name: Literal["transformers", "vllm", "llamacpp", "native"]
+    name: Literal["transformers", "vllm", "llamacpp", "mlx", "onnx", "native"]
     tensor_parallel: PositiveInt = 1
     device: Literal["gpu", "cpu"] = "gpu"
     capability: PositiveFloat | None = None

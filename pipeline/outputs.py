@@ -52,7 +52,7 @@ def check(
         if (model := export[0]).endswith(_SINGLE_FILES):
             patterns += export
         elif ours:
-            patterns += [f"{model}/config.json", f"{model}/model*.safetensors"]
+            patterns += [f"{model}/config.json", f"{model}/model*.safetensors", f"{model}/*.onnx"]
         else:
             patterns.append(f"{model}/[!.]*")
     elif any((folder / name).exists() for name in ours if name.endswith(_SINGLE_FILES)):

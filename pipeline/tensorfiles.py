@@ -23,6 +23,7 @@ TYPES = {  # in the order in which safetensors lays them out
     "I64": torch.int64,
     "F64": torch.float64,
     "F32": torch.float32,
+    "U32": torch.uint32,
     "I32": torch.int32,
     "BF16": torch.bfloat16,
     "F16": torch.float16,
@@ -87,9 +88,12 @@ def _json(value: Any) -> bytes:
 
 
 def file_metadata(header: Any = None) -> dict[str, str]:
-    """Always one entry: safetensors writes several in an order that differs between runs."""
-    if header is None:
-        return {"format": "pt"}
+    """Always one entry: safetensors writes several in an order that differs between runs.
+
+    `header` is one of our formats', or else the name of the framework that the file is for.
+    """
+    if header is None or isinstance(header, str):
+        return {"format": header or "pt"}
     return {"bitbudget": json.dumps(header, separators=(",", ":"))}
 
 

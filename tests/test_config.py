@@ -50,7 +50,7 @@ def test_sizes(written, size):
         ("objective.bitz=5", r"Did you mean objective\.bits\?.*objective\.max_bytes"),
         ("+serach.trials=5", r"Did you mean search\.trials"),
         ("+model=lama", "Did you mean llama.*gpt2, llama"),
-        ("target=gguf", "llamacpp, native, transformers, vllm"),
+        ("target=gguf", "llamacpp, mlx, native, onnx, transformers, vllm"),
         ("objective.bits=-1", "greater than 0"),
         ("objective.bits=nan", "finite"),
         ("objective.max_bytes=big", "such as 90MB"),

@@ -68,7 +68,9 @@ def test_blockwise_equals_the_stock_model(tmp_path, monkeypatch, kind, settings,
     (predictions,) = Sweep(network, [{"input_ids": IDS}], "").finish()
     expected = model(IDS).logits[:, :-1].flatten(0, 1)
     torch.testing.assert_close(network.logits(predictions.values), expected, atol=1e-4, rtol=1e-4)
-    greedy = write_rows(whole_network(source), [iter([i]) for i in IDS[:, :4].tolist()], 20, None, "")
+    greedy = write_rows(
+        whole_network(source), [iter([i]) for i in IDS[:, :4].tolist()], 20, None, ""
+    )
     assert torch.equal(greedy[:, 4:], model(greedy).logits[:, 3:-1].argmax(-1))
 
 

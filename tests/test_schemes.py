@@ -44,6 +44,8 @@ OTHERS = [
         "fp8-channel",
         "fp8-block",
         "nvfp4-g16",
+        "affine4-g32",
+        "affine6-g64-f16",
         "ternary-g64",
         "ternary2-channel",
     )
@@ -51,6 +53,7 @@ OTHERS = [
 every_scheme = pytest.mark.parametrize("scheme", INTEGERS + GGML + OTHERS, ids=lambda s: s.name)
 REGISTERED = {
     *NAMED_SCHEMES.values(),
+    *map(parse_scheme, ("affine2-g32", "affine3-g64", "affine5-g128", "affine8-g64-f16")),
     *map(parse_scheme, ("W8A8", "W4A8-static", "FP8-static", "FP8_BLOCK", "NVFP4A4", "MXFP4A4")),
     *(
         make(extent, symmetric)

@@ -21,7 +21,7 @@ from pipeline.models.checkpoint import Checkpoint
 from pipeline.models.network import Network
 from pipeline.stages import chain
 from pipeline.stages.store import Store
-from pipeline.targets import compressed
+from pipeline.targets import compressed, sharded
 from pipeline.tensorfiles import TYPES, stream_tensors
 
 
@@ -91,7 +91,7 @@ def test_what_streaming_cannot_do_is_refused_up_front(project, tmp_path, tight):
 
 
 def test_shards_load_in_transformers_and_count_towards_the_budget(project, tmp_path, monkeypatch):
-    monkeypatch.setattr(compressed, "_SHARD_WEIGHTS", 50_000)
+    monkeypatch.setattr(sharded, "_SHARD_WEIGHTS", 50_000)
     project.store = tmp_path / "store"
     metrics = project.compress("evaluate.uniform=false")
     shards = list(project.output.glob("model/model-*-of-00003.safetensors"))

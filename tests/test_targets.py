@@ -22,7 +22,8 @@ from pipeline.targets.base import TargetOptions
 from pipeline.targets.gguf_converter import CACHE_VARIABLE
 from pipeline.targets.registry import TARGETS
 
-every_target = pytest.mark.parametrize("name", TARGETS)
+DECODER_TARGETS = {name: target for name, target in TARGETS.items() if name != "onnx"}
+every_target = pytest.mark.parametrize("name", DECODER_TARGETS)
 SCHEMES = sorted(
     {parse_scheme(s.name.replace("g7", "g32")) for s in REGISTERED}, key=lambda s: s.name
 )
@@ -117,7 +118,7 @@ def test_a_scheme_that_the_runtime_lacks_is_refused(source, name):
         ({"tensor_parallel": 2}, {"vllm": 2}),
         ({"device": "cpu"}, {"vllm": 2}),
         ({"fp8_cache": True}, {"transformers": 2, "vllm": 1}),
-        ({}, {"transformers": 2, "vllm": 2, "llamacpp": 2, "native": 4}),
+        ({}, {"transformers": 2, "vllm": 2, "llamacpp": 2, "mlx": 2, "native": 4}),
     ],
 )
 @every_target
@@ -133,10 +134,10 @@ def test_an_option_is_served_or_refused(source, name, option, takers):
 @pytest.mark.parametrize(
     ("kind", "settings", "takers"),
     [
-        ("gpt2", {}, {"llamacpp", "native"}),
-        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, {"native"}),
-        ("gemma2", {"head_dim": 8}, {"transformers", "vllm", "native"}),
-        ("mixtral", {"num_local_experts": 4}, {"transformers", "vllm", "native"}),
+        ("gpt2", {}, {"llamacpp", "mlx", "native"}),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, {"mlx", "native"}),
+        ("gemma2", {"head_dim": 8}, {"transformers", "vllm", "mlx", "native"}),
+        ("mixtral", {"num_local_experts": 4}, {"transformers", "vllm", "mlx", "native"}),
     ],
 )
 def test_a_refusal_names_a_target_that_takes_the_model(

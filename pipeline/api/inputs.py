@@ -44,7 +44,8 @@ def open_model(model: nn.Module | str | Path, task: str, batch: Any) -> Model:
         from pipeline.models.pretrained import open_checkpoint
 
         opened = open_checkpoint(find_checkpoint(str(Path(model).expanduser())))
-        opened.task = tasks.task_of(opened.module, task, batch)
+        if not (task in ("auto", "embedding") and opened.task.startswith("embedding")):
+            opened.task = tasks.task_of(opened.module, task, batch)
         return opened
     if not isinstance(model, nn.Module):
         raise UserError(f"model must be a torch.nn.Module or a path, not {type(model).__name__}.")

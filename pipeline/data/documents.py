@@ -25,6 +25,7 @@ _INPUTS = (
 )
 _ANSWERS = ("output", "completion", "response", "answer", "chosen", "solution", "summary", "target")
 _LABELS = ("label", "labels", "target", "answer", "summary", "output")
+_WORDS, _TAGS = ("tokens", "words"), ("ner_tags", "tags", "labels", "label", "pos_tags")
 _SYSTEMS = ("system", "system_prompt")
 _TOOLS = ("tools", "functions")
 _PICTURES = ("images", "image")
@@ -42,6 +43,7 @@ class Document:
     chat: bool = False  # the template has added its own special tokens
     whole: bool = True  # False for a line of running text, which keeps its own line end
     pictures: tuple[Picture, ...] = ()
+    words: tuple[str, ...] = ()  # for a token classifier, whose label is then their tags
 
 
 def documents(
@@ -54,7 +56,8 @@ def documents(
         yield from _table(rows, source, task, tokenizer, vision)
     for file in _text_files(source, takes_pictures=vision is not None):
         if suffix(file) in TABLES:
-            rows = ((str(file), row) for row in rows_of(file, _known_names(source)))
+            names = (*_known_names(source), *_WORDS)
+            rows = ((str(file), row) for row in rows_of(file, names))
             yield from _table(rows, source, task, tokenizer, vision)
             continue
         source.record("files", file)
@@ -127,6 +130,9 @@ def _table(
     for origin, row in rows:
         source.record("files", origin)
         fields = _fields(row) if isinstance(row, dict) else {asked or "text": row}
+        if task == "token-classification" and (document := _tagged_words(fields, asked)):
+            yield document
+            continue
         column = asked
         if asked is None and not fields.keys() & _known_names(source):
             column = guessed = guessed or _prose_column(fields) or ""
@@ -146,6 +152,16 @@ def _table(
             yield _cleaned(document, source)
         else:
             source.note("rows with no text are left out")
+
+
+def _tagged_words(fields: dict[str, Any], column: str | None) -> Document | None:
+    """Both are lists, which a CSV file holds as JSON."""
+    fields = {name: parsed(value) for name, value in fields.items()}
+    words = _take(fields, (column,) if column else _WORDS)
+    if not isinstance(words, list):
+        return None
+    words = tuple(encodable(str(word)) for word in words)
+    return Document(" ".join(words), label=_take(fields, _TAGS), words=words)
 
 
 def _has_content(value: Any) -> bool:
@@ -209,8 +225,8 @@ def _document(
         if texts:
             source.note("the model has no chat template, so a row's fields are joined as text")
         texts = [as_text(turn.get("content") or turn.get("value") or "") for turn in turns]
-    if task == "text-classification" and len(texts) > 1:
-        source.record("template", "the tokenizer's, for a pair of texts")
+    if task in ("text-classification", "reranking", "embedding") and len(texts) > 1:
+        source.record("template", "none" if task == "embedding" else "the tokenizer's, for a pair")
         return Document(texts[0], "\n\n".join(texts[1:]), label)
     source.record("template", "none")
     return Document("\n\n".join(texts), label=label)

@@ -1,7 +1,7 @@
 """Examples that stay apart, a row each, as the keyword arguments of a model's `forward`."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import cycle
 from typing import Any
 
@@ -10,16 +10,21 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from pipeline.data.arrays import array_batches, holds_arrays
-from pipeline.data.documents import documents
+from pipeline.data.documents import Document, documents
+from pipeline.data.encoders import IGNORED, as_pairs, as_sentences, class_numbers, masked, tagged
 from pipeline.data.images import images
 from pipeline.data.sources import Example, Source
 from pipeline.errors import UserError
 
-IGNORED = -100  # the label that transformers leaves out of a loss
-
 
 def separate_examples(
-    source: Source, task: str, preprocessor: Any, config: Any, length: int, seed: int
+    source: Source,
+    task: str,
+    preprocessor: Any,
+    config: Any,
+    length: int,
+    seed: int,
+    prompts: Sequence[str] = (),
 ) -> Iterator[Example]:
     """Each holds the tensors of one row."""
     main = "pixel_values" if task == "image-classification" else "input_ids"
@@ -33,7 +38,12 @@ def separate_examples(
             pixels = preprocessor(image, return_tensors="pt").pixel_values[0]
             yield _example({main: pixels}, main, label)
     else:
-        yield from _tokenized(source, task, preprocessor, config, length, seed)
+        texts = documents(source, task, preprocessor, seed)
+        if task == "reranking":
+            texts = as_pairs(texts, source, seed)
+        elif task == "embedding":
+            texts = as_sentences(texts, prompts)
+        yield from _tokenized(texts, source, task, preprocessor, config, length, seed)
 
 
 def _example(tensors: dict[str, Tensor], main: str, label: Any = None) -> Example:
@@ -44,7 +54,13 @@ def _example(tensors: dict[str, Tensor], main: str, label: Any = None) -> Exampl
 
 
 def _tokenized(
-    source: Source, task: str, tokenizer: Any, config: Any, length: int, seed: int
+    texts: Iterator[Document],
+    source: Source,
+    task: str,
+    tokenizer: Any,
+    config: Any,
+    length: int,
+    seed: int,
 ) -> Iterator[Example]:
     if tokenizer.pad_token is None:
         raise UserError("The tokenizer has no padding token. Save it with one.")
@@ -52,13 +68,17 @@ def _tokenized(
     uses = {} if source.path else getattr(config, "task_specific_params", None) or {}
     prefixes = cycle([use["prefix"] for use in uses.values() if "prefix" in use] or [""])
     options = {"truncation": True, "max_length": length}
-    for document in documents(source, task, tokenizer, seed):
+    for document in texts:
         if not document.text.strip():
             continue
         text, pair = next(prefixes) + document.text.strip(), document.pair and document.pair.strip()
         encoded = dict(tokenizer(text, pair, add_special_tokens=not document.chat, **options))
         if task == "seq2seq" and isinstance(document.label, str):
             encoded["labels"] = tokenizer(text_target=document.label, **options).input_ids
+        elif task == "masked-lm":
+            encoded = masked(encoded, tokenizer, seed)
+        elif document.words:
+            encoded = tagged(document, tokenizer, length, config)
         answer = "" if document.label is None else f" -> {document.label}"
         source.show(tokenizer.decode(encoded["input_ids"]) + answer)
         tensors = {name: torch.tensor(ids, dtype=torch.long) for name, ids in encoded.items()}
@@ -72,7 +92,8 @@ def padded_rows(
     for name in dict.fromkeys(name for example in examples for name in example.value):
         tensors = [example.value[name] for example in examples if name in example.value]
         if len(tensors) < len(examples):
-            source.note("some rows have no answer, so the model writes all those of their split")
+            remedy = "the model writes all those" if task == "seq2seq" else "there is no accuracy"
+            source.note(f"some rows have no answer, so {remedy} of their split")
         elif len({tensor.shape for tensor in tensors}) == 1:
             rows[name] = torch.stack(tensors)
         elif name == "pixel_values":
@@ -80,18 +101,15 @@ def padded_rows(
         else:
             padding = {"input_ids": preprocessor.pad_token_id, "labels": IGNORED}.get(name, 0)
             rows[name] = pad_sequence(tensors, True, padding, preprocessor.padding_side)
-    if task == "seq2seq":
+    if task in ("seq2seq", "masked-lm", "token-classification"):
         return rows
-    return rows | _classes([example.label for example in examples], source, config)
-
-
-def _classes(labels: list[Any], source: Source, config: Any) -> dict[str, Tensor]:
-    """By the model's own name for a class, any of its synonyms, or its number."""
-    known: dict[str, int] = {}
-    for number, name in config.id2label.items():
-        known |= dict.fromkeys([name.lower(), *name.lower().split(", ")], int(number))
-    known = {str(number): number for number in range(config.num_labels)} | known
+    labels = [example.label for example in examples]
     names = ["" if x is None else str(x).strip().lower().removesuffix(".0") for x in labels]
+    own = {name: number for number, name in enumerate(sorted(set(names) - {"", "-1"}))}
+    return rows | _classes(names, own if task == "embedding" else class_numbers(config), source)
+
+
+def _classes(names: list[str], known: dict[str, int], source: Source) -> dict[str, Tensor]:
     if unknown := sorted({name[:40] for name in names if name not in known} - {"", "-1"}):
         source.record("labels that the model lacks", *unknown)
         source.note("accuracy leaves out the labels that the model lacks, which the log lists")

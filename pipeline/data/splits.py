@@ -1,6 +1,6 @@
 """The fit, search and report splits of the user's data, or of stand-ins for it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain, islice, tee
 from pathlib import Path
@@ -33,6 +33,7 @@ class DataOptions:
     seed: int
     exclude: tuple[Path, ...] = ()  # folders that are never data
     processor: Mapping[str, Any] | None = None  # settings for a model's image processor
+    prompts: Sequence[str] = ()  # an embedding model's
 
 
 @dataclass(frozen=True)
@@ -105,7 +106,8 @@ class _Reader:
         length, seed = self.options.length, self.options.seed
         if self.task == "causal-lm":
             return causal_examples(source, self.preprocessor, seed, self.vision)
-        return separate_examples(source, self.task, self.preprocessor, self.config, length, seed)
+        model = (self.task, self.preprocessor, self.config)
+        return separate_examples(source, *model, length, seed, self.options.prompts)
 
     def take(
         self, examples: Iterator[Example], source: Source, counts: dict[str, int]

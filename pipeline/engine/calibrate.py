@@ -4,6 +4,10 @@ To second order, an error Δ in a layer adds ½ E[(gᵀ Δ x)²] of KL, where x 
 g the gradient at its output under the model's own predictions. That is approximated as
 ½ Σ_r rows[r] · Δ_r · H · Δ_rᵀ, where H is the mean of |g|² x xᵀ and `rows`, the diagonal of g gᵀ,
 sums to 1. Only the side of g is kept. With |g|² for each token, any later forward sweep can make H.
+
+That takes the tokens' gradients to be independent, as in a language model. Where an example has
+one prediction they point the same way, and an error that its tokens share adds up before it is
+squared. A layer's `coherence` is the mean cosine between the gradients of one example's tokens.
 """
 
 from collections.abc import Sequence
@@ -143,6 +147,16 @@ def coupled_layers(model: Model) -> list[Layer]:
     return coupled
 
 
+def _by_row(lookup: Product) -> Tensor:
+    """Each example's gradients at the rows of a table. A row that it uses twice has one error."""
+    assert lookup.gradient is not None
+    ids = lookup.input.reshape(len(lookup.input), -1)
+    first_rows = lookup.layer.rows * torch.arange(len(ids), device=ids.device)
+    keys, places = (ids + first_rows[:, None]).flatten().unique(return_inverse=True)
+    sums = lookup.gradient.new_zeros(len(keys), lookup.layer.cols)
+    return sums.index_add_(0, places, lookup.gradient)
+
+
 class _Sums:
     """Over the products of one layer. Places with no gradient, such as padding, are left out."""
 
@@ -151,6 +165,8 @@ class _Sums:
         self._rows = torch.zeros(layer.rows)
         self._lookups = torch.zeros(layer.cols, layer.cols) if layer.lookup else None
         self._sizes: dict[tuple[int, int], Tensor] = {}  # |g|² at each place, by call
+        self._pools = not tasks.TASKS[model.task].has_many_predictions
+        self._pairs = torch.zeros(2)  # sums over one example's tokens s ≠ t: of g·g, and of |g||g|
         self._inputs: list[Tensor] = []  # [places, 4] for each call: min, max, mean, mean square
 
     def add(self, product: Product) -> None:
@@ -162,7 +178,7 @@ class _Sums:
         sizes = squares.sum(1).cpu()
         sizes = sizes.where(~(sizes <= _NOISE * sizes.max()), 0)
         if self._lookups is not None and product.lookup:
-            self._lookups += gram(g).cpu()
+            self._lookups += gram(_by_row(product) if self._pools else g).cpu()
             if not layer.product:  # a mere table has no input: record the rows that it gives
                 ids = product.input.flatten().long().cpu()
                 self._rows.index_add_(0, ids, sizes)
@@ -170,6 +186,10 @@ class _Sums:
             return
         self._sizes[product.call] = sizes
         self._rows += squares.sum(0).cpu()
+        if self._pools and product.examples:
+            wholes = g.unflatten(0, (product.examples, -1)).sum(1).cpu()
+            lengths = sizes.sqrt().view(product.examples, -1).sum(1)
+            self._pairs += torch.stack([wholes.square().sum(), lengths @ lengths]) - sizes.sum()
         self._observe(product.columns().flatten(1), sizes)
         if self._outputs is not None and (live := sizes > 0).any():
             # Left at full size, a few tokens would decide the matrix.
@@ -196,6 +216,8 @@ class _Sums:
             "sizes": torch.cat([torch.zeros(0), *(self._sizes[call] for call in calls)]) / divisor,
             "calls": torch.tensor([[*call, len(self._sizes[call])] for call in calls]),
         }
+        if self._pairs[1] > 1e-3 * total:
+            factors["coherence"] = (self._pairs[0] / self._pairs[1]).clamp(0, 1)
         if self._lookups is not None:
             factors["lookups"] = self._lookups / divisor
         if not all(factor.isfinite().all() for factor in (total, *factors.values())):

@@ -58,6 +58,7 @@ def curvatures(
 def _curvature(calibration: Calibration, layer: Layer, hessians: dict[str, Tensor]) -> Curvature:
     factors = calibration.fisher[layer.name] | hessians
     del factors["calls"]
+    factors.pop("coherence", None)
     if "lookups" in factors:
         tokens = calibration.statistics[layer.name]["tokens"]
         factors["lookups"] = shrunk(factors["lookups"].clone(), tokens)
@@ -101,6 +102,7 @@ class _Sums:
         sums = memory.zeros([(2, layer.cols, layer.cols) for layer in layers], device)
         self._sums = {layer.name: pair for layer, pair in zip(layers, sums, strict=True)}
         self._sizes = {x.name: GradientSizes(calibration.fisher[x.name]) for x in layers}
+        self._coherence = {x.name: calibration.fisher[x.name].get("coherence") for x in layers}
         self._tokens = dict.fromkeys(self._sums, 0)
         self._last: tuple[Tensor, Tensor, Tensor] | None = None  # an input, its live places, x xᵀ
 
@@ -112,7 +114,12 @@ class _Sums:
         live = torch.ones(len(x), dtype=torch.bool)
         if product.call[0] < self._gradient_batches:
             sizes = self._sizes[name].of(product, len(x)) / x.shape[1]
-            weighted += gram((x * sizes.sqrt().to(x.device)[:, None, None]).flatten(0, 1))
+            scaled = x * sizes.sqrt().to(x.device)[:, None, None]
+            shared = float(self._coherence[name] or 0) if product.examples else 0.0
+            weighted.add_(gram(scaled.flatten(0, 1)), alpha=1 - shared)
+            if shared:
+                wholes = scaled.unflatten(0, (product.examples, -1)).sum(1)
+                weighted.add_(gram(wholes.flatten(0, 1)), alpha=shared)
             live = sizes > 0
         # Layers that are handed one tensor, as q, k and v are, share the work.
         last = self._last

@@ -1,6 +1,6 @@
 """The original's predictions on held-out batches, and how far other weights move them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any
@@ -14,10 +14,10 @@ from pipeline.errors import UserError
 from pipeline.models.divergence import Divergence, joined
 from pipeline.models.layers import Layer
 from pipeline.models.model import Model, Weights
-from pipeline.models.network import Network, spans
+from pipeline.models.network import Network, Opaque, spans
 from pipeline.models.routing import recording_routes
 from pipeline.models.taps import Product
-from pipeline.models.tasks import TASKS, Predictions
+from pipeline.models.tasks import TASKS, Predictions, moved, predict
 
 
 @dataclass(frozen=True)
@@ -53,21 +53,29 @@ class Reference:
         self, weights: Weights | nn.Module, what: str, routes: list[Tensor] | None = None
     ) -> Divergence:
         """`routes` is filled with the experts that these weights choose."""
-        network, task, parts = (
-            Network(self.network.model, weights),
-            TASKS[self.network.model.task],
-            [],
-        )
+        model = self.network.model
+        if isinstance(weights, Opaque):
+            whole = (predict(weights, model.task, moved(batch))[0] for batch in self.batches)
+            return self._compared(whole, lambda logits: logits, what)
+        network = Network(model, weights)
         with recording_routes(network.module, [] if routes is None else routes):
             predictions = Sweep(network, self.batches, what).finish()
-        for original, changed in progress(
-            list(zip(self.predictions, predictions, strict=True)), what
-        ):
-            figures = []
+
+        def head(values: Tensor) -> Tensor:
+            with network.running():
+                return network.logits(values)
+
+        return self._compared(iter(predictions), head, what)
+
+    def _compared(
+        self, predictions: Iterator[Predictions], head: Callable[[Tensor], Tensor], what: str
+    ) -> Divergence:
+        task, parts = TASKS[self.network.model.task], []
+        for original in progress(self.predictions, what):
+            changed, figures = next(predictions), []
             for span in spans(len(original.values)):
-                with network.running():
-                    logits = network.logits(changed.values[span])
-                if (label := int(original.labels[span].max())) >= logits.shape[1]:
+                logits = head(changed.values[span])
+                if (label := int(original.labels[span].max())) >= task.classes(logits):
                     raise UserError(
                         f"The data has label {label}, and the model has {logits.shape[1]} "
                         "classes. Number them from 0."

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -38,7 +38,7 @@ class Batches:
 
 
 def data_task(model: Model) -> str:
-    """How the model's data is read. Any encoder takes the examples that a classifier does."""
+    """How the model's data is read. An encoder with no task takes a classifier's examples."""
     kind = getattr(model.module, "main_input_name", "")
     if kind not in ("input_ids", "pixel_values"):
         raise UserError(
@@ -47,7 +47,11 @@ def data_task(model: Model) -> str:
         )
     if kind == "pixel_values":
         return "image-classification"
-    return model.task if model.task in ("causal-lm", "seq2seq") else "text-classification"
+    if "TokenClassification" in type(model.module).__name__:
+        return "token-classification"
+    if model.task.startswith("embedding"):
+        return "embedding"
+    return "text-classification" if model.task in ("classification", "regression") else model.task
 
 
 def read_data(model: Model, options: DataOptions) -> Splits:
@@ -61,6 +65,7 @@ def read_data(model: Model, options: DataOptions) -> Splits:
         raise UserError(f"The model takes {positions} tokens at most. Lower data.length.")
     tokenizer, splits = model.tokenizer, Splits({}, [], "Data: text that the model writes itself")
     if options.path or task != "causal-lm":
+        options = replace(options, prompts=model.prompts)
         splits = read_splits(options, task, tokenizer, config, _vision(model))
     elif options.report_path:
         splits = read_report_split(options, task, tokenizer, config, _vision(model))

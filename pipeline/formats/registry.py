@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from pipeline.errors import UserError
+from pipeline.formats.affine import AFFINE_SCHEMES
 from pipeline.formats.fp4 import NVFP4
 from pipeline.formats.fp8 import FP8_BLOCK, Fp8Scheme
 from pipeline.formats.ggml import GGML_SCHEMES
@@ -55,7 +56,7 @@ def parse_scheme(name: str) -> Scheme:
     """The scheme of that name, in any letter case."""
     text = name.strip().lower()
     text = _SHORT_NAMES.get(text, text)
-    if scheme := NAMED_SCHEMES.get(text.upper()) or _grouped(text):
+    if scheme := NAMED_SCHEMES.get(text.upper()) or AFFINE_SCHEMES.get(text) or _grouped(text):
         return scheme
     match: Any = _INPUTS.fullmatch(text)
     if match and not (stored := parse_scheme(match[1])).is_float and not stored.activations:
@@ -63,7 +64,7 @@ def parse_scheme(name: str) -> Scheme:
     raise UserError(
         f"Unknown scheme {name!r}. Write int<1 to 16>-<g64, channel or tensor>-<sym or asym>, as "
         f"in int4-g64-asym, or one of {', '.join(NAMED_SCHEMES)}, W8A8, W4A8, FP8, "
-        "FP8_BLOCK, NVFP4A16, NVFP4A4, MXFP4A4, binary, ternary."
+        "FP8_BLOCK, NVFP4A16, NVFP4A4, MXFP4A4, affine4-g64, binary, ternary."
     )
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 _LEAST_USEFUL_AGREEMENT = 0.5
+_NEIGHBOURS = 10
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,7 @@ class Divergence:
     kl: Tensor
     loss: Tensor
     original_loss: Tensor
-    top: Tensor
+    top: Tensor  # the answer: the likeliest class, a score, or a vector [predictions, width]
     original_top: Tensor
     label: Tensor  # negative where there is none
     row: Tensor  # the example that the prediction belongs to, in rising order
@@ -31,23 +32,44 @@ class Divergence:
             means = torch.zeros(len(counts)).double().index_add_(0, rows, means) / counts
         return float(means.std() / math.sqrt(len(means))) if len(means) > 1 else 0.0
 
-    def summary(self, task: str) -> dict[str, float]:
-        figures = {
+    def summary(self) -> dict[str, float]:
+        return {
             "kl": float(self.kl.mean()),
             "kl_stderr": self.standard_error(self.kl),
             "kl_p99": float(self.kl.quantile(0.99)),
         }
-        if task == "regression":
-            return figures
-        figures["top1"] = float((self.top == self.original_top).float().mean())
-        if task in ("causal-lm", "seq2seq"):
-            loss, original_loss = float(self.loss.mean()), float(self.original_loss.mean())
-            figures |= {"perplexity": _exp(loss), "original_perplexity": _exp(original_loss)}
-            figures["perplexity_rise"] = _exp(loss - original_loss) - 1
-        elif (known := self.label >= 0).any():
-            for name, top in (("accuracy", self.top), ("original_accuracy", self.original_top)):
-                figures[name] = float((top == self.label)[known].float().mean())
-        return figures
+
+
+def perplexities(measured: Divergence) -> dict[str, float]:
+    loss, original_loss = float(measured.loss.mean()), float(measured.original_loss.mean())
+    rise = {"perplexity_rise": _exp(loss - original_loss) - 1}
+    return {"perplexity": _exp(loss), "original_perplexity": _exp(original_loss)} | rise
+
+
+def accuracies(guesses: Tensor, original: Tensor, labels: Tensor) -> dict[str, float]:
+    """Of both models, if any prediction has a label."""
+    if not (known := labels >= 0).any():
+        return {}
+    named = {"accuracy": guesses, "original_accuracy": original}
+    return {name: float((own == labels)[known].float().mean()) for name, own in named.items()}
+
+
+def rank_agreement(scores: Tensor, original: Tensor) -> float:
+    """The share of all pairs of examples that the two put in the same order."""
+    alike = sum(
+        int(((scores > score) == (original > was)).sum()) - 1  # but for the example itself
+        for score, was in zip(scores, original, strict=True)
+    )
+    return alike / max(1, len(scores) * (len(scores) - 1))
+
+
+def nearest(vectors: Tensor) -> Tensor:
+    """For each vector of length 1, the places of its nearest others, the nearest first."""
+    count, places = max(1, min(_NEIGHBOURS, len(vectors) // 2)), []
+    for rows in torch.arange(len(vectors)).split(1024):
+        cosines = (vectors[rows] @ vectors.T).scatter_(1, rows[:, None], -2)
+        places.append(cosines.topk(count).indices)
+    return torch.cat(places)
 
 
 def useless_warning(metrics: Mapping[str, Any]) -> str | None:

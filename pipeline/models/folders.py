@@ -13,6 +13,7 @@ _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 _ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.*", "merges.txt", "spiece.model")
+_VOCABULARIES += ("sentencepiece.bpe.model",)
 _TOKENIZER = ("tokenizer*", "special_tokens_map.json", "added_tokens.json", *_VOCABULARIES)
 _CHAT_TEMPLATES = ("chat_template.*", "additional_chat_templates/*.jinja")
 # Everything besides weights and config.json that defines the model for its users.
@@ -22,6 +23,9 @@ _COMPANIONS = (
     *_CHAT_TEMPLATES,
     "*processor_config.json",  # of the processor, and of its parts for pictures and video
     "LICENSE*",
+    # sentence-transformers' settings, and its modules after the encoder
+    *("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"),
+    *("[1-9]_*/config.json", "[1-9]_*/model.safetensors"),
 )
 
 

@@ -61,6 +61,7 @@ class Model:
         self.blocks = find_blocks(module, self.layers)
         self.parameters = sum(parameter.numel() for parameter in module.parameters())
         self.notes: list[str] = []
+        self.prompts: Sequence[str] = ()  # that an embedding model's users put before their texts
         self.unloaded: list[str] = []  # the checkpoint's tensors that the module has no place for
         self.sha256: Callable[[Path], str] = file_digest  # a store's remembers unchanged files
         self.in_memory = False  # whether the weights are a module's, and not the checkpoint's

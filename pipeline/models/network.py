@@ -23,6 +23,10 @@ class _ReachedHead(Exception):
     """Ends a forward pass before it makes any logits. Its argument is the head's input."""
 
 
+class Opaque(nn.Module):
+    """A model in another runtime. It can only be called whole, and gives what `forward` would."""
+
+
 def spans(count: int) -> list[slice]:
     return [slice(start, start + _LOGIT_ROWS) for start in range(0, count, _LOGIT_ROWS)]
 

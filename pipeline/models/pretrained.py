@@ -13,6 +13,7 @@ from pipeline.models.checkpoint import Checkpoint
 from pipeline.models.folders import ADAPTER_CONFIG
 from pipeline.models.layers import Layer, find_layers
 from pipeline.models.model import Model, state_of, with_tensors
+from pipeline.models.sentences import read_sentences
 from pipeline.models.sources.merge import Merge
 from pipeline.models.sources.pickles import unpickled
 from pipeline.models.sources.quantized import dequantized
@@ -24,12 +25,20 @@ _AUTO_CLASSES = {
     "seq2seq": "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING",
     "text-classification": "MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING",
     "image-classification": "MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING",
+    "token-classification": "MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING",
+    "reranking": "MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING",
+    "masked-lm": "MODEL_FOR_MASKED_LM_MAPPING",
+    "embedding": "MODEL_MAPPING",
 }
 
 
 def open_checkpoint(checkpoint: Checkpoint, task: str = "auto") -> Model:
+    sentences = read_sentences(checkpoint.folder) if task in ("auto", "embedding") else None
+    task = "embedding" if sentences else task
     checkpoint = _as_floats(checkpoint, task)
     module = _skeleton(checkpoint, task)
+    if task == "embedding" and not any("pooler." in key for key in checkpoint.tensors):
+        module.pooler = None  # the bare encoder has a place for one, which no embedding uses
     shards = ShardReader(checkpoint, module)
     shards.untie_different_tables()
     state, keys = module.state_dict(keep_vars=True), dict[int, str]()
@@ -53,12 +62,17 @@ def open_checkpoint(checkpoint: Checkpoint, task: str = "auto") -> Model:
         return shards.read(stored[name]) if name in stored else state[name]
 
     skeleton = with_tensors(module, {name: shards.empty[key] for name, key in stored.items()})
-    task, layers = task_of(skeleton, "auto", None), list(find_layers(skeleton))
+    task = task if task in ("embedding", "reranking", "regression") else "auto"
+    task, layers = task_of(skeleton, task, None), list(find_layers(skeleton))
+    if sentences and sentences.pooling != "mean":
+        task += f"-{sentences.pooling}"
     if task == "causal-lm":
         layers = [layer for layer in layers if not _holds_positions(layer)]
     model = Model(skeleton, layers, read, task, checkpoint)
     model.size_bytes, model.unloaded = checkpoint.size_bytes, shards.unused
     model.notes += checkpoint.notes
+    if sentences:
+        model.notes, model.prompts = model.notes + sentences.notes, sentences.prompts
     for place in checkpoint.places:
         for config in sorted(place.glob(f"*/{ADAPTER_CONFIG}")):
             if config not in checkpoint.shards:
@@ -107,7 +121,7 @@ def _skeleton(checkpoint: Checkpoint, task: str) -> Any:
 def _class_name(config: Any, task: str, origin: str) -> str:
     """The class that saved the model, unless the task asks for another."""
     kind, saved = type(config), str((config.architectures or [""])[0])
-    if task == "auto":
+    if task in ("auto", "regression"):
         is_encoder = config.is_encoder_decoder or kind in transformers.MODEL_FOR_MASKED_LM_MAPPING
         is_decoder = kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not is_encoder
         # A decoder that was saved without its head may still have one, tied to its embedding.

@@ -40,6 +40,11 @@ class Product:
     convolution: tuple[Any, ...] | None = None  # kernel size, stride, padding, dilation, groups
     gradient: Tensor | None = None  # float32 [places, rows], in a backward pass
 
+    @property
+    def examples(self) -> int | None:
+        """How many share the places, in equal runs. None where the input does not show it."""
+        return len(self.input) if self.input.dim() > 2 else None
+
     def columns(self, x: Tensor | None = None) -> Tensor:
         """The input, or a tensor of its shape, as float32 [places, groups, cols]."""
         x = (self.input if x is None else x).float()

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from pipeline.errors import UserError, suggestion
+from pipeline.models.divergence import Divergence, accuracies, nearest, perplexities, rank_agreement
+from pipeline.models.sentences import POOLINGS
 
 IGNORED = -100  # a label that is padding, or not known
 _LABEL_KEYS = ("labels", "label")
@@ -30,6 +32,9 @@ class Predictions:
 
 
 class Classification:
+    divergence_name = "KL"  # what the figure that is stored as `kl` stands for
+    has_many_predictions = False  # in one example, each with a gradient of its own
+
     def select(self, values: Tensor, inputs: dict[str, Any], labels: Any) -> Predictions:
         """`values` are [examples, ..., width], and `inputs` the model's keyword arguments."""
         if values.dim() == 1 or values.shape[-1] == 1:  # one logit, for two classes
@@ -66,8 +71,32 @@ class Classification:
         noise = p.sqrt().mul_(_signs(values, generator))
         return noise.sub_(p.mul_(noise.sum(-1, keepdim=True)))
 
+    def classes(self, values: Tensor) -> float:
+        """A label must be less than this."""
+        return values.shape[1]
 
-class CausalLanguageModel(Classification):
+    def figures(self, measured: Divergence) -> dict[str, float]:
+        """What the task's users look at, besides the divergence."""
+        agreement = {"top1": float((measured.top == measured.original_top).float().mean())}
+        return agreement | accuracies(measured.top, measured.original_top, measured.label)
+
+
+class MaskedLanguageModel(Classification):
+    has_many_predictions = True
+
+    def select(self, values: Tensor, inputs: dict[str, Any], labels: Any) -> Predictions:
+        mask = inputs.get("attention_mask") if labels is None else labels != IGNORED
+        return _unpadded(values, mask, labels)
+
+
+class _Writing(Classification):
+    has_many_predictions = True
+
+    def figures(self, measured: Divergence) -> dict[str, float]:
+        return {"top1": super().figures(measured)["top1"]} | perplexities(measured)
+
+
+class CausalLanguageModel(_Writing):
     def select(self, values: Tensor, inputs: dict[str, Any], labels: Any) -> Predictions:
         ids, mask = inputs.get("input_ids"), inputs.get("attention_mask")
         real = torch.ones_like(values[..., 0], dtype=torch.bool) if mask is None else mask.bool()
@@ -75,13 +104,15 @@ class CausalLanguageModel(Classification):
         return _unpadded(values, has_next, None if ids is None else ids.roll(-1, 1))
 
 
-class SequenceToSequence(Classification):
+class SequenceToSequence(_Writing):
     def select(self, values: Tensor, inputs: dict[str, Any], labels: Any) -> Predictions:
         mask = inputs.get("decoder_attention_mask") if labels is None else labels != IGNORED
         return _unpadded(values, mask, labels)
 
 
 class Regression(Classification):
+    divergence_name = "half the mean squared difference"
+
     def select(self, values: Tensor, inputs: dict[str, Any], labels: Any) -> Predictions:
         mask = inputs.get("attention_mask")
         if values.dim() == 3 and mask is not None and mask.shape == values.shape[:2]:
@@ -101,12 +132,83 @@ class Regression(Classification):
     def probe(self, values: Tensor, generator: torch.Generator) -> Tensor:
         return _signs(values, generator) / values.shape[1] ** 0.5
 
+    def classes(self, values: Tensor) -> float:
+        return torch.inf
+
+    def figures(self, measured: Divergence) -> dict[str, float]:
+        return {}
+
+
+class Reranking(Regression):
+    """One score for a query and a passage. Label 1 says that it is relevant, as a score above 0."""
+
+    divergence_name = "half the squared error of a score"
+
+    def select(self, values: Tensor, inputs: dict[str, Any], labels: Any) -> Predictions:
+        is_class = isinstance(labels, Tensor) and not labels.is_floating_point()
+        return _unpadded(values.reshape(len(values), -1), None, labels if is_class else None)
+
+    def compare(self, original: Tensor, changed: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
+        losses = torch.zeros(2, len(labels))
+        return self.divergence(original, changed), *losses, changed[:, 0], original[:, 0]
+
+    def figures(self, measured: Divergence) -> dict[str, float]:
+        scores, original = measured.top, measured.original_top
+        return {
+            "score_error": float((scores - original).square().mean().sqrt()),
+            "rank_agreement": rank_agreement(scores, original),
+        } | accuracies((scores > 0).long(), (original > 0).long(), measured.label)
+
+
+@dataclass(frozen=True)
+class Embedding(Regression):
+    """One vector of length 1 for a text. Labels are any classes that neighbours should share."""
+
+    pooling: str
+    divergence_name = "1 − cosine"
+
+    def select(self, values: Tensor, inputs: dict[str, Any], labels: Any) -> Predictions:
+        mask = inputs.get("attention_mask")
+        real = torch.ones_like(values[..., 0], dtype=torch.bool) if mask is None else mask.bool()
+        rows = torch.arange(len(values), device=values.device)
+        if self.pooling == "mean":
+            pooled = (values * real[..., None]).sum(1)
+        elif self.pooling == "max":
+            pooled = values.masked_fill(~real[..., None], -torch.inf).amax(1)
+        elif self.pooling == "cls":
+            pooled = values[rows, real.int().argmax(1)]
+        else:
+            pooled = values[rows, real.cumsum(1).argmax(1)]
+        return _unpadded(nn.functional.normalize(pooled, dim=1), None, labels)
+
+    def divergence(self, original: Tensor, changed: Tensor) -> Tensor:
+        return 0.5 * (changed - original).square().sum(1)
+
+    def compare(self, original: Tensor, changed: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
+        return self.divergence(original, changed), *torch.zeros(2, len(labels)), changed, original
+
+    def gradient(self, original: Tensor, changed: Tensor) -> Tensor:
+        return changed - original
+
+    def probe(self, values: Tensor, generator: torch.Generator) -> Tensor:
+        return _signs(values, generator).float()
+
+    def figures(self, measured: Divergence) -> dict[str, float]:
+        near, original = nearest(measured.top), nearest(measured.original_top)
+        kept = (near[:, :, None] == original[:, None]).any(2).float().mean()
+        guesses = (measured.label[places[:, 0]] for places in (near, original))
+        return {"neighbours": float(kept)} | accuracies(*guesses, labels=measured.label)
+
 
 TASKS = {
     "causal-lm": CausalLanguageModel(),
     "seq2seq": SequenceToSequence(),
     "classification": Classification(),
     "regression": Regression(),
+    "masked-lm": MaskedLanguageModel(),
+    "reranking": Reranking(),
+    "embedding": Embedding("mean"),
+    **{f"embedding-{pooling}": Embedding(pooling) for pooling in POOLINGS if pooling != "mean"},
 }
 
 
@@ -186,10 +288,12 @@ def task_of(model: Any, task: str, batch: Any) -> str:
     if hasattr(model, "can_generate") and model.can_generate():
         return "seq2seq" if model.config.is_encoder_decoder else "causal-lm"
     if "MaskedLM" in type(model).__name__:
-        return "classification"
+        return "masked-lm"
     if "Classification" in type(model).__name__:
-        one_number = getattr(getattr(model, "config", None), "num_labels", 2) == 1
-        return "regression" if one_number else "classification"
+        if getattr(getattr(model, "config", None), "num_labels", 2) > 1:
+            return "classification"
+        ranks = "Sequence" in type(model).__name__ and model.config.problem_type != "regression"
+        return "reranking" if ranks else "regression"
     labels = split(model, batch)[2]
     classes = isinstance(labels, Tensor) and not labels.is_floating_point()
     return "classification" if classes else "regression"

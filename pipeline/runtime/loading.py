@@ -25,7 +25,7 @@ def is_quantized(path: str | Path) -> bool:
     """Whether the folder or file is a model with any layer below 16 bits."""
     if not Path(path).expanduser().exists() or not (kind := format_of(place := find_export(path))):
         return False
-    if kind not in ("native", "gguf"):
+    if kind not in ("native", "gguf", "onnx"):
         return True
     return any(scheme not in _FLOATS for scheme in open_export(place).schemes().values())
 
@@ -36,7 +36,7 @@ def quantization_info(path: str | Path) -> dict[str, Any] | None:
     if not is_quantized(place):
         return None
     layers = open_export(place).schemes()
-    files = [place] if place.is_file() else place.glob("*.safetensors")
+    files = [place] if place.is_file() else [*place.glob("*.safetensors"), *place.glob("*.onnx")]
     names = list(layers.values())
     return {
         "format": format_of(place),

@@ -82,7 +82,13 @@ def open_inputs(config: Config, checkpoint: Checkpoint, sharers: int = 1) -> Inp
     if search.vision:
         require_pictures(splits)
     options = SearchOptions(
-        search.trials, search.frontier, search.protect_above, config.hardware, config.seed, plan, search.stop_early
+        search.trials,
+        search.frontier,
+        search.protect_above,
+        config.hardware,
+        config.seed,
+        plan,
+        search.stop_early,
     )
     work = workload(model, splits, data, config.data.gradient_samples)
     work = _with_search(work, config, len(target.defaults()))

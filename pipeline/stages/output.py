@@ -17,6 +17,7 @@ from pipeline.errors import UserError
 from pipeline.files import json_text, read_json
 from pipeline.formats.lowbit import lowbit_warning
 from pipeline.models.cache import cache_bytes
+from pipeline.models.tasks import TASKS
 from pipeline.overrides import command_for
 from pipeline.report import card, page, summary
 from pipeline.report.findings import Findings
@@ -164,7 +165,8 @@ def _metrics(inputs: Inputs, searched: dict[str, Any], evaluated: dict[str, Any]
         "gate": {"passed": not breaches, "breaches": breaches},
         "tasks": evaluated["tasks"],
         "runtime": evaluated["runtime"],
-        "task": data_task(model) if model.task == "classification" else model.task,
+        "task": model.task if model.task == "regression" else data_task(model),
+        "divergence": TASKS[model.task].divergence_name,
         "file": target.file,
         "sha256": evaluated["sha256"],
     }

@@ -99,6 +99,18 @@ class Target(ABC):
     def prepare(self) -> None:
         """Refuse a model that this runtime cannot serve, and note what the export will change."""
 
+    def _require_task(self, *tasks: str) -> None:
+        """For a stock runtime, which also needs the files beside the weights."""
+        task, remedy = self.source.task, "Use target=native, which takes any model"
+        if not task.startswith(tasks):
+            encoders = "" if task in ("causal-lm", "seq2seq") else ", or target=onnx"
+            raise UserError(
+                f"This is a model for {task}, and target={self.name} takes those for "
+                f"{', '.join(tasks)}. {remedy}{encoders}."
+            )
+        if self.source.checkpoint is None:
+            raise UserError(f"target={self.name} needs the model's config and tokenizer. {remedy}.")
+
     @property
     def files(self) -> list[str]:
         """`file`, and any that are written beside it."""

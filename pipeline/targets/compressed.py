@@ -3,8 +3,6 @@
 import copy
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from functools import cached_property
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +17,7 @@ from pipeline.formats.registry import parse_scheme
 from pipeline.formats.schemes import Encoded, Scheme
 from pipeline.models.layers import Layer
 from pipeline.models.model import Model
-from pipeline.targets.base import Encoder, Schemes, Target, Tensors
+from pipeline.targets.base import Encoder, Schemes, Tensors
 from pipeline.targets.compressed_config import quantization_config
 from pipeline.targets.compressed_folder import CompressedFolder
 from pipeline.targets.compressed_layout import (
@@ -32,7 +30,8 @@ from pipeline.targets.compressed_layout import (
     module_tensors,
 )
 from pipeline.targets.compressed_names import Names, prediction_heads
-from pipeline.tensorfiles import Slot, data_bytes, file_size, index_bytes, stream_tensors
+from pipeline.targets.sharded import Sharded
+from pipeline.tensorfiles import Slot, data_bytes
 
 _DEFAULTS = (
     "int2-g32-asym",
@@ -55,12 +54,10 @@ _EXPERT_DEFAULTS = (
     "int6-g64-sym",
     "int7-g64-sym",
 )
-_PREAMBLE_BYTES = 64  # of a safetensors file: the header's length, metadata, braces and padding
-_SHARD_WEIGHTS, _MOST_SHARDS = 500_000_000, 32
 ANY_MODEL = "Use target=native, which takes any model."
 
 
-class Transformers(Target):
+class Transformers(Sharded):
     name = "transformers"
     reader = CompressedFolder
     snippet = (
@@ -72,15 +69,8 @@ class Transformers(Target):
 
     def prepare(self) -> None:
         source = self.source
-        if source.task != "causal-lm":
-            raise UserError(
-                f"This is a model for {source.task}, and target={self.name} writes causal "
-                f"language models. {ANY_MODEL}"
-            )
-        if source.checkpoint is None:
-            raise UserError(
-                f"target={self.name} needs the model's config and tokenizer. {ANY_MODEL}"
-            )
+        self._require_task("causal-lm")
+        assert source.checkpoint
         if any(layer.vision for layer in source.layers):
             self.snippet = self.snippet.replace(
                 "AutoModelForCausalLM", type(source.module).__name__
@@ -196,44 +186,10 @@ class Transformers(Target):
         units = [(layer,) for layer in self.source.layers if layer.expert is None]
         return [*units, self._experts] if self._experts else list(units)
 
-    def fixed_bytes(self) -> int:
-        index = index_bytes(self._fixed_slots, self._largest_offset)
-        return _PREAMBLE_BYTES * len(self._shards) + index + data_bytes(self._fixed_slots)
-
     def tensor_bytes(self, layer: Layer, scheme: Scheme) -> int:
         return data_bytes(self._slots(layer, scheme))
 
-    def overhead_bytes(self, layer: Layer, scheme: Scheme) -> int:
-        return index_bytes(self._slots(layer, scheme), self._largest_offset)
-
-    def file_bytes(self, schemes: Schemes) -> int:
-        return sum(map(file_size, self._shard_slots(schemes)))
-
-    @cached_property
-    def _largest_offset(self) -> int:
-        carried = {key: self._fixed_slots[key] for key in self.carried}
-        return 4 * self.source.parameters + data_bytes(carried)
-
-    @cached_property
-    def _shards(self) -> list[list[Layer]]:
-        """By the model alone, so that a file's size depends on neither plan nor memory."""
-        total = sum(layer.parameters for layer in self.source.layers)
-        step, seen = max(_SHARD_WEIGHTS, total // _MOST_SHARDS + 1), 0
-        shards: dict[int, list[Layer]] = {}
-        for layer in self.source.layers:
-            shards.setdefault(seen // step, []).append(layer)
-            seen += layer.parameters
-        return list(shards.values())
-
-    def _shard_slots(self, schemes: Schemes) -> list[dict[str, Slot]]:
-        first, *rest = [
-            {key: slot for x in layers for key, slot in self._slots(x, schemes[x.name]).items()}
-            for layers in self._shards
-        ]
-        return [first | self._fixed_slots, *rest]
-
     def _slots(self, layer: Layer, scheme: Scheme) -> dict[str, Slot]:
-        """The layer's tensors in the file."""
         if scheme.is_float and layer.expert is None:
             shape = self.source.shape(layer.parameter)
             return {self._names.tensor(layer.parameter): (scheme.name, shape)}
@@ -287,7 +243,7 @@ class Transformers(Target):
             for layer in progress(source.layers, "quantize"):
                 yield from self._tensors(layer, encoder(layer), divisors.get(layer)).items()
 
-        _write_shards(path, self._shard_slots(schemes), contents())
+        self._write_shards(path, schemes, contents())
         checkpoint.copy_companions(path)
         config = checkpoint.settings | {"architectures": [type(source.module).__name__]}
         if getattr(source.config, "tie_word_embeddings", False) and not source.head.lookup:
@@ -331,20 +287,6 @@ def _in_bfloat16(config: dict[str, Any]) -> dict[str, Any]:
 
 def _to_float(model: nn.Module, args: Any) -> None:
     nn.Module.float(model)  # transformers refuses to cast a quantized model
-
-
-def _write_shards(
-    path: Path, shards: list[dict[str, Slot]], stream: Iterator[tuple[str, Tensor]]
-) -> None:
-    places: dict[str, str] = {}
-    for number, slots in enumerate(shards, 1):
-        part = f"-{number:05}-of-{len(shards):05}" if len(shards) > 1 else ""
-        own = stream if number == len(shards) else islice(stream, len(slots))
-        stream_tensors(path / f"model{part}.safetensors", slots, own)
-        places |= dict.fromkeys(slots, f"model{part}.safetensors")
-    if len(shards) > 1:
-        index = {"metadata": {"total_size": sum(map(data_bytes, shards))}, "weight_map": places}
-        write_json(path / "model.safetensors.index.json", index)
 
 
 def _cache_scales(model: Model) -> list[str]:

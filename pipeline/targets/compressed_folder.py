@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor, nn
 
 from pipeline.errors import UserError
@@ -17,7 +16,7 @@ from pipeline.models.layers import Layer
 from pipeline.targets.compressed_groups import group_scheme
 from pipeline.targets.compressed_layout import TENSORS, module_encoded
 from pipeline.targets.compressed_names import Names, Part
-from pipeline.targets.stored import Stored
+from pipeline.targets.stored import Stored, saved_architecture
 from pipeline.tensorfiles import load_tensor
 
 
@@ -26,11 +25,8 @@ class CompressedFolder(Stored):
         super().__init__(path)
         self._index = find_checkpoint(str(path)).tensors
         self._module: nn.Module | None = None
-        config = read_json(path / "config.json")
-        self.settings = config.get("quantization_config") or {}
-        saved = str((config.get("architectures") or [""])[0])
-        if hasattr(transformers, saved) and not saved.endswith("Model"):  # one that has its head
-            self.architecture = saved
+        self.settings = read_json(path / "config.json").get("quantization_config") or {}
+        self.architecture = saved_architecture(path)
         if self.settings.get("kv_cache_scheme"):
             self.notes.append("The attention cache stays in fp32: its FP8 scales are not used.")
 

@@ -37,7 +37,17 @@ def forbid_remote_code() -> None:
     vars(dynamic).update(resolve_trust_remote_code=distrust, get_cached_module_file=refuse)
 
 
-def adapt(converter: dict[str, Any], pre_tokenizer: str, has_heads: bool) -> None:
+def keep_pooler(model: Any) -> None:
+    """The converter drops the layer that BERT's score passes through. llama.cpp runs RoBERTa's."""
+    filter_tensors = model.filter_tensors
+
+    def renaming(item: tuple[str, Any]) -> Any:
+        return filter_tensors((item[0].replace("bert.pooler.dense", "classifier.dense"), item[1]))
+
+    model.filter_tensors = renaming
+
+
+def adapt(converter: dict[str, Any], pre_tokenizer: str, has_heads: bool, ranks: bool) -> None:
     """Adjust each model class as the converter makes an instance of it.
 
     `pre_tokenizer` names the tokenizer's splitting rules, in case the converter does not know it.
@@ -49,6 +59,8 @@ def adapt(converter: dict[str, Any], pre_tokenizer: str, has_heads: bool) -> Non
         # A fine-tune's config often names prediction heads that transformers did not save.
         if not has_heads and getattr(self, "supports_mtp_export", False):
             type(self).no_mtp = True
+        if type(self).__name__ == "BertModel" and ranks:
+            keep_pooler(self)
         construct(self, *arguments, **options)
         # It reads the config through transformers, which drops old keys that it still looks for.
         for key, value in json.loads((self.dir_model / "config.json").read_bytes()).items():

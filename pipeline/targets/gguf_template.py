@@ -128,9 +128,9 @@ def _template(
     """Made and traced once for each content of the model, and of the converter or template."""
     assert model.checkpoint
     files = [*model.checkpoint.folder.glob("README.md"), *model.checkpoint.companions]
-    contents = [model.weights_id, config_text(model), {f.name: model.sha256(f) for f in files}]
+    contents = [model.weights_id, config_text(model), list(map(model.sha256, files))]
     origin = model.sha256(given.path) if given else converter and converter.identity
-    names = [part, type(model.module).__name__, Path(model.name).name]
+    names = [part, model.task, type(model.module).__name__, Path(model.name).name]
     folder = cache / digest(_VERSION, contents, origin, names)
     folder.mkdir(parents=True, exist_ok=True)
     made, traced = folder / f"{part}.gguf", folder / "trace.txt"
@@ -141,6 +141,7 @@ def _template(
             settings = {
                 "pre_tokenizer": _pre_tokenizer(model),
                 "has_heads": bool(prediction_heads(model)),
+                "ranks": model.task == "reranking",
             }
             with converter_input(model, folder) as source, atomic(made) as scratch:
                 converter.convert(model, source, scratch, part == "mmproj", **settings)
@@ -224,7 +225,7 @@ def _blueprint(
         )
     facts = {
         "class": type(model.module).__name__,
-        "tied": model.head.lookup,
+        "tied": any(layer.lookup and layer.head for layer in model.layers),
         "projector": has_tower and file.architecture != "clip",
         "partial": sorted(partial),
     }

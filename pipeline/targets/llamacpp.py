@@ -34,14 +34,8 @@ class LlamaCpp(Target):
     snippet = "sh\nllama-cli -m model.gguf"
 
     def prepare(self) -> None:
-        source, remedy = self.source, "Use target=native, which takes any model."
-        if source.task != "causal-lm":
-            raise UserError(
-                f"This is a model for {source.task}, and target=llamacpp writes causal language "
-                f"models. {remedy}"
-            )
-        if source.checkpoint is None:
-            raise UserError(f"target=llamacpp needs the model's config and tokenizer. {remedy}")
+        source = self.source
+        self._require_task("causal-lm", "embedding", "reranking")
         self.blueprints = self._builtin() if self._is_built_in() else self._from_templates()
         self._entries: dict[str, list[Entry]] = {}  # by parameter, those that hold it
         for entry in (entry for blueprint in self.blueprints for entry in blueprint.entries):
@@ -49,6 +43,14 @@ class LlamaCpp(Target):
                 self._entries.setdefault(piece.parameter, []).append(entry)
         if any(layer.vision for layer in source.layers):
             self.snippet = "sh\nllama-mtmd-cli -m model.gguf --mmproj mmproj.gguf --image my.png"
+        if source.task != "causal-lm":
+            mode = "--reranking" if source.task == "reranking" else "--embeddings"
+            self.snippet = f"sh\nllama-server -m model.gguf {mode}"
+        if source.task == "reranking" and getattr(source.config, "type_vocab_size", 1) > 1:
+            self.notes.append(
+                "llama.cpp gives the query and the passage one token type, unlike the original. "
+                "Its scores therefore differ from those measured here, even in floating point."
+            )
         records = self.blueprints[0].records
         if self.options.dry_run or any(key.endswith(".nextn_predict_layers") for key in records):
             self.carried = set(prediction_heads(source))
@@ -61,7 +63,8 @@ class LlamaCpp(Target):
         assert source.checkpoint
         is_gguf = source.checkpoint.gguf and not source.in_memory
         wants_template = options.template or options.converter or is_gguf
-        return source.config.model_type in ARCHITECTURES and not wants_template
+        is_known = source.task == "causal-lm" and source.config.model_type in ARCHITECTURES
+        return is_known and not wants_template
 
     def _builtin(self) -> list[Blueprint]:
         source = self.source
@@ -118,7 +121,7 @@ class LlamaCpp(Target):
         return [[blueprint.origin for blueprint in self.blueprints], self.options.int8_biases]
 
     def defaults(self) -> list[Scheme]:
-        halved = [FLOAT_SCHEMES[torch.float16]] if self.source.head.original.bits > 16 else []
+        halved = [FLOAT_SCHEMES[torch.float16]] if self.source.stored_as.bits > 16 else []
         usual = [s for name, s in GGML_SCHEMES.items() if name not in _NOT_DEFAULTS + _ON_REQUEST]
         return [*usual, *halved, *self._inherited()]
 

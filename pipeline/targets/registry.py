@@ -10,16 +10,24 @@ from pipeline.targets.compressed import Transformers
 from pipeline.targets.compressed_folder import CompressedFolder
 from pipeline.targets.gguf_reader import GgufFile
 from pipeline.targets.llamacpp import LlamaCpp
+from pipeline.targets.mlx import Mlx
+from pipeline.targets.mlx_folder import MlxFolder
 from pipeline.targets.native import FORMAT, WEIGHTS, Native, NativeFile
+from pipeline.targets.onnx import Onnx
+from pipeline.targets.onnx_file import GRAPH, OnnxFile
 from pipeline.targets.stored import Stored
 from pipeline.targets.vllm import Vllm
 
-TARGETS: dict[str, type[Target]] = {t.name: t for t in (Transformers, Vllm, LlamaCpp, Native)}
+TARGETS: dict[str, type[Target]] = {
+    t.name: t for t in (Transformers, Vllm, LlamaCpp, Mlx, Onnx, Native)
+}
 READERS: dict[str, type[Stored]] = {
     "gguf": GgufFile,
     "native": NativeFile,
     "compressed-tensors": CompressedFolder,
     "bitnet": BitnetFolder,
+    "mlx": MlxFolder,
+    "onnx": OnnxFile,
 }
 
 
@@ -37,6 +45,8 @@ def find_export(path: str | Path) -> Path:
 def format_of(place: Path) -> str | None:
     """None for a model in which nothing is packed, and for what is no model."""
     if place.is_file():
+        if place.suffix.lower() == ".onnx":
+            return "onnx"
         with place.open("rb") as file:
             head = file.read(256)
         if place.suffix.lower() == ".safetensors":
@@ -44,7 +54,11 @@ def format_of(place: Path) -> str | None:
         return "gguf" if head.startswith(b"GGUF") else None
     if (place / WEIGHTS).is_file():
         return "native"
+    if (place / GRAPH).is_file() and not any(place.glob("*.safetensors")):
+        return "onnx"
     config = read_json(place / "config.json") if (place / "config.json").exists() else None
+    if isinstance(config, dict) and isinstance(config.get("quantization"), dict):
+        return "mlx"
     settings = config.get("quantization_config") if isinstance(config, dict) else None
     return str(settings.get("quant_method", "unknown")) if isinstance(settings, dict) else None
 

@@ -4,13 +4,21 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any
 
+import transformers
 from torch import Tensor, nn
 from transformers import AutoConfig, GenerationConfig
 
 from pipeline.errors import UserError, gist
+from pipeline.files import read_json
 from pipeline.formats.schemes import FLOAT_SCHEMES, Encoded
 from pipeline.models.layers import Layer
 from pipeline.models.pretrained import empty_model
+
+
+def saved_architecture(folder: Path) -> str | None:
+    """The class that config.json names, if transformers has it and it has its head."""
+    saved = str((read_json(folder / "config.json").get("architectures") or [""])[0])
+    return saved if hasattr(transformers, saved) and not saved.endswith("Model") else None
 
 
 class Stored(ABC):

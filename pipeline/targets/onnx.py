@@ -1,0 +1,135 @@
+"""`target=onnx`: a folder with a graph that stock onnxruntime runs, for encoders."""
+
+import functools
+import importlib.metadata
+import math
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from pipeline.console import log
+from pipeline.errors import UserError
+from pipeline.files import atomic, digest, write_json
+from pipeline.formats.integer import IntScheme
+from pipeline.formats.registry import parse_scheme
+from pipeline.formats.schemes import FLOAT_SCHEMES, Scheme
+from pipeline.models.layers import Layer
+from pipeline.targets.base import Encoder, Schemes, Target, Tensors
+from pipeline.targets.onnx_file import GRAPH, OnnxFile, OnnxSession, require_onnx
+
+_VERSION = 1  # of the code that traces a graph: raise it when the result changes
+_DEFAULTS = (
+    *("int2-g32-asym", "int4-g128-asym", "int4-g64-asym", "int4-g32-asym", "int4-g16-asym"),
+    *("int8-channel-sym", "int8-g64-sym", "F16"),
+)
+INT8_PRODUCT = parse_scheme("W8A8-static")
+_GROUPS = (16, 32, 64, 128)
+
+
+class Onnx(Target):
+    name = "onnx"
+    reader = OnnxFile
+    snippet = (
+        'python\nimport onnxruntime\n\nsession = onnxruntime.InferenceSession("model/model.onnx")'
+    )
+
+    def prepare(self) -> None:
+        source = self.source
+        if source.task in ("causal-lm", "seq2seq"):
+            raise UserError(
+                f"This is a model for {source.task}, and target=onnx takes encoders. Use "
+                "target=native, which takes any model."
+            )
+        self._require_task(source.task)
+        require_onnx()
+        from pipeline.targets.onnx_writer import GraphWriter
+
+        self._graph = GraphWriter(source, self._traced())
+        self._layer_bytes = functools.cache(self._graph.layer_bytes)
+        if source.task.startswith("embedding"):
+            self.snippet = (
+                "python\nfrom sentence_transformers import SentenceTransformer\n\n"
+                'model = SentenceTransformer("model", backend="onnx")'
+            )
+        if plain := [x.kind for x in source.layers if x.parameter in self._graph.plain]:
+            self.notes.append(
+                f"{', '.join(dict.fromkeys(plain))} stays in floating point, since onnxruntime "
+                "has no operator for it that takes our codes."
+            )
+
+    def _traced(self) -> bytes:
+        from pipeline.targets.onnx_graph import trace
+
+        source, cache = self.source, self.options.cache
+        if cache is None:
+            return trace(source).SerializeToString()
+        path = cache / f"{digest(self.identity())}.onnx"
+        if not path.is_file():
+            log.info("torch's exporter is tracing the model's graph")
+            with atomic(path) as scratch:
+                scratch.write_bytes(trace(source).SerializeToString())
+        return path.read_bytes()
+
+    def identity(self) -> Any:
+        source = self.source
+        versions = [importlib.metadata.version(x) for x in ("torch", "transformers", "onnxscript")]
+        model = [type(source.module).__name__, source.task, source.config.to_dict()]
+        return [
+            _VERSION,
+            versions,
+            model,
+            list(source.untouched),
+            replace(self.options, cache=None),
+        ]
+
+    def defaults(self) -> list[Scheme]:
+        return [*map(parse_scheme, _DEFAULTS), INT8_PRODUCT]
+
+    def allows(self, layer: Layer, scheme: Scheme) -> bool:
+        if layer.name not in self._graph.uses or layer.parameter in self._graph.plain:
+            return scheme == layer.original
+        if scheme.is_float or scheme == INT8_PRODUCT:
+            return scheme in FLOAT_SCHEMES.values() or layer.owns_input
+        if not (isinstance(scheme, IntScheme) and scheme.bits in (2, 4, 8)):
+            return False
+        if scheme.group == "channel":
+            return scheme.symmetric and layer.cols % _GROUPS[0] == 0
+        return scheme.group in _GROUPS and scheme.fits(layer.cols)
+
+    def learnable(self) -> list[str]:
+        return [name for name in super().learnable() if name in self._graph.plain]
+
+    def fixed_bytes(self) -> int:
+        return self._graph.file_bytes(0) + 4  # the graph's length may take five bytes
+
+    def tensor_bytes(self, layer: Layer, scheme: Scheme) -> int:
+        arrays = list(self._graph.layout(layer, scheme).values())
+        if layer.parameter in self._graph.plain:
+            arrays.append((layer.original.dtype, (layer.parameters,)))
+        return sum(dtype.itemsize * math.prod(shape) for dtype, shape in arrays)
+
+    def overhead_bytes(self, layer: Layer, scheme: Scheme) -> int:
+        return self._layer_bytes(layer, scheme) - self.tensor_bytes(layer, scheme)
+
+    def file_bytes(self, schemes: Schemes) -> int:
+        sizes = (self._layer_bytes(layer, schemes[layer.name]) for layer in self.source.layers)
+        return self._graph.file_bytes(sum(sizes))
+
+    def _write(self, path: Path, schemes: Schemes, encoder: Encoder, tensors: Tensors) -> None:
+        source = self.source
+        assert source.checkpoint
+        self._graph.write(path / GRAPH, schemes, encoder, tensors)
+        source.checkpoint.copy_companions(path)
+        architectures = {"architectures": [type(source.module).__name__]}
+        write_json(path / "config.json", source.checkpoint.settings | architectures)
+
+    def read(self, path: Path) -> OnnxFile:
+        return OnnxFile(path, self.source.tensor)
+
+    def load(self, path: Path) -> nn.Module:
+        return OnnxSession(path / GRAPH)
+
+    def weight_files(self, path: Path) -> list[Path]:
+        return [path / GRAPH]

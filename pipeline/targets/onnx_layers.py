@@ -1,0 +1,162 @@
+"""A layer as ONNX nodes and stored tensors, and back.
+
+Tensors are stored in their smallest form. Where an operator wants another type or shape, nodes
+convert them, and onnxruntime folds those into constants as it loads the graph.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from onnx import NodeProto, TensorProto, helper
+from torch import Tensor
+
+from pipeline.formats.inputs import InputQuantizer
+from pipeline.formats.integer import IntScheme, from_words, to_words
+from pipeline.formats.schemes import Arrays, Encoded, Layout, Scheme
+
+CONTRIB = "com.microsoft"
+BLOCKS = (16, 32, 64, 128)
+TYPES = {
+    torch.float32: TensorProto.FLOAT,
+    torch.float16: TensorProto.FLOAT16,
+    torch.bfloat16: TensorProto.BFLOAT16,
+    torch.uint8: TensorProto.UINT8,
+    torch.int8: TensorProto.INT8,
+}
+_INT8_ARITHMETIC = 4  # MatMulNBits' accuracy level that rounds each block of inputs to int8
+
+
+def block_size(scheme: Scheme, cols: int) -> int:
+    """A scale that serves a whole row is repeated for the widest blocks that divide it."""
+    return math.gcd(scheme.span(cols), BLOCKS[-1])
+
+
+def layout(scheme: Scheme, rows: int, cols: int) -> Layout:
+    if scheme.is_float:
+        return scheme.layout(rows, cols)
+    if scheme.activations:
+        scales = {"scale": (torch.bfloat16, (rows,)), "input_scale": (torch.bfloat16, ())}
+        return {"codes": (torch.int8, (cols, rows))} | scales
+    groups = cols // scheme.span(cols)
+    arrays: Layout = {"codes": (torch.uint8, (rows, cols * scheme.bits // 8))}
+    arrays["scale"] = (torch.bfloat16, (rows, groups))
+    if isinstance(scheme, IntScheme) and not scheme.symmetric:
+        arrays["zero"] = (torch.uint8, (rows, math.ceil(groups * scheme.bits / 8)))
+    return arrays
+
+
+def to_arrays(encoded: Encoded) -> Arrays:
+    """Codes and zero points fill bytes along a row, from the lowest bits."""
+    scheme, codes = encoded.scheme, encoded.codes
+    if scheme.is_float:
+        return {"codes": codes}
+    if encoded.inputs:
+        return {
+            "codes": (codes ^ 128).view(torch.int8).T,
+            "scale": encoded.qparams["scale"][:, 0],
+            "input_scale": torch.tensor(encoded.inputs.scale, dtype=torch.bfloat16),
+        }
+    arrays = {"codes": codes, **encoded.qparams}
+    for name in arrays.keys() & {"codes", "zero"}:
+        size = math.ceil(arrays[name].shape[1] * scheme.bits / 8)
+        arrays[name] = to_words(arrays[name], scheme.bits).view(torch.uint8)[:, :size]
+    return arrays
+
+
+def from_arrays(scheme: Scheme, arrays: Mapping[str, Tensor], cols: int) -> Encoded:
+    if scheme.is_float:
+        return Encoded(scheme, arrays["codes"], {})
+    if form := scheme.activations:
+        codes = arrays["codes"].T.contiguous().view(torch.uint8) ^ 128
+        inputs = InputQuantizer(form, float(arrays["input_scale"]))
+        return Encoded(scheme.weights, codes, {"scale": arrays["scale"][:, None]}, inputs)
+
+    def unpacked(packed: Tensor, count: int) -> Tensor:
+        whole = torch.nn.functional.pad(packed, (0, -packed.shape[1] % 4))
+        return from_words(whole.view(torch.int32), scheme.bits, count)
+
+    qparams = {"scale": arrays["scale"]}
+    if "zero" in arrays:
+        qparams["zero"] = unpacked(arrays["zero"], arrays["scale"].shape[1])
+    return Encoded(scheme, unpacked(arrays["codes"], cols), qparams)
+
+
+class Nodes(list[NodeProto]):
+    """The nodes that compute one value. Their own values are named after it."""
+
+    def __init__(self, output: str) -> None:
+        super().__init__()
+        self._output = output
+
+    def add(self, kind: str, *inputs: str, **attributes: Any) -> str:
+        self.append(helper.make_node(kind, inputs, [f"{self._output}/{len(self)}"], **attributes))
+        return self[-1].output[0]
+
+    def floats(self, name: str) -> str:
+        return self.add("Cast", name, to=TensorProto.FLOAT)
+
+    def integers(self, *values: int) -> str:
+        return self.add("Constant", value_ints=values)
+
+    def finished(self) -> list[NodeProto]:
+        self[-1].output[0] = self._output
+        return self
+
+
+def lookup(name: str, scheme: Scheme, rows: int, cols: int, ids: str, out: str) -> list[NodeProto]:
+    nodes = Nodes(out)
+    if scheme.is_float:
+        nodes.add("Gather", nodes.floats(f"{name}.codes"), ids)
+        return nodes.finished()
+    inputs = [f"{name}.codes", ids, *_block_ranges(nodes, name, scheme, rows, cols)]
+    shape = {"bits": scheme.bits, "block_size": block_size(scheme, cols), "quantize_axis": 1}
+    nodes.add("GatherBlockQuantized", *inputs, domain=CONTRIB, **shape)
+    return nodes.finished()
+
+
+def product(name: str, scheme: Scheme, rows: int, cols: int, x: str, out: str) -> list[NodeProto]:
+    nodes, codes = Nodes(out), f"{name}.codes"
+    if scheme.is_float:
+        nodes.add("MatMul", x, nodes.add("Transpose", nodes.floats(codes)))
+    elif scheme.activations:  # the fast kernels take unsigned inputs
+        step, scales = nodes.floats(f"{name}.input_scale"), nodes.floats(f"{name}.scale")
+        zero = nodes.add("Constant", value=helper.make_tensor("", TensorProto.UINT8, (), [128]))
+        rounded = nodes.add("QuantizeLinear", x, step, zero)
+        nodes.add("MatMulIntegerToFloat", rounded, codes, step, scales, zero, domain=CONTRIB)
+    else:
+        block = block_size(scheme, cols)
+        blocks = nodes.add("Reshape", codes, nodes.integers(rows, cols // block, -1))
+        inputs = [x, blocks, *_block_ranges(nodes, name, scheme, rows, cols)]
+        shape = {"N": rows, "K": cols, "bits": scheme.bits, "block_size": block}
+        nodes.add("MatMulNBits", *inputs, domain=CONTRIB, accuracy_level=_INT8_ARITHMETIC, **shape)
+    return nodes.finished()
+
+
+def _block_ranges(nodes: Nodes, name: str, scheme: Scheme, rows: int, cols: int) -> list[str]:
+    """The scales [rows, blocks] and any zero points. With none, the middle code decodes to 0."""
+    scales, block = nodes.floats(f"{name}.scale"), block_size(scheme, cols)
+    if scheme.span(cols) > block:
+        scales = nodes.add("Expand", scales, nodes.integers(rows, cols // block))
+    return [scales, f"{name}.zero"] if "zero" in layout(scheme, rows, cols) else [scales]
+
+
+def stored(name: str, tensor: Tensor, scheme: str = "") -> TensorProto:
+    """A layer's codes carry the name of their scheme."""
+    data = tensor.contiguous().view(-1).view(torch.uint8).numpy().tobytes()
+    proto = described(name, tensor.dtype, tuple(tensor.shape), scheme)
+    proto.raw_data = data
+    return proto
+
+
+def described(
+    name: str, dtype: torch.dtype, shape: tuple[int, ...], scheme: str = ""
+) -> TensorProto:
+    """A stored tensor that still lacks its data."""
+    return TensorProto(name=name, data_type=TYPES[dtype], dims=shape, doc_string=scheme or None)
+
+
+def values(proto: TensorProto) -> Tensor:
+    dtype = next(dtype for dtype, number in TYPES.items() if number == proto.data_type)
+    return torch.frombuffer(bytearray(proto.raw_data), dtype=dtype).view(tuple(proto.dims))

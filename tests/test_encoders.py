@@ -1,0 +1,188 @@
+"""The tasks of encoders, and their exports in onnxruntime and llama.cpp."""
+
+import json
+import subprocess
+
+import families
+import numpy as np
+import pytest
+import tiny
+import torch
+import transformers
+from conftest import program, quick
+from test_targets import SCHEMES, open_model, write
+
+import pipeline
+from pipeline.engine.hessians import curvatures
+from pipeline.errors import UserError
+from pipeline.formats.registry import parse_scheme
+from pipeline.models.divergence import rank_agreement
+from pipeline.models.tasks import TASKS, values_of
+from pipeline.targets.onnx import Onnx
+
+onnxruntime = pytest.importorskip("onnxruntime")
+
+TEXTS = tiny.text(40).splitlines()
+CLASSES = {
+    "embedding": ("BertModel", {}),
+    "reranking": ("BertForSequenceClassification", {"id2label": {0: "LABEL_0"}}),
+    "token-classification": ("BertForTokenClassification", {}),
+    "masked-lm": ("BertForMaskedLM", {}),
+}
+
+
+def save_encoder(folder, task, pooling="mean"):
+    families.save(folder, CLASSES[task][0], **CLASSES[task][1])
+    for file in folder.glob("tokenizer*"):
+        file.unlink()
+    (folder / "chat_template.jinja").unlink()
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", ".", *dict.fromkeys(tiny.WORDS)]
+    words += [f"[unused{number}]" for number in range(families.VOCABULARY - len(words))]
+    transformers.BertTokenizer({word: i for i, word in enumerate(words)}).save_pretrained(folder)
+    if task == "embedding":
+        kinds = {"": "Transformer", "1_Pooling": "Pooling", "2_Normalize": "Normalize"}
+        modules = [
+            {"idx": i, "name": str(i), "path": path, "type": f"sentence_transformers.models.{kind}"}
+            for i, (path, kind) in enumerate(kinds.items())
+        ]
+        (folder / "1_Pooling").mkdir()
+        for name, content in {
+            "modules.json": modules,
+            "1_Pooling/config.json": {"embedding_dimension": 64, "pooling_mode": pooling},
+            "config_sentence_transformers.json": {"prompts": {"query": "which ", "document": ""}},
+        }.items():
+            (folder / name).write_text(json.dumps(content))
+    return folder
+
+
+def save_rows(folder, task):
+    rows = [{"text": text, "label": number % 2} for number, text in enumerate(TEXTS)]
+    if task == "reranking":
+        rows = [{"query": "the river", "passage": r["text"], "label": r["label"]} for r in rows]
+    if task == "token-classification":
+        rows = [{"tokens": t.split(), "ner_tags": ["positive"] * len(t.split())} for t in TEXTS]
+    (folder / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    return folder / "rows.jsonl"
+
+
+def in_onnxruntime(folder, inputs):
+    session = onnxruntime.InferenceSession(folder / "model.onnx")
+    return torch.tensor(session.run(None, {name: x.numpy() for name, x in inputs.items()})[0])
+
+
+@pytest.mark.parametrize("task", quick(list(CLASSES), "embedding"))
+def test_each_task_goes_from_one_command_to_onnxruntime(project, tmp_path, task):
+    project.model, project.text = save_encoder(tmp_path / "source", task), save_rows(tmp_path, task)
+    metrics = project.compress("target=onnx", "objective.bits=12")
+    assert metrics["task"] == task
+    assert metrics["bytes"] == (project.output / "model/model.onnx").stat().st_size
+    assert metrics["bits"] <= 12
+    assert 0 < metrics["kl"] < 0.05
+    own = {"embedding": "neighbours", "reranking": "rank_agreement"}.get(task, "top1")
+    assert metrics[own] > 0.6
+    assert "accuracy" in metrics
+    assert str(tmp_path).encode() not in (project.output / "model/model.onnx").read_bytes()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(project.output / "model")
+    for texts in (TEXTS[:1], TEXTS[:5]):  # neither the batch nor the length is fixed
+        inputs = dict(tokenizer(texts, padding=True, return_tensors="pt"))
+        original = values_of(families.stock(project.model)(**inputs))
+        error = in_onnxruntime(project.output / "model", inputs) - original
+        assert error.norm() < 0.2 * original.norm()
+
+
+@pytest.mark.parametrize("name", quick(["BertForMaskedLM", "ViTForImageClassification"]))
+def test_the_graph_holds_our_codes_exactly_in_the_promised_bytes(tmp_path, name):
+    source = open_model(families.save(tmp_path / "source", name))
+    target = Onnx(source)
+    schemes = [*target.defaults(), *SCHEMES, parse_scheme("int4-channel-sym")]
+    waiting = [s for s in dict.fromkeys(schemes) if any(target.allows(x, s) for x in source.layers)]
+    inputs = families.batches(name)[0]
+    if "input_ids" in inputs:
+        ones = torch.ones_like(inputs["input_ids"])
+        inputs |= {"attention_mask": ones, "token_type_ids": 0 * ones}
+    while waiting:
+        path = tmp_path / str(len(waiting))
+        written = write(target, path, [*waiting, source.stored_as])
+        for layer, encoded in written.items():
+            assert torch.equal(target.read(path).encoded(layer).decode(), encoded.decode())
+        ours = source.rebuilt(target.read(path), torch.float32)(**inputs).logits
+        assert (in_onnxruntime(path, inputs) - ours).norm() < 0.1 * ours.norm()
+        waiting = [s for s in waiting if s not in {e.whole_scheme for e in written.values()}]
+
+
+@pytest.mark.parametrize("pooling", quick(["mean", "cls", "max", "lasttoken"]))
+def test_pooling_and_prompts_are_those_of_sentence_transformers(project, tmp_path, pooling):
+    from sentence_transformers import SentenceTransformer
+
+    project.model = save_encoder(tmp_path / "source", "embedding", pooling)
+    inputs = project.open("target=native")
+    rows = {name: values[:2] for name, values in inputs.splits.rows["fit"].items()}
+    states = families.stock(project.model)(**rows).last_hidden_state
+    ours = TASKS[inputs.model.task].select(states, rows, None).values
+    judge = SentenceTransformer(str(project.model))
+    theirs = np.stack([judge.encode_query(TEXTS[0]), judge.encode_document(TEXTS[1])])
+    torch.testing.assert_close(ours, torch.tensor(theirs), atol=1e-5, rtol=0)
+
+
+def test_a_pooled_tasks_hessian_counts_the_errors_that_its_tokens_share(project, tmp_path):
+    """Such as the same shift of each token's state, which pooling does not average away."""
+    project.model = save_encoder(tmp_path / "source", "embedding")
+    calibrated = project.calibrated("target=native", "data.samples=96")
+    model, module = calibrated.rounder.model, families.stock(project.model)
+    layer = next(x for x in model.layers if x.name == "encoder.layer.1.output.dense")
+    [(_, curvature)] = curvatures(model, calibrated.rounder.calibration, [layer], "")
+
+    def vectors():
+        outputs = [(module(**batch).last_hidden_state, batch) for batch in calibrated.batches.fit]
+        return torch.cat([TASKS["embedding"].select(*pair, None).values for pair in outputs])
+
+    direction, before = torch.linalg.eigh(curvature.plain).eigenvectors[:, -1], vectors()
+    error = (
+        1e-2 * torch.randn(layer.rows, 1, generator=torch.Generator().manual_seed(0)) * direction
+    )
+    module.get_parameter(layer.parameter).add_(error)
+    measured = TASKS["embedding"].divergence(before, vectors()).mean()
+    predicted = 0.5 * curvature.rows @ ((error @ curvature.inputs) * error).sum(1)
+    assert 0.5 < predicted / measured < 2
+
+
+def test_rank_agreement_is_the_share_of_pairs_in_order():
+    scores = torch.tensor([1.0, 2, 3, 4])
+    assert rank_agreement(scores, scores) == 1
+    assert rank_agreement(scores[[1, 0, 2, 3]], scores) == pytest.approx(5 / 6)
+
+
+def test_tags_that_the_model_lacks_are_named(project, tmp_path):
+    project.model, project.text = (
+        save_encoder(tmp_path / "m", "token-classification"),
+        tmp_path / "a.json",
+    )
+    project.text.write_text(json.dumps([{"tokens": ["a"], "tags": ["B-PER"]}]))
+    with pytest.raises(UserError, match=r"'B-PER'.*NEGATIVE, POSITIVE"):
+        project.open("target=native")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", ["embedding", "reranking"])
+def test_encoders_run_in_llamacpp(project, tmp_path, task):
+    project.model = tmp_path / "source"
+    real = {
+        "embedding": "sentence-transformers/all-MiniLM-L6-v2",
+        "reranking": "cross-encoder/ms-marco-MiniLM-L6-v2",
+    }
+    project.model, text = real[task], "the river runs past the garden"
+    project.compress(
+        "target=llamacpp", "search.schemes=[Q8_0]", "objective.bits=16", "evaluate.uniform=false"
+    )
+    command = [program("llama-embedding"), "-m", project.output / "model.gguf", "-p", text]
+    command += ["--embd-output-format", "array"]
+    command += ["--pooling", "rank", "--embd-normalize", "-1"] if task == "reranking" else []
+    theirs = torch.tensor(
+        json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    )
+    inputs = transformers.AutoTokenizer.from_pretrained(real[task])(text, return_tensors="pt")
+    outputs = values_of(
+        pipeline.load(project.output, families.stock(real[task]), packed=False)(**inputs)
+    )
+    ours = TASKS[task].select(outputs, {}, None).values
+    assert (theirs[:, : ours.shape[1]] - ours).norm() < 0.05 * ours.norm()
