@@ -16,6 +16,7 @@ objective:
   max_bytes: null
   ratio: null
   bits: null
+  like: null
   memory_mb: null
   context: 4096
   max_kl: null
@@ -36,12 +37,15 @@ search:
   vision: false
   protect_above: null
   trials: 3
+  stop_early: true
+  setting_trials: 0
   frontier: 0
   plan: null
 quantize:
   rounding: gptq
   range: search
   damping: 0.2
+  mix: 0.5
   groups: static
   correction: false
   train_steps: 0
@@ -53,6 +57,7 @@ quantize:
 evaluate:
   uniform: true
   speed: true
+  quote: false
   tasks: []
   task_folder: null
   task_limit: null
@@ -63,6 +68,8 @@ cluster:
   studies: null
 tracking:
   experiment: bitbudget
+  log_model: false
+  register: null
 seed: 0
 device: auto
 threads: null

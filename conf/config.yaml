@@ -23,7 +23,8 @@ data:
 objective: # all that are set must hold; with none set, bits is 6
   max_bytes: null # of the weight files: 91726592, 90MB or 1.5GiB
   ratio: null # at least this many times smaller than the source
-  bits: null # 8 x bytes / parameters
+  bits: null # 8 x bytes / parameters; a list such as [3,4,5] writes a family of sizes
+  like: null # another tool's file: its size is the budget, and it is measured beside ours
   memory_mb: null # weights and attention cache in the runtime
   context: 4096 # tokens of attention cache that memory_mb counts
   max_kl: null # nats a token: gives the smallest model within it
@@ -49,6 +50,7 @@ search:
   protect_above: null # a layer of higher sensitivity keeps 8 bits or more
   trials: 3 # besides the two baselines; 0 takes the knapsack's plan
   stop_early: true # leave out the trials that are unlikely to pay
+  setting_trials: 0 # of damping, mix and train_rate, on the plan's first blocks
   frontier: 0 # trials of the size and quality frontier
   plan: null # a saved or edited plan.json, in place of searching
 
@@ -56,9 +58,10 @@ quantize:
   rounding: gptq # or nearest
   range: search # or minmax
   damping: 0.2 # added to a Hessian's diagonal, as a share of its median
+  mix: 0.5 # the gradient-weighted Hessian's share beside the plain one
   groups: static # dynamic fits each group's range after the feedback from earlier groups
   correction: false # refit each block's last layer to cancel the errors before it
-  train_steps: 0 # of distillation from the original under the plan
+  train_steps: 0 # of learning from the original: for each block, and then end to end
   train_rate: 1.0 # multiplies the learning rates
   activations: none # or dynamic, static: 8-bit inputs for every layer that can have them
   smoothing: true # move outliers into the weights where activations are quantized
@@ -68,6 +71,7 @@ quantize:
 evaluate:
   uniform: true # also write and measure the best uniform plan
   speed: true # time a language model in the packed runtime
+  quote: false # let the report quote the data
   tasks: [] # lm-eval tasks; needs the `eval` extra
   task_folder: null # a folder of your own lm-eval tasks
   task_limit: null # examples a task
@@ -81,6 +85,8 @@ cluster:
 
 tracking:
   experiment: bitbudget # in MLflow
+  log_model: false # also log the export, as a model that mlflow.pyfunc runs
+  register: null # and register it under this name, if it passed the gate
 
 seed: 0
 device: auto # or cpu, cuda, cuda:1
@@ -102,11 +108,26 @@ hydra:
     template: |
       bitbudget: the most faithful model that fits a budget.
 
-        python -m pipeline +model=llama objective.max_bytes=90MB target=llamacpp
-        python -m pipeline -m +model=llama objective.bits=4.5,5,6
-        python -m pipeline fetch-converter    (once, for GGUF files of further families)
+        bitbudget model.path=NAME_OR_FOLDER objective.max_bytes=90MB target=llamacpp
 
-      Choices:
-      $APP_CONFIG_GROUPS
-      Keys and their defaults:
-      $CONFIG
+      Subcommands:
+        compare ORIGINAL FILE... [KEY=VALUE...]  measure anyone's files on the same held-out rows
+        init [FOLDER] [KEY=VALUE...]             make a folder a DVC project
+        stage NAME                               run one of that project's stages
+        fetch-converter                          get llama.cpp's converter, for further families
+        store list | prune                       show or trim the cache
+        profile                                  time this machine into a hardware profile
+
+      The keys that matter most:
+        model.path=NAME_OR_FOLDER   the model; +model=llama is a small one to try
+        target=llamacpp             or transformers, vllm, mlx, onnx, native
+        data.path=my.txt            text like your own; with none, the model writes some
+        objective.max_bytes=4GB     the budget as a size
+        objective.bits=4.5          or in bits a weight; [3,4,5] writes a family of sizes
+        objective.like=their.gguf   or as another file's size, which is measured beside ours
+        objective.max_kl=0.02       or as the loss that you can afford
+        +experiment=best            slower, and closer to the original; or quick
+        output=output               where the model and its report go
+        dry_run=true                show the reachable sizes, time and memory, and stop
+
+      `bitbudget --cfg job` prints every key with its default. `-m` sweeps, as in -m seed=0,1.

@@ -15,8 +15,9 @@ from pipeline.algorithms import devices
 from pipeline.allocate.plan import Assignment, Plan
 from pipeline.data.text import text_rows
 from pipeline.engine.hessians import curvatures
-from pipeline.engine.quantize import Refinement, quantize
+from pipeline.engine.quantize import quantize
 from pipeline.engine.reference import Reference
+from pipeline.engine.refine import Refinement
 from pipeline.engine.rounder import Rounder, entry, entry_name
 from pipeline.stages import chain
 
@@ -52,7 +53,7 @@ def measure(
     rounder = chain.calibrate_stage(inputs).rounder
     if without:
         rounder = rounder_without(rounder, plan, without)
-    refinement = Refinement(("correction",) if inputs.config.quantize.correction else ())
+    refinement = Refinement(inputs.config.quantize.correction)
     weights = quantize(rounder, plan, inputs.target, refinement, [], {})
     return {name: float(text.compare(weights, name).kl.mean()) for name, text in texts.items()}
 

@@ -1,5 +1,6 @@
 """The command: Hydra in, a typed config out."""
 
+import argparse
 import os
 import sys
 import tempfile
@@ -12,11 +13,11 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from pipeline import console
+from pipeline import console, profile, store
 from pipeline.config import CONF, parse_config, resolved
-from pipeline.errors import exit_code_of
-from pipeline.overrides import tidy
-from pipeline.stages import sweep
+from pipeline.errors import UserError, exit_code_of, suggestion
+from pipeline.overrides import config_from, quoted, tidy
+from pipeline.stages import dvc, project, sweep
 
 
 def _job(composed: DictConfig) -> None:
@@ -43,12 +44,60 @@ def _job(composed: DictConfig) -> None:
         sys.exit(code)
 
 
-def _command() -> None:
-    if sys.argv[1:] == ["fetch-converter"]:
-        from pipeline.targets.gguf_converter import fetch
+def _compare(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser("bitbudget compare")
+    parser.add_argument("original", help="a Hugging Face name or a folder")
+    parser.add_argument("files", nargs="+", help="GGUF or ONNX files, or models' folders")
+    parser.epilog = "Keys such as data.report_path=my.txt may follow. They choose the rows."
+    words, overrides = _without_overrides(arguments)
+    args = parser.parse_args(words)
+    config = config_from([*overrides, f"model.path={quoted(args.original)}"])
+    from pipeline.stages.compare import run_compare
 
-        print(f"llama.cpp's converter is in {fetch()}")
+    run_compare(config, args.files)
+
+
+def _init(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser("bitbudget init")
+    parser.add_argument("folder", nargs="?", type=Path, default=Path())
+    parser.epilog = "Keys such as model.path=NAME may follow. They go into params.yaml."
+    words, overrides = _without_overrides(arguments)
+    project.init(parser.parse_args(words).folder, overrides)
+
+
+def _without_overrides(arguments: list[str]) -> tuple[list[str], list[str]]:
+    """A file may have `=` in its name too."""
+    overrides = [word for word in arguments if "=" in word and not Path(word[:200]).exists()]
+    return [word for word in arguments if word not in overrides], overrides
+
+
+def _fetch_converter(arguments: list[str]) -> None:
+    argparse.ArgumentParser("bitbudget fetch-converter").parse_args(arguments)
+    from pipeline.targets.gguf_converter import fetch
+
+    print(f"llama.cpp's converter is in {fetch()}")
+
+
+_SUBCOMMANDS: dict[str, Callable[[list[str]], None]] = {
+    "compare": _compare,
+    "init": _init,
+    "stage": dvc.main,
+    "fetch-converter": _fetch_converter,
+    "store": store.main,
+    "profile": profile.main,
+}
+
+
+def _command() -> None:
+    first, *rest = sys.argv[1:] or ["-"]
+    if first in _SUBCOMMANDS:
+        _SUBCOMMANDS[first](rest)
         return
+    if "=" not in first and not first.startswith(("-", "~")):
+        raise UserError(
+            f"Unknown subcommand {first!r}.{suggestion(first, _SUBCOMMANDS)} Choose from "
+            f"{', '.join(_SUBCOMMANDS)}, or write a setting as KEY=VALUE."
+        )
     sys.argv[1:] = tidy(sys.argv[1:])
     entry: Callable[[], None] = hydra.main(str(CONF), "config", version_base="1.3")(_job)
     with tempfile.TemporaryDirectory(prefix="bitbudget-") as folder:

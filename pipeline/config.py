@@ -1,5 +1,6 @@
 """The typed configuration. `conf/config.yaml` holds the defaults and says what each key does."""
 
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
@@ -25,6 +26,8 @@ from pipeline.sizes import MAX_TRAIN_RATE, check_numbers, parse_size
 _PACKAGE = Path(__file__).resolve().parent
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 
+_TYPE_NAME = re.compile(r"^constrained-|\[")
+
 
 def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str | int) else value
@@ -37,7 +40,11 @@ Stage = Literal["calibrate", "sensitivity", "search", "quantize", "evaluate"]
 
 class _Section(BaseModel):
     model_config = ConfigDict(
-        extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        serialize_by_alias=True,
     )
 
 
@@ -73,7 +80,8 @@ class Data(_Section):
 class Objective(_Section):
     max_bytes: Size | None
     ratio: PositiveFloat | None
-    bits: PositiveFloat | None
+    bits: PositiveFloat | Annotated[list[PositiveFloat], Field(min_length=1)] | None
+    like: str | None = None
     memory_mb: PositiveFloat | None
     context: PositiveInt
     max_kl: PositiveFloat | None
@@ -89,6 +97,7 @@ class TargetOptions(_Section):
     version: str | None = None
     template: str | None = None
     converter: str | None = None
+    split_bytes: Size | None = None
 
 
 class Calibrate(_Section):
@@ -110,6 +119,7 @@ class SearchOptions(_Section):
     protect_above: NonNegativeFloat | None
     trials: NonNegativeInt
     stop_early: bool = True
+    setting_trials: NonNegativeInt = 0
     frontier: NonNegativeInt
     plan: str | None
 
@@ -118,6 +128,7 @@ class Quantize(_Section):
     rounding: Literal["gptq", "nearest"]
     range: Literal["search", "minmax"]
     damping: NonNegativeFloat
+    mix: Annotated[float, Field(ge=0, le=1)] = 0.5
     groups: Literal["static", "dynamic"]
     correction: bool
     train_steps: NonNegativeInt
@@ -131,6 +142,7 @@ class Quantize(_Section):
 class Evaluate(_Section):
     uniform: bool
     speed: bool
+    quote: bool = False
     tasks: Names
     task_folder: str | None
     task_limit: PositiveInt | None
@@ -147,6 +159,10 @@ class Cluster(_Section):
 
 class Tracking(_Section):
     experiment: Annotated[str, Field(min_length=1)]
+    log_model: bool = False
+    register_as: Annotated[str, Field(pattern=r"^[^/:]*[^/:\s][^/:]*$")] | None = Field(
+        None, alias="register"
+    )
 
 
 class Config(_Section):
@@ -173,11 +189,23 @@ class Config(_Section):
     stop_after: Stage
     repeat: str | None
 
+    @property
+    def is_family(self) -> bool:
+        return isinstance(self.objective.bits, list)
+
+    def members(self) -> list["Config"]:
+        """One for each size of a family, from the smallest; or this one."""
+        if not isinstance(sizes := self.objective.bits, list):
+            return [self]
+        objectives = (self.objective.model_copy(update={"bits": b}) for b in sorted(set(sizes)))
+        return [self.model_copy(update={"objective": objective}) for objective in objectives]
+
 
 PATH_KEYS = (
     "model.path",
     "data.path",
     "data.report_path",
+    "objective.like",
     "target.template",
     "target.converter",
     "sensitivity.table",
@@ -194,7 +222,7 @@ def parse_config(raw: Mapping[str, Any], launch_folder: Path) -> Config:
     try:
         values = Config.model_validate(raw).model_dump()
     except ValidationError as error:
-        raise UserError("\n".join(map(_explain, error.errors()))) from None
+        raise UserError(_explained(error.errors())) from None
     check_numbers(values)
     for key in PATH_KEYS:
         section, _, name = key.rpartition(".")
@@ -208,6 +236,10 @@ def parse_config(raw: Mapping[str, Any], launch_folder: Path) -> Config:
         raise UserError(
             f"No model is given. Add +model=NAME, one of {', '.join(options('model'))}, or "
             "model.path=NAME_OR_FOLDER."
+        )
+    if config.is_family and (config.search.plan or config.stop_after != "evaluate"):
+        raise UserError(
+            "A list in objective.bits takes neither search.plan nor stop_after. Give one size."
         )
     return config
 
@@ -235,7 +267,7 @@ def options(group: str) -> list[str]:
 def keys(model: type[BaseModel] = Config, prefix: str = "") -> Iterator[str]:
     """Every valid dotted key, sections included."""
     for name, field in model.model_fields.items():
-        yield prefix + name
+        yield prefix + (field.alias or name)
         for kind in (field.annotation, *get_args(field.annotation)):
             if isinstance(kind, type) and issubclass(kind, BaseModel):
                 yield from keys(kind, f"{prefix}{name}.")
@@ -249,8 +281,20 @@ def unknown_key(key: str) -> str:
     return f"Unknown key {key}.{suggestion(key, valid)} Valid keys: {', '.join(siblings)}."
 
 
+def _explained(problems: list[Any]) -> str:
+    """A value that may be a number or a list is judged as the one that it is."""
+
+    def is_other_type(problem: Any) -> bool:
+        tried = next((part for part in problem["loc"] if _TYPE_NAME.search(str(part))), None)
+        return problem["loc"][-1] == tried and ("[" in tried) != isinstance(problem["input"], list)
+
+    return "\n".join(_explain(problem) for problem in problems if not is_other_type(problem))
+
+
 def _explain(problem: Any) -> str:
-    key = ".".join(map(str, problem["loc"])).replace("store_limit", "store.limit")
+    # Where a value may have several types, pydantic also names the one that it tried.
+    key = ".".join(str(part) for part in problem["loc"] if not _TYPE_NAME.search(str(part)))
+    key = key.replace("store_limit", "store.limit")
     if problem["type"] == "extra_forbidden":
         return unknown_key(key)
     if problem["type"] == "missing":

@@ -4,9 +4,11 @@ import contextlib
 import io
 import logging
 import os
+import shlex
+import subprocess
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
@@ -100,6 +102,11 @@ def silenced() -> Iterator[None]:
     """Hide the progress bars of a library that has no switch for them."""
     with contextlib.redirect_stderr(io.StringIO()):
         yield
+
+
+def shell_command(words: Sequence[str]) -> str:
+    """Quoted for this system's shell."""
+    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
 
 
 def megabytes(size_bytes: float) -> str:

@@ -71,6 +71,7 @@ def publish(
     """Make the folder describe this run. `contents` maps names to a file, a folder or a text."""
     with manifest.staging(folder) as scratch:
         for name, content in contents.items():
+            (scratch / name).parent.mkdir(parents=True, exist_ok=True)
             if isinstance(content, str):
                 files.write_text(scratch / name, content)
             elif content.is_dir():

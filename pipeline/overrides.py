@@ -1,7 +1,6 @@
 """The command line: checked and tidied before Hydra reads it, and written out again."""
 
 import re
-import shlex
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -22,6 +21,7 @@ from pipeline.config import (
     resolved,
     unknown_key,
 )
+from pipeline.console import shell_command
 from pipeline.errors import UserError, suggestion
 
 _ADDED_GROUPS = ("model", "data", "hardware", "experiment")  # absent from the defaults list
@@ -78,11 +78,11 @@ def _tidy(argument: str, own_folder: bool) -> str:
         "cluster.address",
         "cluster.studies",
     ) and not _is_text(argument):
-        argument = f"{written}={_quoted(value)}"
+        argument = f"{written}={quoted(value)}"
     try:
         OverridesParser.create().parse_override(argument)
     except HydraException:
-        example = shlex.quote(f"{key}={_quoted(value)}")
+        example = shell_command([f"{key}={quoted(value)}"])
         raise UserError(f"Cannot read {argument}. If the value is text, write {example}.") from None
     # These keys exist only in some choices of their group; `++` sets them either way.
     return f"++{argument}" if written.startswith(("hardware.", "target.")) else argument
@@ -97,7 +97,7 @@ def _is_text(argument: str) -> bool:
     return override.is_sweep_override() or isinstance(override.value(), str | None)
 
 
-def _quoted(text: str) -> str:
+def quoted(text: str) -> str:
     return QuotedString(text, Quote.single).with_quotes()
 
 
@@ -109,7 +109,7 @@ def command_for(config: Config) -> str:
     for key, value in _flatten(values):
         if key not in (*_LOCAL_KEYS, "target.name") and value != usual.get(key):
             words.append(f"{key}={_value(value)}")
-    return shlex.join(["python", "-m", "pipeline", *words])
+    return shell_command(["python", "-m", "pipeline", *words])
 
 
 def _flatten(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -127,5 +127,5 @@ def _value(value: Any) -> str:
         return "[" + ",".join(map(_value, value)) + "]"
     if isinstance(value, str):
         plain = value.isascii() and all(c.isalnum() or c in "/._-" for c in value)
-        return value if plain and _is_text(f"key={value}") and value != "null" else _quoted(value)
+        return value if plain and _is_text(f"key={value}") and value != "null" else quoted(value)
     return "null" if value is None else str(value).lower()

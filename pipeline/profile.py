@@ -1,10 +1,10 @@
-"""`python -m pipeline.profile`: measure this machine into a hardware profile."""
+"""`bitbudget profile`: measure this machine into a hardware profile."""
 
 import argparse
 import re
-import shlex
 import sys
 from pathlib import Path
+from typing import Any
 
 from omegaconf import OmegaConf
 
@@ -22,11 +22,24 @@ _SCHEMES = {
 }
 
 
-def measure(folder: Path, name: str, wanted: list[str] | None) -> None:
+def measure(folder: Path, name: str, wanted: list[str] | None, runtime: str = "packed") -> None:
     if not re.fullmatch(r"[A-Za-z][\w-]*", name, re.ASCII):
         raise UserError(f"--name {name!r} must be a word of letters, digits, - and _.")
     path = folder / "hardware" / f"{name}.yaml"
     manifest.check(path.parent, path.name, [path.name])
+    profile = _onnx_profile(name, wanted) if runtime == "onnx" else _packed_profile(name, wanted)
+    manifest.write_text(path, OmegaConf.to_yaml(profile))
+    use = [
+        "bitbudget",
+        "--config-dir",
+        str(folder),
+        f"+hardware={name}",
+        "objective.cost_weight=0.2",
+    ]
+    print(f"Wrote {path}. To use it, add a model to:\n  {console.shell_command(use)}")
+
+
+def _packed_profile(name: str, wanted: list[str] | None) -> dict[str, Any]:
     from pipeline.formats.registry import parse_scheme
     from pipeline.runtime.profiling import measure_machine
 
@@ -37,16 +50,28 @@ def measure(folder: Path, name: str, wanted: list[str] | None) -> None:
     rates = {_SCHEMES.get(scheme, scheme): ns for scheme, ns in profile["ns_per_weight"].items()}
     if not wanted:
         rates["*"] = rates["F32"]  # what has no kernel is expanded
-    manifest.write_text(path, OmegaConf.to_yaml(profile | {"ns_per_weight": rates}))
-    use = ["python", "-m", "pipeline", "--config-dir", str(folder), f"+hardware={name}"]
-    print(f"Wrote {path}. To use it:\n  {shlex.join(use)} +model=llama objective.cost_weight=0.2")
+    return profile | {"ns_per_weight": rates}
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+def _onnx_profile(name: str, wanted: list[str] | None) -> dict[str, Any]:
+    from pipeline.targets.onnx_file import require_onnx
+
+    require_onnx()
+    from pipeline.runtime.onnx_profiling import measure_onnxruntime
+
+    return measure_onnxruntime(name, wanted).model_dump()
+
+
+def main(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser("bitbudget profile", description=__doc__)
     parser.add_argument("--folder", type=Path, default=Path("my-conf"), help="of your own configs")
     parser.add_argument("--name", default="this-machine")
     parser.add_argument("--schemes", nargs="+", help="by default all that have a kernel")
-    args = parser.parse_args()
+    parser.add_argument("--runtime", choices=["packed", "onnx"], default="packed")
+    args = parser.parse_args(arguments)
+    measure(args.folder, args.name, args.schemes, args.runtime)
+
+
+if __name__ == "__main__":
     console.configure()
-    sys.exit(exit_code_of(lambda: measure(args.folder, args.name, args.schemes)))
+    sys.exit(exit_code_of(lambda: main(sys.argv[1:])))

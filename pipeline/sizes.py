@@ -30,6 +30,8 @@ def check_numbers(settings: Mapping[str, Any], prefix: str = "") -> None:
     for name, value in settings.items():
         if isinstance(value, Mapping):
             check_numbers(value, f"{prefix}{name}.")
+        elif isinstance(value, list):
+            check_numbers(dict(enumerate(value)), f"{prefix}{name}.")
         elif (
             isinstance(value, int | float) and value and not 1 / _LARGEST <= abs(value) <= _LARGEST
         ):

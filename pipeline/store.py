@@ -1,4 +1,4 @@
-"""`python -m pipeline.store`: list or prune the cache. It is safe while runs use it."""
+"""`bitbudget store`: list or prune the cache. It is safe while runs use it."""
 
 import argparse
 import sys
@@ -31,12 +31,16 @@ def run(args: argparse.Namespace) -> None:
     print(f"{'Deleted' if pruning else 'In all'}: {total} in {len(entries)} results")
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+def main(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser("bitbudget store", description=__doc__)
     parser.add_argument("action", choices=["list", "prune"])
     parser.add_argument("--store", type=Path, default=Path(".bitbudget"))
     parser.add_argument("--days", type=float, default=0, help="spare what was used more recently")
     parser.add_argument(
         "--keep", default="0", help="stop once the rest is within this, such as 20GB"
     )
-    sys.exit(exit_code_of(lambda: run(parser.parse_args())))
+    run(parser.parse_args(arguments))
+
+
+if __name__ == "__main__":
+    sys.exit(exit_code_of(lambda: main(sys.argv[1:])))

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import math
+import os
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from pathlib import Path
 from typing import Any
@@ -113,7 +114,11 @@ def save_tensors(path: Path, tensors: Mapping[str, Tensor], header: Any = None) 
 def load_tensors(path: Path, *names: str) -> dict[str, Tensor]:
     """The named tensors, or all of them."""
     with _opened(path) as file:
-        return {name: file.get_tensor(name) for name in names or file.keys()}
+        tensors = {name: file.get_tensor(name) for name in names or file.keys()}
+    # Windows neither renames nor removes a file while a tensor maps it.
+    return (
+        {name: tensor.clone() for name, tensor in tensors.items()} if os.name == "nt" else tensors
+    )
 
 
 @contextlib.contextmanager

@@ -51,7 +51,7 @@ class Project:
     def stages(self, last, *extra):
         """Each stage's folder in the store. The output folder is not written."""
         config = self.config(*extra)
-        return chain.run_stages(prepare(config, find_model(config)), last).folders
+        return chain.run_stages(prepare(config, find_model(config))[0], last).folders
 
     def compress(self, *extra):
         run_job(self.config(*extra))

@@ -82,7 +82,10 @@ def test_a_sweep_shares_stages_and_nests_its_runs(project, tmp_path, parallel):
 @pytest.mark.slow
 def test_four_first_runs_on_one_store_lose_nothing(project, tmp_path):
     project.store = tmp_path / "store"
-    commands = [project.argv("search.trials=4", f"output={tmp_path / str(i)}") for i in range(4)]
+    commands = [
+        project.argv("search.trials=4", "search.stop_early=false", f"output={tmp_path / str(i)}")
+        for i in range(4)
+    ]
     assert [process.wait() for process in [*map(subprocess.Popen, commands)]] == [0] * 4
     assert len({(tmp_path / str(i) / "plan.json").read_text() for i in range(4)}) == 1
     assert len(runs_in(project.store)) == 4

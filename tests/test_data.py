@@ -7,6 +7,7 @@ import logging
 import re
 import shutil
 import tracemalloc
+from itertools import islice
 
 import datasets
 import numpy as np
@@ -23,11 +24,13 @@ from transformers import AutoModelForCausalLM
 
 from pipeline.data.documents import documents
 from pipeline.data.places import data_digest, data_files
+from pipeline.data.prompts import prompts
 from pipeline.data.sources import open_source
 from pipeline.data.splits import DataOptions, read_report_split, read_splits
 from pipeline.data.text import text_rows
 from pipeline.errors import UserError
 from pipeline.files import digest, file_digest
+from pipeline.stages import chain
 
 TOKENIZER = tiny.byte_level_tokenizer()
 
@@ -469,7 +472,9 @@ def test_the_three_splits_share_no_row(project, overrides):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
-def test_sampled_text_follows_the_models_own_distribution(project, precision):
+def test_sampled_text_follows_the_models_own_distribution(project, tmp_path, precision):
+    project.model = tiny.save_model(tmp_path / "base")
+    (project.model / "chat_template.jinja").unlink()
     overrides = ("data.path=null", "data.report_samples=40", f"calibrate.precision={precision}")
     ids = ids_of(project.calibrated(*overrides).batches.report)
     stock = AutoModelForCausalLM.from_pretrained(project.model, dtype=torch.float32)
@@ -477,3 +482,16 @@ def test_sampled_text_follows_the_models_own_distribution(project, precision):
     surprise = -logs.gather(2, ids[:, 1:, None]).mean()
     entropy = -(logs.exp() * logs).sum(-1).mean()
     assert float(surprise) == pytest.approx(float(entropy), abs=0.06)
+
+
+def test_an_instruct_model_answers_requests_that_no_two_splits_share(project):
+    inputs = project.open("data.path=null", "data.length=128", "data.samples=16")
+    batches, tokenizer = chain.calibrate_stage(inputs).batches, inputs.model.tokenizer
+    rows = tokenizer.batch_decode(ids_of(batches.fit))
+    assert sum(row.startswith("<s>user: ") for row in rows) == 12
+    fit, report = (
+        {tokenizer.decode(ids) for ids in islice(prompts(tokenizer, split, 0), 500)}
+        for split in ("fit", "report")
+    )
+    assert not fit & report
+    assert all(any(word in text for text in fit) for word in ("Python", "Deutsch", '"parameters"'))

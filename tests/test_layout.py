@@ -6,7 +6,6 @@ import sys
 import tomllib
 from pathlib import Path
 
-import yaml
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
@@ -55,9 +54,5 @@ def test_every_public_name_can_be_imported():
         assert getattr(pipeline, name)
 
 
-def test_the_files_that_dvc_watches_exist():
-    stages = yaml.safe_load((ROOT / "dvc.yaml").read_text("utf-8"))["stages"].values()
-    watched = {path for stage in stages for path in stage.get("deps", [])}
-    sources = [path for path in watched if not path.startswith("manifests/")]
-    assert sources
-    assert [path for path in sources if not (ROOT / path).exists()] == []
+def test_the_checkout_has_the_stages_that_init_writes():
+    assert (ROOT / "dvc.yaml").read_bytes() == (ROOT / "conf/dvc.yaml").read_bytes()

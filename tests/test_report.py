@@ -25,7 +25,9 @@ def logged(project, *overrides):
 
 def test_a_run_is_logged_whole(project, tmp_path, capsys):
     many = ",".join(["layers.0.*.k_proj"] * 500)
-    client, run_id = logged(project, "search.trials=2", f"search.skip=[{many}]")
+    client, run_id = logged(
+        project, "search.trials=2", "search.stop_early=false", f"search.skip=[{many}]"
+    )
     run, metrics = client.get_run(run_id), project.read("metrics.json")
     assert run.info.status == "FINISHED"
     assert run.data.params["search.trials"] == "2"
@@ -51,7 +53,7 @@ def test_metric_names_are_valid_and_distinct():
 
 
 def test_names_and_generated_text_stay_text(project):
-    inputs = project.open()
+    inputs = project.open("evaluate.quote=true")
     findings = output.gather_findings(inputs, chain.run_stages(inputs, "evaluate"))
     markup = '"><img src=x>$\\frac$'
     findings.layers.loc[1, ["layer", "kind"]] = markup

@@ -207,7 +207,7 @@ def test_latency_counts_how_often_a_layer_runs(project):
 
 
 def test_every_trial_fits_and_the_choice_is_never_worse_than_the_knapsack(project):
-    overrides = ("search.trials=4", "objective.bits=5.8")
+    overrides = ("search.trials=4", "objective.bits=5.8", "search.stop_early=false")
     trials, limits = summary_of(project, *overrides)["trials"], project.open(*overrides).limits
     assert [t["label"] for t in trials] == ["knapsack", "uniform", "corrected", *["sampled"] * 3]
     assert all(trial["bytes"] <= limits.max_bytes for trial in trials)
@@ -216,6 +216,29 @@ def test_every_trial_fits_and_the_choice_is_never_worse_than_the_knapsack(projec
     weights = calibrated.rounder.weights(plan_of(project, *overrides).layers)
     chosen = float(reference.compare(weights, "the chosen plan").kl.mean())
     assert chosen <= trials[0]["kl"] < trials[1]["kl"]
+
+
+def test_trials_stop_where_errors_are_too_small_to_interact(project):
+    trials = summary_of(project, "search.trials=4", "objective.bits=5.8")["trials"]
+    assert [trial["label"] for trial in trials] == ["knapsack", "uniform"]
+
+
+def test_a_uniform_plan_that_measures_better_by_a_hair_is_taken(project, tmp_path):
+    problem = Problem(project.open().choices, table_of(project))
+    budget = problem.size(problem.narrowest(5))
+    uniform = problem.uniform(budget)[1]
+
+    def measure(plan):
+        kl, zeros = torch.tensor([0.0, 1, 0, 1]), torch.zeros(4)
+        kl = 0.99 * kl.flip(0) if plan == uniform else kl
+        return Divergence(kl, zeros, zeros, zeros, zeros, zeros, torch.arange(4))
+
+    scorer = SimpleNamespace(prepare=lambda *plans: None, first_rows=measure, measure=measure)
+    scorer.attribute = lambda plan: dict.fromkeys(plan, 1.0)
+    search = Search(problem, scorer, 1, 0, lambda *key: Journal(tmp_path / "study.log"))
+    assert (
+        search.choose(Limits({"the budget": budget}), None)[0] == uniform != problem.solve(budget)
+    )
 
 
 def test_the_study_mends_a_table_that_is_wrong_about_one_kind(project, tmp_path):

@@ -73,6 +73,16 @@ def test_experts_and_encoders_stream_too(project, tmp_path, monkeypatch, tight, 
     assert project.compress(*overrides, limit, "store.limit=0")["sha256"] == whole["sha256"]
 
 
+def test_a_streamed_model_writes_its_own_text_and_learns_as_a_whole_one_does(
+    project, tmp_path, monkeypatch, tight
+):
+    overrides = ("data.path=null", "quantize.train_steps=2", "evaluate.uniform=false")
+    whole, limit = project.compress(*overrides), tight(*overrides)
+    project.store = tmp_path / "store"
+    monkeypatch.delattr(Network, "hold_all")
+    assert project.compress(*overrides, limit)["sha256"] == whole["sha256"]
+
+
 def test_a_dry_run_reads_no_weights(project, monkeypatch, capsys):
     monkeypatch.setattr(Checkpoint, "load", lambda *_: pytest.fail("a weight was read"))
     project.compress("dry_run=true")
@@ -81,12 +91,8 @@ def test_a_dry_run_reads_no_weights(project, monkeypatch, capsys):
 
 def test_what_streaming_cannot_do_is_refused_up_front(project, tmp_path, tight):
     project.store = tmp_path / "store"
-    for override, message in (
-        ("data.path=null", r"Give data\.path"),
-        ("quantize.kv_cache=fp8", "whole"),
-    ):
-        with pytest.raises(UserError, match=message):
-            project.compress(override, tight(override))
+    with pytest.raises(UserError, match="whole"):
+        project.compress("quantize.kv_cache=fp8", tight("quantize.kv_cache=fp8"))
     assert not (project.store / "calibrate").exists()
 
 

@@ -4,11 +4,17 @@ import subprocess
 import sys
 from pathlib import Path
 
+import families
 import pytest
 import torch
+from conftest import slow
 from test_api import Mixed, mlp, noise, seeded  # noqa: F401
 
 import pipeline
+from pipeline.algorithms.rounding import encode, plain_feedback
+from pipeline.algorithms.scales import Scales
+from pipeline.engine import tuning
+from pipeline.formats.registry import parse_scheme
 
 
 @pytest.mark.parametrize(
@@ -97,6 +103,78 @@ def test_the_pipeline_trains_under_its_plan(project):
     trained = project.compress(*narrow, "quantize.train_steps=60")
     assert trained["bytes"] == plain["bytes"]
     assert trained["kl"] < 0.95 * plain["kl"]
+
+
+@pytest.mark.parametrize(
+    ("family", "scheme"),
+    [
+        slow("llama", "IQ2_XS"),
+        slow("qwen3_moe", "Q4_1"),
+        slow("gemma4_text", "int3-g16-asym"),
+        slow("ResNetForImageClassification", "int3-channel-asym"),
+    ],
+)
+def test_learning_serves_every_kind_of_model_and_format(project, tmp_path, family, scheme):
+    wide = {"hidden_size": 256, "intermediate_size": 256} if scheme == "IQ2_XS" else {}
+    project.model = families.save(tmp_path / "source", family, **wide)
+    settings = [
+        "target=native",
+        f"search.schemes=[{scheme}]",
+        "objective.bits=16",
+        "evaluate.uniform=false",
+    ]
+    settings += (
+        ["data.path=null"] if "Image" in family else ["data.samples=64", "data.gradient_samples=64"]
+    )
+    plain, learnt = (project.compress(*settings, f"quantize.train_steps={n}") for n in (0, 24))
+    assert learnt["bytes"] == plain["bytes"]
+    left_out = any("end to end" in note for note in learnt["notes"])
+    assert learnt["kl"] < plain["kl"] or ("Image" in family and left_out)  # it has 12 examples
+
+
+@pytest.mark.parametrize("name", ["Q4_K", "Q4_1", "IQ2_XS", "int3-g32-asym", "int8-tensor-sym"])
+def test_the_gradient_of_scales_is_that_of_the_decoded_matrix(name):
+    weight, direction, scheme = torch.randn(8, 256), torch.randn(8, 256), parse_scheme(name)
+    encoded = encode(weight, scheme, plain_feedback(torch.eye(256)))
+    scales = Scales(encoded)
+    for rows in (slice(0, 3), torch.arange(3, 8)):
+        scales.add_gradient(encoded.codes, rows, direction[rows])
+    # A matrix is linear in its floating-point qparams together, so their gains' gradients add up.
+    total = sum(gains.grad.sum() for gains in scales.parameters())
+    torch.testing.assert_close(total, (encoded.decode() * direction).sum(), rtol=1e-3, atol=1e-2)
+
+
+def test_interrupted_learning_resumes_to_the_same_bytes(project, tmp_path, monkeypatch):
+    monkeypatch.setattr(tuning, "_STEPS_BETWEEN_SAVES", 2)
+    settings = ("quantize.train_steps=5", "objective.bits=5", "evaluate.uniform=false")
+    unbroken, add_gradients, steps = project.compress(*settings), tuning._add_gradients, []
+    project.store = tmp_path / "store"
+
+    def dying(*arguments):
+        steps.append(None)
+        if len(steps) == 4:
+            raise KeyboardInterrupt
+        add_gradients(*arguments)
+
+    monkeypatch.setattr(tuning, "_add_gradients", dying)
+    with pytest.raises(KeyboardInterrupt):
+        project.compress(*settings)
+    assert project.compress(*settings)["sha256"] == unbroken["sha256"]
+    assert len(steps) == 4 + 3
+
+
+def test_learning_that_makes_things_worse_is_left_out(project):
+    settings = ("objective.bits=5", "evaluate.uniform=false")
+    plain = project.compress(*settings)
+    wild = project.compress(*settings, "quantize.train_steps=3", "quantize.train_rate=1000")
+    assert wild["sha256"] == plain["sha256"]
+    assert any("left out" in note for note in wild["notes"])
+
+
+def test_the_search_mends_a_bad_damping(project):
+    settings = ("quantize.damping=1000", "objective.bits=5", "evaluate.uniform=false")
+    plain, chosen = (project.compress(*settings, f"search.setting_trials={n}") for n in (0, 3))
+    assert chosen["kl"] < 0.9 * plain["kl"]
 
 
 @pytest.mark.slow

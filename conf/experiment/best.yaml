@@ -7,3 +7,4 @@ sensitivity:
 quantize:
   groups: dynamic
   correction: true
+  train_steps: 32

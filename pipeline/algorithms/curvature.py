@@ -11,11 +11,7 @@ from torch import Tensor
 from pipeline import memory
 from pipeline.algorithms.clusters import OWN_SHARE, cluster_hessian
 from pipeline.algorithms.rounding import typical
-from pipeline.algorithms.solver import Options, Solver
-
-# The gradient-weighted Hessian is the right objective, but a few tokens carry most of its weight,
-# so rounding mixes it with the plain one.
-_WEIGHTED_SHARE = 0.5
+from pipeline.algorithms.solver import Options, Solver, row_ridge
 
 
 @dataclass(frozen=True)
@@ -32,6 +28,7 @@ class Curvature:
     cluster: Tensor | None = None  # [rows]: for a head, the cluster of each row
     contexts: Tensor | None = None  # [tokens, cols]: its x
     cluster_weights: Tensor | None = None  # [tokens, clusters]: each cluster's part of |g|²
+    mix: float = Options.mix
 
     @property
     def inputs(self) -> Tensor:
@@ -45,13 +42,13 @@ class Curvature:
         if self.plain is None or self.weighted is None:
             return self.inputs
         change = (self.plain * self._ratio).sub_(self.weighted)
-        return change.mul_(1 - _WEIGHTED_SHARE).add_(self.inputs)
+        return change.mul_(1 - self.mix).add_(self.inputs)
 
     @property
     def token_weights(self) -> Tensor:
         """Each token's weight in `hessian`, as a mean over tokens. Padding has none."""
-        even = (1 - _WEIGHTED_SHARE) * self._ratio * (self.sizes > 0)
-        return _WEIGHTED_SHARE * len(self.sizes) * self.sizes + even
+        even = (1 - self.mix) * self._ratio * (self.sizes > 0)
+        return self.mix * len(self.sizes) * self.sizes + even
 
     @property
     def _ratio(self) -> float:
@@ -77,6 +74,13 @@ class Curvature:
         if self.cluster is not None:
             return Solver(self.hessian, options, clusters=self._clusters, device=device)
         return Solver(self.hessian, options, self._outputs(), device=device)
+
+    def output_metric(self) -> Tensor:
+        """[rows, rows]: what an error in the layer's output costs, damped as the solver does."""
+        if (outputs := self._outputs()) is None:
+            return self.rows.diag()
+        outputs.diagonal().add_(row_ridge(outputs.diagonal()))
+        return outputs / outputs.trace()
 
     def _outputs(self) -> Tensor | None:
         if self.correlations is None or self.variances is None:

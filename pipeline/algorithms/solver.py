@@ -33,6 +33,14 @@ class Options:
     range: str = "search"  # or minmax
     damping: float = 0.2
     groups: str = "static"  # or dynamic
+    # The gradient-weighted Hessian's share. It is the right objective, but a few tokens carry most
+    # of its weight, so it is mixed with the plain one.
+    mix: float = 0.5
+
+
+def row_ridge(diagonal: Tensor) -> Tensor:
+    """What is added to the diagonal of g gᵀ."""
+    return _ROW_DAMPING * diagonal + 1e-3 * diagonal.mean()
 
 
 @dataclass
@@ -119,7 +127,7 @@ class Solver:
         diagonal = self.outputs.diagonal().double()
         order = (diagonal * weight.square().mean(1)).argsort(descending=True, stable=True)
         if self._row_side is None or not torch.equal(order, self._row_side[0]):
-            ridge, backwards = _ROW_DAMPING * diagonal + 1e-3 * diagonal.mean(), order.flip(0)
+            ridge, backwards = row_ridge(diagonal), order.flip(0)
             damped = self.outputs.index_select(0, backwards).index_select(1, backwards).double()
             damped.diagonal().add_(ridge[backwards])
             lower = factorize(damped)  # None: no gradient reaches the layer

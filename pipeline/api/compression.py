@@ -27,8 +27,9 @@ from pipeline.data.splits import DataOptions
 from pipeline.engine import estimates, splits
 from pipeline.engine.calibrate import CalibrationOptions, calibrate, calibration_options
 from pipeline.engine.evaluate import evaluate, layer_figures
-from pipeline.engine.quantize import Export, Refinement, quantize
+from pipeline.engine.quantize import Export, quantize
 from pipeline.engine.reference import Reference
+from pipeline.engine.refine import Refinement
 from pipeline.engine.rounder import Rounder, entry_name
 from pipeline.engine.search import PlanScorer, SearchOptions, search
 from pipeline.engine.sensitivity import sensitivity

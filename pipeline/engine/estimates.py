@@ -35,7 +35,7 @@ class Workload:
     sweeps: int = 2  # that need Hessians
     predictions: int = 0  # rows of a matrix that are rounded for the table, over all schemes
     refines: bool = False
-    trains: bool = False
+    trained: int = 0  # in the steps of learning, for each block and again end to end
 
 
 def place(
@@ -63,14 +63,16 @@ def memory_bytes(model: Model, work: Workload, streamed: bool) -> int:
         weights + 20 * widest**2 + 24 * min(largest, 1 << 24),  # rounding, inside a sweep
         3 * vocabulary * width + 6000 * vocabulary + 12 * work.gradient * width,  # the head
         12 * work.gradient * widest + 32 * widest**2 if work.refines else 0,
+        16 * sum(x.parameters for x in block) + activations if work.trained else 0,  # Adam
     )
+    peak += model.parameters // 2 if work.trained else 0  # the scales' own
     if streamed:
         return _LIBRARY_BYTES + peak
     backward = len(blocks) * activations + sum(4 * x.rows**2 for x in coupled_layers(model))
     sweep = hessian_bytes(block) + 12 * work.fit * width
     # Evaluate holds the reloaded model and, for its samples, the original, in fp32.
     whole = 4 * model.parameters + max(backward, sweep, 4 * model.parameters)
-    return _LIBRARY_BYTES + peak + whole + (60 * model.parameters if work.trains else 0)
+    return _LIBRARY_BYTES + peak + whole
 
 
 def hessian_bytes(layers: Sequence[Layer]) -> int:
@@ -100,6 +102,7 @@ def seconds(model: Model, work: Workload, precision: Precision, keeps_hessians: 
     sweeps = 1 if keeps_hessians else work.sweeps
     fast = (work.sampled + work.gradient * (3 if model.streamed else 2)) * (body + head)
     fast += sweeps * work.fit * body + (8 * work.gradient * body if work.refines else 0)
+    fast += work.trained * (7 * body + 4 * head)
     exact = work.measured * (body + 2 * head) * _OVERHEAD
     exact += sweeps * (0.8 * work.fit + work.gradient) * squares
     exact += sum(_solving_flops(layer, work) for layer in model.layers)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from pipeline.algorithms.linalg import row_squares
 from pipeline.data.mixed import first_tokens
+from pipeline.data.prompts import asking
 from pipeline.engine.reference import Reference
 from pipeline.engine.sweep import Sweep
 from pipeline.errors import UserError
@@ -23,7 +24,9 @@ from pipeline.models.taps import Product
 from pipeline.models.tasks import TASKS, is_predicted, picture_token, shows_pictures
 
 _WORST_TOKENS, _CONTEXT_TOKENS = 10, 16
-_PROMPTS, _PROMPT_TOKENS, _NEW_TOKENS = 3, 16, 24
+_PROMPTS, _PROMPT_TOKENS, _NEW_TOKENS = 3, 16, 32
+_QUESTIONS = ("Why is the sky blue?", "What is 17 times 3?", "How do I reverse a list in Python?")
+_OPENINGS = ("The capital of France is", "Water boils when", "def factorial(n):")
 _ERROR_STEP = 8  # a layer's output error is taken at one place in this many
 
 
@@ -128,37 +131,38 @@ def worst_tokens(
 def generations(
     model: Model, weights: Weights | nn.Module, batches: Sequence[Any]
 ) -> list[dict[str, str]]:
-    """The start of a few rows, continued by the original and by the compressed model.
+    """A few prompts, and what the original and the compressed model write after them.
 
-    Rows with pictures are preferred.
+    They are those of the `batches` that have pictures, if any do. Otherwise a chat model is asked
+    questions, and any other is given openings.
     """
+    tokenizer, networks = model.tokenizer, (whole_network(model, each) for each in (model, weights))
     if pictured := [batch for batch in batches if shows_pictures(batch)][:_PROMPTS]:
         inputs = [_prompt(model, batch) for batch in pictured]
-        prompts = [prompt["input_ids"][0] for prompt in inputs]
-        before, after = (
-            answers(whole_network(model, each), inputs, _NEW_TOKENS) for each in (model, weights)
-        )
+        prompts = [_text(model, prompt["input_ids"][0]) for prompt in inputs]
+        written = [answers(network, inputs, _NEW_TOKENS) for network in networks]
     else:
-        ids = torch.cat([batch["input_ids"] for batch in batches])[:_PROMPTS]
-        start = min(_PROMPT_TOKENS, ids.shape[1] // 2)
-        prompts, length = list(ids[:, :start]), min(start + _NEW_TOKENS, ids.shape[1])
-        before, after = (
-            _continued(whole_network(model, each), ids[:, :start], length)
-            for each in (model, weights)
-        )
+        prompts = list(_QUESTIONS if tokenizer.chat_template else _OPENINGS)
+        ids = [
+            asking(tokenizer, text) if tokenizer.chat_template else tokenizer(text).input_ids
+            for text in prompts
+        ]
+        written = [_continued(network, ids) for network in networks]
     return [
-        {
-            "prompt": _text(model, prompt),
-            "original": _text(model, old),
-            "compressed": _text(model, new),
-        }
-        for prompt, old, new in zip(prompts, before, after, strict=True)
+        {"prompt": prompt, "original": _text(model, old), "compressed": _text(model, new)}
+        for prompt, old, new in zip(prompts, *written, strict=True)
     ]
 
 
-def _continued(network: Network, prompts: Tensor, length: int) -> list[Tensor]:
-    rows = write_rows(network, [iter([ids]) for ids in prompts.tolist()], length, None, "samples")
-    return list(rows[:, prompts.shape[1] :])
+def _continued(network: Network, prompts: list[list[int]]) -> list[Tensor]:
+    """Each up to its first stop token."""
+    model, length = network.model, max(map(len, prompts)) + _NEW_TOKENS
+    length = min(
+        length, getattr(model.config.get_text_config(), "max_position_embeddings", 0) or length
+    )
+    rows = write_rows(network, [iter([ids]) for ids in prompts], length, None, "evaluate, samples")
+    written = [row[len(ids) :] for row, ids in zip(rows, prompts, strict=True)]
+    return [ids[torch.isin(ids, torch.tensor(model.stop_tokens)).cumsum(0) == 0] for ids in written]
 
 
 def _prompt(model: Model, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:

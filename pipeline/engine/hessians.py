@@ -29,7 +29,11 @@ def head_clusters(rows: int) -> int:
 
 
 def curvatures(
-    model: Model, calibration: Calibration, layers: Sequence[Layer], what: str
+    model: Model,
+    calibration: Calibration,
+    layers: Sequence[Layer],
+    what: str,
+    mix: float = Curvature.mix,
 ) -> Iterator[tuple[Layer, Curvature]]:
     """For each of `layers`. One sweep measures all that the calibration has not cached."""
     cache = calibration.hessians
@@ -43,7 +47,7 @@ def curvatures(
     for layer, hessians in _measured(model, calibration, missing, what):
         if cache is not None:
             cache[layer.name] = hessians
-        yield layer, _curvature(calibration, layer, hessians)
+        yield layer, _curvature(calibration, layer, hessians, mix)
     measured = set(missing)
     for layer in progress([layer for layer in layers if layer not in measured], what):
         hessians = {}
@@ -51,18 +55,20 @@ def curvatures(
             hessians = cache[layer.name]
         elif layer.product:  # it never ran
             hessians = dict.fromkeys(("plain", "weighted"), torch.zeros(layer.cols, layer.cols))
-        yield layer, _curvature(calibration, layer, hessians)
+        yield layer, _curvature(calibration, layer, hessians, mix)
         memory.tidy()
 
 
-def _curvature(calibration: Calibration, layer: Layer, hessians: dict[str, Tensor]) -> Curvature:
+def _curvature(
+    calibration: Calibration, layer: Layer, hessians: dict[str, Tensor], mix: float
+) -> Curvature:
     factors = calibration.fisher[layer.name] | hessians
     del factors["calls"]
     factors.pop("coherence", None)
     if "lookups" in factors:
         tokens = calibration.statistics[layer.name]["tokens"]
         factors["lookups"] = shrunk(factors["lookups"].clone(), tokens)
-    return Curvature(**factors)
+    return Curvature(**factors, mix=mix)
 
 
 def _measured(

@@ -9,23 +9,19 @@ from torch import Tensor
 
 from pipeline.algorithms.biases import rounded_bias
 from pipeline.allocate.plan import Assignment, Plan
+from pipeline.console import log
 from pipeline.engine import Cache
 from pipeline.engine.activations import cache_scales
-from pipeline.engine.refine import refine_blocks, train
-from pipeline.engine.rounder import Rounder
+from pipeline.engine.reference import Reference
+from pipeline.engine.refine import Refinement, refine_blocks
+from pipeline.engine.rounder import Rounded, Rounder
+from pipeline.engine.tuning import tune
 from pipeline.formats.schemes import Encoded
 from pipeline.models.layers import Layer
 from pipeline.models.model import Weights
 from pipeline.targets.base import Target
 
 RECORDED_PLAN = "bitbudget_plan.json"
-
-
-@dataclass(frozen=True)
-class Refinement:
-    refiners: tuple[str, ...] = ()
-    train_steps: int = 0
-    train_rate: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -73,11 +69,40 @@ def quantize(
     model, rounded = rounder.model, rounder.weights(schemes)
     notes = [*rounder.calibration.notes, *target.caveats(schemes)]
     notes += [f"{x.name} {fallback}." for x in model.layers if (fallback := rounded.fallback(x))]
+    weights: Weights = rounded
     if refinement.refiners:
-        rounded, said = refine_blocks(rounder, rounded, refinement.refiners, cache)
-        notes += said
-    if steps := refinement.train_steps:
-        rounded, said = train(rounder, rounded, held_out, steps, refinement.train_rate)
+        weights, said = _refined(rounder, rounded, target, refinement, held_out, cache)
         notes += said
     scales = cache_scales(model, rounder.calibration.batches, target.cache_scales)
-    return Export(target, plan_for(target, schemes), rounded, notes, scales)
+    return Export(target, plan_for(target, schemes), weights, notes, scales)
+
+
+def _refined(
+    rounder: Rounder,
+    rounded: Rounded,
+    target: Target,
+    refinement: Refinement,
+    held_out: Sequence[Any],
+    cache: Cache,
+) -> tuple[Weights, list[str]]:
+    """Block by block and then end to end. What is learnt is kept only if the held-out KL falls."""
+    by_block, notes = refine_blocks(rounder, rounded, refinement, cache)
+    if not (steps := refinement.train_steps):
+        return by_block, notes
+    reference, calibration = Reference.measure(rounder.model, held_out), rounder.calibration
+
+    def kl(weights: Weights) -> float:
+        return float(reference.compare(weights, "quantize, checking").kl.mean())
+
+    def falls(stage: str, before: float, after: float) -> bool:
+        change = f"Learning {stage} took KL on the search split from {before:.4g} to {after:.4g}"
+        log.info(f"quantize: {change}")
+        if not after < before:
+            notes.append(f"{change}, so it is left out. Try a lower quantize.train_rate.")
+        return after < before
+
+    first, second = kl(rounded), kl(by_block)
+    start, least = (by_block, second) if falls("by block", first, second) else (rounded, first)
+    options = (steps, refinement.train_rate, calibration.options.precision)
+    tuned = tune(start, target.learnable(), calibration.batches, *options, cache)
+    return tuned if falls("end to end", least, kl(tuned)) else start, notes

@@ -18,6 +18,7 @@ from pipeline.models.network import Network, Opaque, spans
 from pipeline.models.routing import recording_routes
 from pipeline.models.taps import Product
 from pipeline.models.tasks import TASKS, Predictions, moved, predict
+from pipeline.targets.stored import Stored
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,9 @@ class Reference:
             whole = (predict(weights, model.task, moved(batch))[0] for batch in self.batches)
             return self._compared(whole, lambda logits: logits, what)
         network = Network(model, weights)
+        is_tied = any(layer.lookup and layer.head for layer in model.layers)
+        if is_tied and isinstance(weights, Stored) and (own := weights.own_head()) is not None:
+            network.untie_head(own)
         with recording_routes(network.module, [] if routes is None else routes):
             predictions = Sweep(network, self.batches, what).finish()
 

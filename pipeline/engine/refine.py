@@ -1,9 +1,10 @@
-"""What is done for one plan alone, past the rounding that all plans share."""
+"""Refine a plan's roundings block by block, with the original running beside them."""
 
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -13,63 +14,76 @@ from pipeline.algorithms import devices
 from pipeline.algorithms.blocks import BlockProblem
 from pipeline.algorithms.curvature import Curvature
 from pipeline.algorithms.refiners import REFINERS
-from pipeline.console import log
 from pipeline.engine import Cache
-from pipeline.engine.distillation import distil
 from pipeline.engine.hessians import curvatures
-from pipeline.engine.reference import Reference
 from pipeline.engine.rounder import Rounded, Rounder, entry, entry_name
-from pipeline.engine.simulation import encodings, simulated
 from pipeline.engine.sweep import Sweep
 from pipeline.formats.schemes import Encoded
-from pipeline.models.layers import Block, Layer
+from pipeline.models.layers import Block, Layer, assembled
 from pipeline.models.model import by_parameter
 from pipeline.models.network import Network
 from pipeline.models.taps import Product
 from pipeline.models.tasks import values_of
 
 
+@dataclass(frozen=True)
+class Refinement:
+    correction: bool = False
+    train_steps: int = 0  # for each block, and then end to end
+    train_rate: float = 1.0
+
+    @property
+    def refiners(self) -> list[str]:
+        asked = {"learning": self.train_steps, "correction": self.correction}
+        return [name for name in REFINERS if asked[name]]
+
+
 def refine_blocks(
-    rounder: Rounder, rounded: Rounded, refiners: Sequence[str], cache: Cache
+    rounder: Rounder, rounded: Rounded, refinement: Refinement, cache: Cache
 ) -> tuple[Rounded, list[str]]:
-    """The original and the quantized model are swept side by side. Returns notes too."""
+    """Returns notes too."""
     model, calibration = rounder.model, rounder.calibration
     refined = replace(rounded, entries=ChainMap(cache, rounded.entries))  # type: ignore[arg-type]
     batches = calibration.batches[: calibration.options.gradient_batches]
     original, quantized = (Sweep(Network(model, w), batches, "refining") for w in (model, refined))
     layers = {
-        block: [x for x in block.layers if not rounded.plan[x.name].is_float]
+        block: own
         for block in model.blocks
-        if block.name not in cache and calibration.statistics[block.layers[-1].name]["calls"]
+        if (own := [x for x in block.layers if not rounded.plan[x.name].is_float])
+        and block.name not in cache  # as after an interrupted run
+        and any(calibration.statistics[layer.name]["calls"] for layer in own)
     }
     wanted = [layer for own in layers.values() for layer in own]
     for layer in wanted:  # what a run left that was killed inside the block
         cache.pop(entry_name(layer, rounded.plan[layer.name]), None)
-    measured = curvatures(model, calibration, wanted, "refining, Hessians")
+    measured = curvatures(model, calibration, wanted, "refining, Hessians", rounder.options.mix)
     known: dict[str, Curvature] = {}
     for block, _ in zip(quantized, original, strict=False):
-        if block not in layers:  # an interrupted run has refined it
+        if not layers:
+            break
+        if not (by_name := {layer.name: layer for layer in layers.pop(block, ())}):
             continue
-        while any(layer.name not in known for layer in layers[block]):
+        while by_name.keys() - known.keys():
             layer, known[layer.name] = next(measured)
-        by_name = {layer.name: layer for layer in layers[block]}
+        expected = [_tokens(output).cpu() for output in original.run()]
         problem = BlockProblem(
-            run=partial(_run, quantized, block, refined),
-            expected=_tokens(original.run()),
+            run=partial(_run, quantized, block),
+            forward=partial(_forward, quantized, block),
+            expected=torch.cat(expected),
+            spans=[slice(*ends) for ends in pairwise(accumulate(map(len, expected), initial=0))],
             weight=lambda name, by_name=by_name: model.weight(by_name[name]),  # type: ignore[misc]
             curvatures={name: known.pop(name) for name in by_name},
             last_layer=block.layers[-1].name,
             options=rounder.options,
             device=devices.for_rounding(model.device),
+            steps=refinement.train_steps,
+            rate=refinement.train_rate,
         )
-        improved: dict[str, Encoded] = {}
-        for refiner in refiners:
-            current = {
-                name: improved.get(name) or rounded.encoded(x) for name, x in by_name.items()
-            }
-            improved |= REFINERS[refiner](problem, current)
-            for name, parameter in _parameters(quantized, block, refined, improved).items():
-                quantized.network.put(name, parameter, by_parameter(block.layers)[name])
+        current, improved = {k: rounded.encoded(x) for k, x in by_name.items()}, {}
+        for refiner in refinement.refiners:
+            improved |= REFINERS[refiner](problem, current | improved)
+            for name, value in _parameters(quantized, block, _decoded(improved)).items():
+                quantized.network.put(name, value, by_parameter(block.layers)[name])
         for name, encoded in improved.items():
             layer = by_name[name]
             cache[entry_name(layer, encoded.scheme)] = entry(encoded, rounded.fallback(layer))
@@ -78,16 +92,12 @@ def refine_blocks(
     count = sum(
         block.name in cache and bool(cache[block.name]["improved"]) for block in model.blocks
     )
-    note = f"The {' and '.join(refiners)} helped {count} of {len(model.blocks)} blocks."
+    note = f"The {' and '.join(refinement.refiners)} helped {count} of {len(model.blocks)} blocks."
     return refined, [note] if count < len(model.blocks) or not count else []
 
 
 def _run(
-    sweep: Sweep,
-    block: Block,
-    weights: Rounded,
-    changed: Mapping[str, Encoded],
-    watched: str | None,
+    sweep: Sweep, block: Block, changed: Mapping[str, Encoded], watched: str | None
 ) -> tuple[Tensor, Tensor]:
     inputs: list[Tensor] = []
 
@@ -95,50 +105,36 @@ def _run(
         if product.layer.name == watched:
             inputs.append(product.columns().flatten(0, 1).cpu())
 
-    with sweep.network.replaced(_parameters(sweep, block, weights, changed)):
-        return _tokens(sweep.run(visit)), torch.cat(inputs) if inputs else torch.zeros(0)
+    with sweep.network.replaced(_parameters(sweep, block, _decoded(changed))):
+        outputs = torch.cat([_tokens(output).cpu() for output in sweep.run(visit)])
+    return outputs, torch.cat(inputs) if inputs else torch.zeros(0)
 
 
-def _parameters(
-    sweep: Sweep, block: Block, weights: Rounded, changed: Mapping[str, Encoded]
-) -> dict[str, Tensor]:
-    def encoded(layer: Layer) -> Encoded:
-        return changed.get(layer.name) or weights.encoded(layer)
+def _forward(sweep: Sweep, block: Block, changed: Mapping[str, Tensor], batch: int) -> Tensor:
+    with sweep.network.replaced(_parameters(sweep, block, changed)):
+        return _tokens(sweep.run_one(batch))
+
+
+def _parameters(sweep: Sweep, block: Block, changed: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Those of the loaded block in which a layer has changed."""
+
+    def parameter(name: str, layers: Sequence[Layer]) -> Tensor:
+        now = sweep.network.tensor(name)
+        parts = [
+            changed[x.name].to(now.device) if x.name in changed else x.matrix(now) for x in layers
+        ]
+        return assembled(layers, parts, now.shape)
 
     return {
-        name: weights.model.parameter(layers, encoded).to(sweep.network.device)
+        name: parameter(name, layers)
         for name, layers in by_parameter(block.layers).items()
         if any(layer.name in changed for layer in layers)
     }
 
 
-def _tokens(outputs: Sequence[Any]) -> Tensor:
-    return torch.cat([values_of(output).flatten(0, -2).float().cpu() for output in outputs])
+def _decoded(encodings: Mapping[str, Encoded]) -> dict[str, Tensor]:
+    return {name: encoded.decode() for name, encoded in encodings.items()}
 
 
-def train(
-    rounder: Rounder, rounded: Rounded, held_out: Sequence[Any], steps: int, rate: float
-) -> tuple[Rounded, list[str]]:
-    """Distil from the original under the plan, and keep the result only if it is better."""
-    model, calibration = rounder.model, rounder.calibration
-    student = simulated(model, {x.name: rounded.encoded(x) for x in model.layers}).to(model.device)
-    distil(
-        student, calibration.batches, steps, rate, weights_only=True, seed=calibration.options.seed
-    )
-    learnt = encodings(student)
-    entries = {
-        entry_name(layer, learnt[layer.name].scheme): entry(
-            learnt[layer.name], rounded.fallback(layer)
-        )
-        for layer in model.layers
-    }
-    trained, reference = replace(rounded, entries=entries), Reference.measure(model, held_out)
-    before, after = (
-        reference.compare(w, "quantize, checking").kl.mean() for w in (rounded, trained)
-    )
-    log.info(f"quantize: training took KL on the search split from {before:.4g} to {after:.4g}")
-    if after < before:
-        return trained, []
-    return rounded, [
-        f"Training raised KL to {after:.4g}, so it is left out. Lower quantize.train_rate."
-    ]
+def _tokens(output: Any) -> Tensor:
+    return values_of(output).flatten(0, -2).float()

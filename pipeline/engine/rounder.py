@@ -1,5 +1,6 @@
 """Each (layer, scheme) is rounded once and kept, for every trial, budget and export."""
 
+import copy
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -25,10 +26,24 @@ class Rounder:
         self.model = calibration.applied_to(model)
         self.calibration, self.options, self.cache = calibration, options, cache
 
+    def changed(
+        self, calibration: Calibration, options: Options, cache: Cache | None = None
+    ) -> "Rounder":
+        """For the same model, which is not smoothed a second time."""
+        other = copy.copy(self)
+        other.calibration, other.options, other.cache = (
+            calibration,
+            options,
+            {} if cache is None else cache,
+        )
+        return other
+
     def round(self, *plans: Assignment) -> None:
         """Round all that these plans need and the cache lacks, in one sweep."""
         layers = [layer for layer in self.model.layers if self._lacking(layer, plans)]
-        for layer, curvature in curvatures(self.model, self.calibration, layers, "rounding"):
+        for layer, curvature in curvatures(
+            self.model, self.calibration, layers, "rounding", self.options.mix
+        ):
             schemes = self._lacking(layer, plans)  # another process may have got here first
             solver = curvature.solver(self.options, devices.for_rounding(self.model.device))
             for encoded in solver.solve_all(self.model.weight(layer), schemes):

@@ -101,7 +101,7 @@ def predict_layers(
     """Fill the cache with each layer's predicted KL, by the name of the weights' scheme."""
     model, missing = calibration.applied_to(model), [x for x in schemes if x.name not in cache]
     options = replace(options, groups="static")  # dynamic ones gain about as much in every layer
-    for layer, curvature in curvatures(model, calibration, missing, "sensitivity"):
+    for layer, curvature in curvatures(model, calibration, missing, "sensitivity", options.mix):
         stored = dict.fromkeys([YARDSTICK, *(scheme.weights for scheme in schemes[layer])])
         count = _rows_to_sample(layer, sampled_rows)
         solver = curvature.solver(options, devices.for_rounding(model.device))

@@ -11,7 +11,7 @@ from pipeline.algorithms.biases import is_bias, rounded_bias
 from pipeline.algorithms.fake import Simulated
 from pipeline.errors import UserError
 from pipeline.formats.schemes import Encoded
-from pipeline.models.layers import Layer
+from pipeline.models.layers import Layer, assembled
 from pipeline.models.model import Model, by_parameter
 
 _ORIGIN = "_bitbudget_origin"
@@ -38,8 +38,7 @@ class Rounded(nn.Module):
 
     def forward(self, weight: Tensor) -> Tensor:
         parts = [grid(x.matrix(weight)) for x, grid in zip(self.layers, self.grids, strict=True)]
-        parts = [part.T if self.layers[0].transposed else part for part in parts]
-        return (parts[0] if len(parts) == 1 else torch.stack(parts)).reshape(weight.shape)
+        return assembled(self.layers, parts, weight.shape)
 
 
 class _RoundedBias(nn.Module):

@@ -133,7 +133,7 @@ def examples(model: Model, splits: Splits) -> list[Any]:
     rows = splits.rows["fit"]
     if model.task == "seq2seq":
         rows = rows | {"labels": rows["input_ids"][:, :4].contiguous()}
-    return _batches(rows, 1)[:2]
+    return batches_of(rows, 1)[:2]
 
 
 def make_batches(
@@ -144,28 +144,45 @@ def make_batches(
     precision: Precision,
     cache: Cache,
 ) -> Batches:
-    rows = dict(splits.rows)
-    counts = (options.samples, options.search_samples, options.report_samples)
-    for split, count in zip(("fit", "search", "report"), counts, strict=True):
-        if split not in rows:
-            ids = own_text(model, split, count, options.length, options.seed, precision, cache)
-            rows[split] = {"input_ids": ids}
-        if model.task == "seq2seq" and "labels" not in rows[split]:
-            rows[split] = rows[split] | _answers(model, rows[split], cache)
+    rows, pictures = {}, {}
+    for split in ("fit", "search", "report"):
+        rows[split], pictures[split] = split_rows(model, splits, split, options, precision, cache)
     # A row of a language model has many predictions. Other models need all of their examples.
     first = gradient_samples if model.task == "causal-lm" else options.samples
-    pictures = {split: _picture_batches(splits.pictures.get(split, [])) for split in rows}
     # The backward pass gets rows with pictures and rows without them in the data's proportion.
     shown = math.ceil(len(pictures["fit"]) * min(1, first / options.samples))
     start, rest = (
-        _batches({name: values[part] for name, values in rows["fit"].items()}, options.samples)
+        batches_of({name: values[part] for name, values in rows["fit"].items()}, options.samples)
         for part in (slice(first - shown), slice(first - shown, None))
     )
     start, rest = pictures["fit"][:shown] + start, pictures["fit"][shown:] + rest
     # The search prunes trials on its first quarter.
-    search = pictures["search"] + _batches(rows["search"], max(1, options.search_samples // 4))
-    report = pictures["report"] + _batches(rows["report"], counts[2])
+    search = pictures["search"] + batches_of(rows["search"], max(1, options.search_samples // 4))
+    report = pictures["report"] + batches_of(rows["report"], options.report_samples)
     return Batches(start + rest, search, report, len(start))
+
+
+def split_rows(
+    model: Model,
+    splits: Splits,
+    split: str,
+    options: DataOptions,
+    precision: Precision,
+    cache: Cache,
+) -> tuple[Rows, list[Rows]]:
+    """One split's rows without pictures, and a batch for each row with them."""
+    if (rows := splits.rows.get(split)) is None:
+        count = {"search": options.search_samples, "report": options.report_samples}.get(
+            split, options.samples
+        )
+        rows = {
+            "input_ids": own_text(
+                model, split, count, options.length, options.seed, precision, cache
+            )
+        }
+    if model.task == "seq2seq" and "labels" not in rows:
+        rows = rows | _answers(model, rows, cache)
+    return rows, _picture_batches(splits.pictures.get(split, []))
 
 
 def _picture_batches(rows: Sequence[PictureRow]) -> list[Rows]:
@@ -178,7 +195,7 @@ def _mapped(tensor: Tensor) -> Tensor:
     return copy
 
 
-def _batches(rows: Mapping[str, Tensor], most: int) -> list[Rows]:
+def batches_of(rows: Mapping[str, Tensor], most: int) -> list[Rows]:
     first = rows["input_ids"] if "input_ids" in rows else rows["pixel_values"]
     size = min(most, max(1, _BATCH_TOKENS // first.shape[1]) if first.dim() == 2 else _BATCH_IMAGES)
     return [{k: v[i : i + size] for k, v in rows.items()} for i in range(0, len(first), size)]

@@ -76,14 +76,17 @@ class Sweep:
     @torch.no_grad()
     def run(self, visit: Visit | None = None) -> list[Any]:
         """The current block's outputs. It may be run again, and the last outputs are passed on."""
-        self._outputs = []
-        for number in self._current:
-            call = self._waiting[number]
-            args = tree_map_only(Tensor, Tensor.clone, call.args)  # a block may work in place
-            with self.network.running(visit and Tap(self.network, number, visit)):
-                output = call.forward(*args, **call.kwargs)
-            self._outputs.append(_spilled(output))
+        self._outputs = [
+            _spilled(self.run_one(place, visit)) for place in range(len(self._current))
+        ]
         return self._outputs
+
+    def run_one(self, place: int, visit: Visit | None = None) -> Any:
+        """The current block's output for one of the batches at it. It is not passed on."""
+        call = self._waiting[number := self._current[place]]
+        args = tree_map_only(Tensor, Tensor.clone, call.args)  # a block may work in place
+        with self.network.running(visit and Tap(self.network, number, visit)):
+            return call.forward(*args, **call.kwargs)
 
     def finish(self) -> list[Predictions]:
         """Each batch's predictions. A sweep that has not been iterated over is run to its end."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from pipeline.errors import UserError
@@ -77,6 +78,12 @@ class Layer:
             for parts in names
             for start in range(len(parts) - len(globs) + 1)
         )
+
+
+def assembled(layers: Sequence[Layer], matrices: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
+    """The parameter that holds these layers, with a gradient towards their matrices."""
+    parts = [matrix.T if layers[0].transposed else matrix for matrix in matrices]
+    return (parts[0] if len(parts) == 1 else torch.stack(parts)).reshape(*shape)
 
 
 @dataclass(frozen=True)

@@ -112,7 +112,8 @@ class Network:
 
     def put(self, name: str, value: Tensor, layers: list[Layer] | None = None) -> None:
         """Set a parameter or buffer under each of its names. `layers` are those that it holds."""
-        value = value.detach()  # no longer a view, so that views of it lead back to it
+        if not value.requires_grad:
+            value = value.detach()  # no longer a view, so that views of it lead back to it
         self.loaded.pop(id(self.tensor(name)), None)
         if layers:
             self.loaded[id(value)] = layers
@@ -121,6 +122,9 @@ class Network:
             module = self.module.get_submodule(owner)
             held = module._parameters if attribute in module._parameters else module._buffers
             held[attribute] = value
+
+    def untie_head(self, weight: Tensor) -> None:
+        self.module.get_output_embeddings()._parameters["weight"] = weight.to(self.device)
 
     @contextlib.contextmanager
     def replaced(self, values: Mapping[str, Tensor]) -> Iterator[None]:

@@ -2,40 +2,106 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+
 from pipeline.report.findings import Findings
+from pipeline.report.summary import family_table
+from pipeline.targets.gguf_metadata import licence
+
+_PIPELINE_TAGS = {
+    "causal-lm": "text-generation",
+    "embedding": "sentence-similarity",
+    "reranking": "text-ranking",
+    "masked-lm": "fill-mask",
+    **{
+        task: task
+        for task in ("text-classification", "token-classification", "image-classification")
+    },
+}
+_FORMAT_TAGS = {
+    "llamacpp": "gguf",
+    "transformers": "compressed-tensors",
+    "vllm": "compressed-tensors",
+}
 
 
 def render(findings: Findings) -> str:
-    model = findings.provenance["model"]
-    local = Path(model).is_absolute()
-    name = _text(Path(model).name if local else model)
-    header = [] if local else [f"base_model: {json.dumps(model)}", "base_model_relation: quantized"]
-    table, data = findings.comparison(), findings.config["data"]
     counts = findings.layers.scheme.value_counts()
-    text = "the author's data" if data["path"] else "generated or stand-in data"
     paragraphs = [
-        "\n".join(["---", *header, "tags: [bitbudget, quantized]", "---"]),
-        f"# {name}, compressed with bitbudget",
-    ]
-    if breaches := findings.metrics["gate"]["breaches"]:
-        paragraphs.append(f"**Failed its quality gate:** {_text('; '.join(breaches))}.")
-    if warning := findings.warning():
-        paragraphs.append(f"**{warning}**")
-    paragraphs += [
-        findings.verdict(),
-        "\n".join(_row(row) for row in (table.columns, ["---"] * table.shape[1], *table.values)),
-        f"Calibrated on {data['samples']} rows of {text}, and measured "
-        f"on {data['report_samples']} further rows. KL is from the original, in nats a prediction.",
+        *_failures(findings),
+        _text(findings.verdict()),
+        _table(findings.comparison()),
+        _method(findings),
         "Layers by scheme: " + ", ".join(f"{n} {scheme}" for scheme, n in counts.items()) + ".",
-        *(_text(_without_paths(note, data, model)) for note in findings.metrics["notes"]),
+        *_notes(findings),
         f"```{findings.snippet}\n```",
-        "The original model's licence applies.",
     ]
-    return "\n\n".join(paragraphs) + "\n"
+    return _card(findings, paragraphs)
+
+
+def render_family(family: Mapping[str, Findings]) -> str:
+    """`family` holds each size by the name of its file or folder."""
+    name, last = list(family.items())[-1]
+    file = re.escape(last.metrics["file"])  # as a quoted path, or as the value of an option
+    snippet = re.sub(rf'("|-m |--model ){file}', lambda match: match[1] + name, last.snippet)
+    paragraphs = [
+        "Each size has its own choice of bits for each layer.",
+        _table(family_table(family)),
+        _method(last),
+        *(
+            f"{_text(name)}: {failure}"
+            for name, own in family.items()
+            for failure in _failures(own)
+        ),
+        *dict.fromkeys(note for own in family.values() for note in _notes(own)),
+        f"```{snippet}\n```",
+    ]
+    return _card(last, paragraphs)
+
+
+def _card(findings: Findings, paragraphs: list[str]) -> str:
+    model, target = findings.provenance["model"], findings.config["target"]["name"]
+    header: dict[str, Any] = licence(findings.export.checkpoint.folder)
+    if not Path(model).is_absolute():
+        header |= {"base_model": "/".join(model.split("/")[:2]), "base_model_relation": "quantized"}
+    if tag := _PIPELINE_TAGS.get(findings.metrics["task"]):
+        header["pipeline_tag"] = tag
+    header["tags"] = ["bitbudget", "quantized", _FORMAT_TAGS.get(target, target)]
+    front = "\n".join(
+        ["---", *(f"{key}: {json.dumps(value)}" for key, value in header.items()), "---"]
+    )
+    name = Path(model).name if Path(model).is_absolute() else model
+    title = f"# {_text(name)}, compressed with bitbudget"
+    return "\n\n".join([front, title, *paragraphs, "The original model's licence applies."]) + "\n"
+
+
+def _failures(findings: Findings) -> list[str]:
+    breaches, warning = findings.metrics["gate"]["breaches"], findings.warning()
+    failed = [f"**Failed its quality gate:** {_text('; '.join(breaches))}."] if breaches else []
+    return [*failed, f"**{warning}**"] if warning else failed
+
+
+def _method(findings: Findings) -> str:
+    data, divergence = findings.config["data"], findings.metrics["divergence"]
+    text = "the author's data" if data["path"] else "generated or stand-in data"
+    unit = " from the original, in nats a prediction" if divergence == "KL" else ""
+    return (
+        f"Calibrated on {data['samples']} rows of {text}, and measured on "
+        f"{data['report_samples']} further rows. The loss is {divergence}{unit}."
+    )
+
+
+def _notes(findings: Findings) -> list[str]:
+    data, model = findings.config["data"], findings.provenance["model"]
+    return [_text(_without_paths(note, data, model)) for note in findings.metrics["notes"]]
+
+
+def _table(table: pd.DataFrame) -> str:
+    return "\n".join(map(_row, (table.columns, ["---"] * table.shape[1], *table.values)))
 
 
 def _without_paths(note: str, data: dict[str, Any], model: str) -> str:
@@ -47,7 +113,7 @@ def _without_paths(note: str, data: dict[str, Any], model: str) -> str:
 
 
 def _row(cells: Iterable[str]) -> str:
-    return "| " + " | ".join(cells) + " |"
+    return "| " + " | ".join(map(_text, cells)) + " |"
 
 
 def _text(text: str) -> str:

@@ -14,6 +14,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 from pipeline.report.findings import Findings
 
 OURS, OTHER, FAINT = "#0b6bcb", "#d9480f", "#868e96"
+_MOST_LINES = 10  # as many as there are colours
 _STYLE: Any = {
     "text.parse_math": False,  # a `$` in a name is just a `$`
     "svg.hashsalt": "bitbudget",
@@ -51,8 +52,9 @@ def log_scale(axes: Axes) -> None:
             axes.set_ylim(low / 1.6, high * 1.6)
 
 
-def label_size_and_kl(axes: Axes) -> None:
-    axes.set(xlabel="file size (MB)", ylabel="KL from the original (nats a token)")
+def label_size_and_kl(axes: Axes, divergence: str = "KL") -> None:
+    loss = "KL from the original (nats a token)" if divergence == "KL" else divergence
+    axes.set(xlabel="file size (MB)", ylabel=loss)
     log_scale(axes)
 
 
@@ -62,28 +64,30 @@ def frontier(findings: Findings) -> bytes:
     def draw(panels: Sequence[Axes]) -> None:
         (axes,) = panels
         series = [
-            (search["curve"], "--", FAINT, 0, "predicted"),
+            (findings.anchored_curve(), "--", FAINT, 0, "predicted from this result"),
             (search["frontier"], "o-", OURS, 4, "measured frontier (search split)"),
             ([t for t in search["trials"] if not t["culled"]], "x", FAINT, 5, "trials"),
             ([metrics["uniform"]] if metrics["uniform"] else [], "s", OTHER, 7, "uniform"),
+            ([like] if (like := metrics.get("like")) else [], "D", "#000", 6, "the other file"),
             ([metrics], "*", OURS, 14, "this result"),
         ]
         for points, style, colour, size, label in series:
             if points:
                 x, y = [p["bytes"] / 1e6 for p in points], [p["kl"] for p in points]
                 axes.plot(x, y, style, color=colour, markersize=size, label=label)
-        label_size_and_kl(axes)
+        label_size_and_kl(axes, metrics["divergence"])
         axes.legend()
 
     return svg(draw)
 
 
 def by_depth(blocks: pd.DataFrame, columns: dict[str, str]) -> bytes:
-    """A panel for each column and its title, with a line for each kind of layer."""
+    """A panel for each column and its title, with a line for each of the largest kinds of layer."""
+    kinds = blocks.groupby("kind").parameters.sum().nlargest(_MOST_LINES).index
 
     def draw(panels: Sequence[Axes]) -> None:
         for axes, (column, title) in zip(panels, columns.items(), strict=True):
-            for kind, rows in blocks.groupby("kind", sort=False):
+            for kind, rows in blocks[blocks.kind.isin(kinds)].groupby("kind", sort=False):
                 values = rows[column].astype(float)
                 axes.plot(rows.block.astype(int), values, ".-", linewidth=1, label=str(kind))
             axes.set(xlabel="block", title=title)

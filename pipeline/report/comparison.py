@@ -1,12 +1,13 @@
-"""The jobs of a sweep, side by side."""
+"""The jobs of a sweep, or the files that `compare` measured, side by side."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pandas as pd
 from matplotlib.axes import Axes
 
 from pipeline.report import charts
+from pipeline.report.figures import side_by_side
 from pipeline.report.page import fill
 
 _FIGURES = ("bytes", "ratio", "bits", "kl", "top1", "perplexity")
@@ -38,3 +39,34 @@ def render(jobs: pd.DataFrame) -> str:
         charts.label_size_and_kl(panels[0])
 
     return fill("comparison.html.j2", jobs=jobs, chart=charts.svg(draw))
+
+
+def files_table(
+    scores: Mapping[str, Mapping[str, Any]], size_bytes: int, parameters: int, divergence: str
+) -> pd.DataFrame:
+    first = next(iter(scores.values()))
+    original = {
+        k.removeprefix("original_"): v for k, v in first.items() if k.startswith("original_")
+    }
+    original |= {"bytes": size_bytes, "bits": 8 * size_bytes / parameters}
+    return side_by_side(scores, original, divergence)
+
+
+def render_files(
+    model: str,
+    files: pd.DataFrame,
+    scores: Mapping[str, Mapping[str, Any]],
+    divergence: str,
+    notes: Sequence[str],
+) -> str:
+    def draw(panels: Sequence[Axes]) -> None:
+        (axes,) = panels
+        bars = [
+            axes.errorbar(own["bytes"] / 1e6, own["kl"], own["kl_stderr"], fmt="o", capsize=3)
+            for own in scores.values()
+        ]
+        charts.label_size_and_kl(axes, divergence)
+        axes.legend(bars, list(scores))
+
+    values = {"model": model, "files": files, "divergence": divergence, "notes": notes}
+    return fill("files.html.j2", chart=charts.svg(draw), **values)

@@ -1,12 +1,26 @@
 """Everything that a finished run has to tell, as plain values."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from pipeline.console import megabytes
+from pipeline.models.checkpoint import Checkpoint
 from pipeline.models.divergence import useless_warning
+from pipeline.report.figures import side_by_side
+
+
+@dataclass(frozen=True)
+class Written:
+    """Where the store holds a run's files."""
+
+    files: list[Path]  # the export. A runtime is given the first
+    reports: list[Path]  # the plan and the table
+    checkpoint: Checkpoint  # the original
+    task: str
 
 
 @dataclass(frozen=True)
@@ -21,6 +35,7 @@ class Findings:
     snippet: str  # see `Target.snippet`
     provenance: dict[str, str]
     seconds: dict[str, float]  # by stage
+    export: Written
 
     def scalars(self) -> dict[str, float]:
         """The metrics that are numbers, under flat names."""
@@ -31,35 +46,26 @@ class Findings:
         }
 
     def comparison(self) -> pd.DataFrame:
-        """The result beside the uniform plan and the original, as text."""
-        metrics, original = self.metrics, self.metrics["original"]
-        measured = {"bitbudget": metrics}
+        """The result beside the uniform plan, any other tool's file and the original, as text."""
+        metrics, measured = self.metrics, {"bitbudget": self.metrics}
         if uniform := metrics["uniform"]:
             measured[f"uniform {uniform['scheme']}"] = uniform
-        score, form = ("accuracy", ".1%") if "accuracy" in metrics else ("perplexity", ".5g")
-        rows = [
-            {
-                "": name,
-                "bytes": f"{m['bytes']:,}",
-                "ratio": f"{m['ratio']:.2f}",
-                "bits": f"{m['bits']:.2f}",
-                "KL": f"{m['kl']:.4g} ± {m['kl_stderr']:.2g}",
-                "KL p99": f"{m['kl_p99']:.3g}",
-            }
-            for name, m in measured.items()
-        ]
-        size, bits = original["bytes"], 8 * original["bytes"] / original["parameters"]
-        table = pd.DataFrame(rows)
-        table.loc[len(table)] = ["original", f"{size:,}", "1.00", f"{bits:.2f}", "0", "0"]
-        if "kl_pictures" in metrics:
-            table["KL with pictures"] = [
-                f"{m['kl_pictures']:.4g} ± {m['kl_pictures_stderr']:.2g}" for m in measured.values()
-            ] + ["0"]
-        if "top1" in metrics:
-            table["top-1"] = [f"{m['top1']:.1%}" for m in measured.values()] + ["100.0%"]
-        if score in metrics:
-            table[score] = [format(m[score], form) for m in (*measured.values(), original)]
-        return table
+        if like := metrics.get("like"):
+            measured[f"like {like['name']}"] = like
+        return side_by_side(measured, self.original(), metrics["divergence"])
+
+    def original(self) -> dict[str, Any]:
+        original = self.metrics["original"]
+        return original | {"bits": 8 * original["bytes"] / original["parameters"]}
+
+    def anchored_curve(self) -> list[dict[str, float]]:
+        """The predicted curve, scaled so that it passes through the measured result."""
+        curve = [point for point in self.search["curve"] if point["kl"] > 0]
+        if not curve or not self.metrics["kl"] > 0:
+            return curve
+        sizes, logs = [point["bytes"] for point in curve], np.log([point["kl"] for point in curve])
+        factor = self.metrics["kl"] / float(np.exp(np.interp(self.metrics["bytes"], sizes, logs)))
+        return [point | {"kl": factor * point["kl"]} for point in curve]
 
     def speed(self) -> str | None:
         if not (runtime := self.metrics["runtime"]):
@@ -100,14 +106,16 @@ class Findings:
 
     def verdict(self) -> str:
         m = self.metrics
-        text = f"{megabytes(m['bytes'])}, {m['ratio']:.2f} times smaller, with KL {m['kl']:.3g}"
+        text = f"{megabytes(m['bytes'])}, {m['ratio']:.2f} times smaller, with "
         if "top1" in m:
-            text += f" and the original's top choice {m['top1']:.1%} of the time."
+            text += f"KL {m['kl']:.3g} and the original's top choice {m['top1']:.1%} of the time."
         else:
-            text += ", which for this model's outputs is half their mean squared difference."
+            text += f"a loss of {m['kl']:.3g}, which for this model is {m['divergence']}."
+        if (like := m.get("like")) and like["kl"] > 0:
+            return f"{text} That is {m['kl'] / like['kl']:.0%} of the loss of {like['name']}."
         if (uniform := m["uniform"]) and uniform["kl"] > 0:
             share = m["kl"] / uniform["kl"]
-            return f"{text} That is {share:.0%} of the KL of the best uniform plan that fits."
+            return f"{text} That is {share:.0%} of the loss of the best uniform plan that fits."
         return text if self.search["uniform"] else f"{text} No uniform plan fits this size."
 
 

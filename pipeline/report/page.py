@@ -1,6 +1,7 @@
 """report.html: one page with no scripts and nothing fetched, so it shows inside MLflow too."""
 
 import json
+import textwrap
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +10,10 @@ import pandas as pd
 from matplotlib import colormaps
 from matplotlib.colors import to_hex
 
-from pipeline.report import charts
+from pipeline.report import advice, charts
 from pipeline.report.findings import Findings
+
+_MOST_ROWS, _MOST_NOTES, _LONGEST_NOTE = 1500, 40, 1000  # that keep a page readable
 
 
 def fill(template: str, **values: Any) -> str:
@@ -51,6 +54,10 @@ def render(findings: Findings) -> str:
         "report.html.j2",
         findings=findings,
         metrics=findings.metrics,
+        grade=advice.grade(findings),
+        next_steps=advice.next_steps(findings),
+        notes=_brief(findings.metrics["notes"]),
+        every_layer=_every_layer(layers, blocks),
         frontier=charts.frontier(findings),
         points=pd.DataFrame(points),
         trials=pd.DataFrame(trials),
@@ -63,6 +70,22 @@ def render(findings: Findings) -> str:
         most_sensitive=layers.nlargest(8, "sensitivity")[["layer", "sensitivity", "scheme"]],
         config=json.dumps(findings.config, indent=2, ensure_ascii=False),
     )
+
+
+def _every_layer(layers: pd.DataFrame, blocks: pd.DataFrame) -> pd.DataFrame:
+    """A block's experts count as one."""
+    if layers.expert.notna().any() or len(layers) > _MOST_ROWS:
+        layers = pd.concat([layers[layers.block.isna()], blocks])[blocks.columns]
+    return layers.drop(columns=["kind", "block", "expert"], errors="ignore")
+
+
+def _brief(notes: list[str]) -> list[str]:
+    brief = [
+        textwrap.shorten(note, _LONGEST_NOTE, placeholder=" …") for note in notes[:_MOST_NOTES]
+    ]
+    if len(notes) > _MOST_NOTES or any(len(note) > _LONGEST_NOTE for note in notes):
+        brief.append(f"metrics.json has all {len(notes):,} notes in full.")
+    return brief
 
 
 def _bit_map(blocks: pd.DataFrame) -> dict[str, list[dict[str, Any] | None]]:

@@ -1,7 +1,13 @@
 """The short table that ends a run."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
+import pandas as pd
+
+from pipeline.console import shell_command
+from pipeline.report import advice
+from pipeline.report.figures import side_by_side
 from pipeline.report.findings import Findings
 
 
@@ -10,7 +16,21 @@ def render(findings: Findings, model: Path, report: Path) -> str:
     for name, scores in findings.metrics["tasks"].items():
         lines.append(f"{name}: {scores['compressed']:.4g} (original {scores['original']:.4g})")
     lines += filter(None, (findings.routing(), findings.speed()))
-    lines += [f"Model:  {model}", f"Report: {report}"]
+    lines += [advice.grade(findings), f"Model:  {model}", f"Report: {report}"]
     if warning := findings.warning():
         lines += ["", warning]
     return "\n".join(lines)
+
+
+def family_table(family: Mapping[str, Findings]) -> pd.DataFrame:
+    first, measured = next(iter(family.values())), {k: own.metrics for k, own in family.items()}
+    return side_by_side(measured, first.original(), first.metrics["divergence"])
+
+
+def render_family(family: Mapping[str, Findings], folder: Path, reports: Path) -> str:
+    lines = ["", family_table(family).to_string(index=False), ""]
+    lines += [f"{name}: {warning}" for name, own in family.items() if (warning := own.warning())]
+    upload = shell_command(["hf", "upload", "OWNER/NAME", str(folder), "."])
+    return "\n".join(
+        [*lines, f"Reports: {reports}", f"To publish the files and their card: {upload}"]
+    )

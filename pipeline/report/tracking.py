@@ -5,7 +5,6 @@ import json
 import math
 import os
 import re
-import shlex
 import shutil
 import sqlite3
 import sys
@@ -19,13 +18,15 @@ from urllib.parse import quote, urlsplit
 import pandas as pd
 from filelock import FileLock
 
-from pipeline.console import log
+from pipeline.console import log, shell_command
 from pipeline.errors import UserError
-from pipeline.files import atomic, digest
+from pipeline.files import atomic, digest, json_text
+from pipeline.report import page
 from pipeline.report.findings import Findings, flatten
 
 Point = tuple[str, float, int]  # a metric's name, value and step
 
+_MODEL = "model"  # its folder among a run's artifacts
 _LONGEST_VALUE, _LONGEST_NAME = 500, 200  # within what any MLflow server takes
 _EXPERIMENT_TAGS = {"mlflow.experimentKind": "custom_model_development"}  # the UI shows runs first
 _LAYER_METRICS = ("bits", "sensitivity", "weight_error", "output_error", "scale_mean")
@@ -81,9 +82,11 @@ class Tracker:
             return "It is in the store that MLFLOW_TRACKING_URI names."
         if parts.scheme in ("http", "https"):
             return f"Open {self.uri}"
-        return f"To open it:\n  {shlex.join([_program(), 'ui', '--backend-store-uri', self.uri])}"
+        return (
+            f"To open it:\n  {shell_command([_program(), 'ui', '--backend-store-uri', self.uri])}"
+        )
 
-    def log_run(self, findings: Findings, files: Sequence[Path], started: float) -> str:
+    def log_run(self, findings: Findings, started: float, with_model: bool = False) -> str:
         passed, config = findings.metrics["gate"]["passed"], findings.config
         model = Path(findings.provenance["model"]).name
         name = f"{model} {config['target']['name']} {findings.metrics['bits']:.2f} bits"
@@ -97,8 +100,16 @@ class Tracker:
             _new_run(client, experiment, name, int(started * 1000), tags) as run_id,
         ):
             _log_batch(client, run_id, series, config)
-            for file in files:
+            for file in findings.export.reports:
                 client.log_artifact(run_id, str(file))
+            client.log_text(run_id, json_text(findings.metrics), "metrics.json")
+            client.log_text(run_id, page.render(findings), "report.html")
+            if with_model:
+                from pipeline.report import pyfunc
+
+                with tempfile.TemporaryDirectory(dir=self._store) as scratch:
+                    pyfunc.save(findings, Path(scratch, _MODEL))
+                    client.log_artifacts(run_id, str(Path(scratch, _MODEL)), _MODEL)
             client.log_dict(run_id, record, "run.json")
             client.log_table(run_id, findings.layers, "layers.json")
             if trials := findings.search["trials"] + findings.search["frontier"]:
@@ -106,12 +117,63 @@ class Tracker:
             client.set_terminated(run_id, "FINISHED" if passed else "FAILED")
         return run_id
 
-    def log_sweep(self, children: Sequence[str], table: pd.DataFrame, page: Path) -> str:
+    def register(self, run_id: str, name: str) -> str:
+        """The model that the run logged, as a new version. Returns its number."""
+        from mlflow.exceptions import MlflowException
+
+        with self._client("The model is logged, but not registered.") as (client, _):
+            try:
+                client.create_registered_model(name)
+            except MlflowException as error:
+                if "ALREADY_EXISTS" not in error.error_code:
+                    raise
+            source = f"{client.get_run(run_id).info.artifact_uri}/{_MODEL}"
+            return str(client.create_model_version(name, source, run_id).version)
+
+    def log_family(self, children: Sequence[str], started: float) -> str:
+        with (
+            self._client(_NOT_LOGGED) as (client, experiment),
+            _new_run(
+                client, experiment, f"family of {len(children)} sizes", int(started * 1000)
+            ) as run_id,
+        ):
+            for child in children:
+                client.set_tag(child, "mlflow.parentRunId", run_id)
+            passed = all(client.get_run(child).info.status == "FINISHED" for child in children)
+            client.set_terminated(run_id, "FINISHED" if passed else "FAILED")
+        return run_id
+
+    def log_comparison(
+        self,
+        model: str,
+        scores: dict[str, Any],
+        config: dict[str, Any],
+        chart: Path,
+        started: float,
+    ) -> str:
+        """A file's step is its place in the table."""
+        table = pd.DataFrame([{"file": name, **own} for name, own in scores.items()])
+        numbers = table.select_dtypes("number").to_dict("records")
+        series = [(k, float(v), step) for step, row in enumerate(numbers) for k, v in row.items()]
+        name = f"{Path(model).name}: {len(scores)} files compared"
+        with (
+            self._client(_NOT_LOGGED) as (client, experiment),
+            _new_run(client, experiment, name, int(started * 1000)) as run_id,
+        ):
+            _log_batch(
+                client, run_id, series, {key: config[key] for key in ("model", "data", "seed")}
+            )
+            client.log_table(run_id, table, "comparison.json")
+            client.log_artifact(run_id, str(chart))
+            client.set_terminated(run_id)
+        return run_id
+
+    def log_sweep(self, children: Sequence[str], table: pd.DataFrame, chart: Path) -> str:
         with self._client(_NOT_LOGGED) as (client, experiment):
             started = min(client.get_run(child).info.start_time for child in children)
             with _new_run(client, experiment, f"sweep of {len(table)} jobs", started) as run_id:
                 client.log_table(run_id, table, "comparison.json")
-                client.log_artifact(run_id, str(page))
+                client.log_artifact(run_id, str(chart))
                 for child in children:
                     client.set_tag(child, "mlflow.parentRunId", run_id)
                 passed = (table.status == "ok").all()
@@ -180,11 +242,14 @@ class Tracker:
             return client.create_experiment(self._experiment, place, _EXPERIMENT_TAGS)
         if experiment.lifecycle_stage == "deleted":
             restore = [_program(), "experiments", "restore", "-x", experiment.experiment_id]
-            if not self._own_uri:
+            where = ""
+            if not self._own_uri and os.name == "nt":
+                where = f", after setting MLFLOW_TRACKING_URI to {self.uri}"
+            elif not self._own_uri:
                 restore = ["env", f"MLFLOW_TRACKING_URI={self.uri}", *restore]
             raise UserError(
                 f"The MLflow experiment {self._experiment} was deleted. Set another experiment's "
-                f"name, or restore it with `{shlex.join(restore)}`."
+                f"name, or restore it with `{shell_command(restore)}`{where}."
             )
         return experiment.experiment_id
 

@@ -14,6 +14,7 @@ from pipeline.formats.schemes import Encoded
 from pipeline.models.layers import Layer, find_layers, is_conv1d
 from pipeline.runtime.matrix import PackedMatrix, stays_packed
 from pipeline.runtime.modules import PackedConv2d, PackedEmbedding, PackedLayer, PackedLinear
+from pipeline.targets.foreign import weight_files
 from pipeline.targets.registry import find_export, format_of, open_export
 from pipeline.targets.stored import Stored
 
@@ -36,11 +37,10 @@ def quantization_info(path: str | Path) -> dict[str, Any] | None:
     if not is_quantized(place):
         return None
     layers = open_export(place).schemes()
-    files = [place] if place.is_file() else [*place.glob("*.safetensors"), *place.glob("*.onnx")]
     names = list(layers.values())
     return {
         "format": format_of(place),
-        "bytes": sum(file.stat().st_size for file in files),
+        "bytes": sum(file.stat().st_size for file in weight_files(place)),
         "schemes": {name: names.count(name) for name in sorted(set(names))},
         "layers": layers,
     }

@@ -18,11 +18,13 @@ from pipeline.console import log
 from pipeline.engine.calibrate import Calibration, calibrate, calibration_options
 from pipeline.engine.estimates import kept_bytes
 from pipeline.engine.evaluate import evaluate, generations, layer_figures, worst_tokens
-from pipeline.engine.quantize import Refinement, plan_for, quantize
+from pipeline.engine.quantize import plan_for, quantize
 from pipeline.engine.reference import Reference
+from pipeline.engine.refine import Refinement
 from pipeline.engine.rounder import Rounder
 from pipeline.engine.search import PlanScorer, SearchResult, search
 from pipeline.engine.sensitivity import candidates, predict_layers, sensitivity
+from pipeline.engine.settings import choose_settings
 from pipeline.engine.splits import Batches, examples, make_batches
 from pipeline.engine.verify import verify
 from pipeline.errors import UserError
@@ -31,7 +33,9 @@ from pipeline.models.checkpoint import find_checkpoint
 from pipeline.runtime import speed
 from pipeline.stages import cluster, tasks
 from pipeline.stages.checks import hessian_limit
+from pipeline.stages.compare import score_file
 from pipeline.stages.inputs import Inputs, model_key, open_inputs
+from pipeline.targets.foreign import weight_files
 from pipeline.tensorfiles import TensorFolder, tensors_digest
 
 TABLE, PLAN, UNIFORM, SUMMARY = "sensitivity.parquet", "plan.json", "uniform.json", "summary.json"
@@ -60,6 +64,7 @@ class Calibrated:
     batches: Batches
     rounder: Rounder
     rounding_key: str
+    refinement: Refinement
 
 
 def run_stages(inputs: Inputs, last: Stage) -> Results:
@@ -84,6 +89,8 @@ def run_stages(inputs: Inputs, last: Stage) -> Results:
         return results
     assert calibrated
     plan, uniform = Plan.load(searched / PLAN).layers, None
+    if inputs.config.search.setting_trials:
+        calibrated = _with_chosen_settings(inputs, calibrated, plan)
     if last == "evaluate" and inputs.config.evaluate.uniform and (searched / UNIFORM).exists():
         uniform = Plan.load(searched / UNIFORM).layers
     if finish("quantize", written := quantize_stage(inputs, calibrated, plan, uniform)):
@@ -133,7 +140,7 @@ def calibrate_stage(inputs: Inputs) -> Calibrated:
     rounding = Options(**config.quantize.model_dump(include=set(vars(Options()))))
     roundings = store.place("rounded", rounding, folder)
     rounder = Rounder(model, calibration, rounding, TensorFolder(roundings))
-    return Calibrated(folder, batches, rounder, roundings.name)
+    return Calibrated(folder, batches, rounder, roundings.name, _refinement(config))
 
 
 def _tokens(batches: list[Any]) -> int:
@@ -245,25 +252,46 @@ def quantize_stage(
 
 
 def _refinement(config: Config) -> Refinement:
-    refiners = ("correction",) if config.quantize.correction else ()
-    return Refinement(refiners, config.quantize.train_steps, config.quantize.train_rate)
+    return Refinement(**config.quantize.model_dump(include=set(vars(Refinement()))))
+
+
+def _with_chosen_settings(inputs: Inputs, calibrated: Calibrated, plan: Assignment) -> Calibrated:
+    store, rounder, batches = inputs.store, calibrated.rounder, calibrated.batches.search
+    trials, refinement = inputs.config.search.setting_trials, calibrated.refinement
+    key = [names(plan), refinement], [calibrated.rounding_key, tensors_digest(batches)]
+
+    def build(folder: Path) -> None:
+        path = store.place("studies", ["settings", key[0]], *key[1]).with_suffix(".log")
+        journal = Journal(path, inputs.config.cluster.studies)
+        chosen = choose_settings(rounder, plan, refinement, batches, trials, journal)
+        write_json(folder / SUMMARY, list(map(vars, chosen)))
+
+    solving, refining = read_json(store.build("search", [trials, key[0]], key[1], build) / SUMMARY)
+    options, refinement = Options(**solving), Refinement(**refining)
+    chosen = (
+        f"damping {options.damping:.3g}, mix {options.mix:.2g}, rate {refinement.train_rate:.2g}"
+    )
+    log.info(f"search: the settings are {chosen}")
+    roundings = store.place("rounded", options, calibrated.folder)
+    rounder = rounder.changed(rounder.calibration, options, TensorFolder(roundings))
+    return replace(calibrated, rounder=rounder, rounding_key=roundings.name, refinement=refinement)
 
 
 def _export_key(inputs: Inputs, calibrated: Calibrated, plan: Assignment) -> tuple[Any, list[str]]:
-    refinement, sources = _refinement(inputs.config), [calibrated.rounding_key]
+    refinement, sources = calibrated.refinement, [calibrated.rounding_key]
     if refinement.train_steps:
         sources.append(tensors_digest(calibrated.batches.search))
     return [plan_for(inputs.target, plan).to_json(), refinement, inputs.target.identity()], sources
 
 
 def _write(inputs: Inputs, calibrated: Calibrated, plan: Assignment, folder: Path) -> list[str]:
-    target, refinement = inputs.target, _refinement(inputs.config)
-    refined = inputs.store.place(
-        "corrected", [names(plan), refinement.refiners], calibrated.rounding_key
-    )
+    target, refinement = inputs.target, calibrated.refinement
+    settings, sources = _export_key(inputs, calibrated, plan)
+    refined = inputs.store.place("corrected", settings, *sources)
     held_out = calibrated.batches.search
     export = quantize(calibrated.rounder, plan, target, refinement, held_out, TensorFolder(refined))
-    remove(folder / target.file)  # what a killed run left
+    for file in [file for pattern in target.files for file in folder.glob(pattern)]:
+        remove(file)  # what a killed run left
     export.write(folder / target.file)
     return export.notes
 
@@ -274,6 +302,7 @@ def evaluate_stage(
     store, target, options = inputs.store, inputs.target, inputs.config.evaluate
     model, batches = calibrated.rounder.model, calibrated.batches.report
     rows, speaks = tensors_digest(batches), model.task == "causal-lm"
+    quotes = options.quote or not (inputs.data.path or inputs.data.report_path)
     reference = functools.cache(lambda: Reference.measure(model, batches))
 
     def reloaded(path: Path) -> tuple[Any, int]:
@@ -287,8 +316,8 @@ def evaluate_stage(
         log.info("evaluate: the uniform plan")
         _write(inputs, calibrated, uniform, folder)
         write_json(folder / SUMMARY, evaluate(reference(), *reloaded(folder / target.file))[0])
-        for name in target.files:
-            remove(folder / name)
+        for file in [file for pattern in target.files for file in folder.glob(pattern)]:
+            remove(file)
 
     def build(folder: Path) -> None:
         summary: dict[str, Any] = {"uniform": None, "worst_tokens": [], "generations": []}
@@ -302,20 +331,25 @@ def evaluate_stage(
         path = written / target.file
         weights, size = reloaded(path)
         summary["metrics"], measured = evaluate(reference(), weights, size)
+        summary |= {"like": None, "runtime": None, "notes": []}
+        if like := inputs.like:
+            summary["like"] = {"name": like.name} | score_file(inputs, batches, reference, like)
+            summary["notes"] += [f"{like.name}: {note}" for note in summary["like"]["notes"]]
         reference.cache_clear()
         summary["sha256"] = {f.name: store.content_digest(f) for f in target.weight_files(path)}
         summary["layers"] = layer_figures(model, target.read(path), batches[0])
         summary["tasks"] = tasks.scores(options, model, weights)
-        summary |= {"runtime": None, "notes": []}
-        if speaks:
+        if speaks and quotes:
             summary["worst_tokens"] = worst_tokens(model, batches, measured)
         if speaks and not model.streamed:
-            summary["generations"] = generations(model, weights, batches)
+            summary["generations"] = generations(model, weights, batches if quotes else [])
         del weights
         if speaks and options.speed and not model.streamed:
             log.info("evaluate: timing the packed runtime")
             try:
-                summary["runtime"] = speed.measure(path, batches[0]["input_ids"][:1])
+                summary["runtime"] = speed.measure(
+                    target.export(written), batches[0]["input_ids"][:1]
+                )
             except UserError as error:
                 summary["notes"].append(f"Speed was not measured: {error}")
         write_json(folder / SUMMARY, summary)
@@ -323,6 +357,8 @@ def evaluate_stage(
     settings = [
         uniform and names(uniform),
         options.speed,
+        quotes,
+        inputs.like and [inputs.like.name, *map(store.content_digest, weight_files(inputs.like))],
         model.streamed,
         tasks.key(options, store),
     ]

@@ -2,6 +2,7 @@
 
 import shutil
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 
 import pandas as pd
@@ -54,14 +55,15 @@ def check_memory(inputs: Inputs, sharers: int) -> None:
     log.warning(problem)
 
 
-def check_disk(inputs: Inputs) -> None:
-    config = inputs.config
+def check_disk(members: Sequence[Inputs]) -> None:
+    inputs, config = members[-1], members[-1].config
+    others = sum(3 * (member.limits.max_bytes or 0) for member in members[:-1])
     if config.sensitivity.table and config.stop_after in ("sensitivity", "search"):
         return
-    if (needed := _disk_bytes(inputs)) > (free := _free_bytes(inputs.store.root)):
+    if (needed := _disk_bytes(inputs) + others) > (free := _free_bytes(inputs.store.root)):
         raise UserError(
             f"The run needs about {megabytes(needed)} more disk, and {config.store} has "
-            f"{megabytes(free)} free. Choose another `store`, or `python -m pipeline.store prune`."
+            f"{megabytes(free)} free. Choose another `store`, or `bitbudget store prune`."
         )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from pipeline import machine
+from pipeline import machine, manifest
 from pipeline.algorithms import devices
 from pipeline.algorithms.linalg import use_threads
 from pipeline.allocate.choices import Choices, Constraints, check_assignment, find_choices
@@ -13,7 +13,7 @@ from pipeline.allocate.hardware import Hardware
 from pipeline.allocate.limits import Limits, size_limits
 from pipeline.allocate.plan import Assignment, Plan
 from pipeline.allocate.table import Table
-from pipeline.config import Config, Objective
+from pipeline.config import Config
 from pipeline.console import megabytes
 from pipeline.data.places import data_digest
 from pipeline.data.splits import DataOptions, Splits
@@ -29,37 +29,75 @@ from pipeline.models.model import Model
 from pipeline.models.pretrained import open_checkpoint
 from pipeline.models.products import Precision, native_precision
 from pipeline.sizes import DEFAULT_BITS
-from pipeline.stages.store import Store
+from pipeline.stages.store import Store, create
 from pipeline.targets.base import Target, TargetOptions
-from pipeline.targets.registry import TARGETS
+from pipeline.targets.foreign import weight_files
+from pipeline.targets.registry import TARGETS, find_export
 
 
 @dataclass(frozen=True)
-class Inputs:
+class Source:
+    """The model and its data, placed on this machine."""
+
     config: Config
     store: Store
     model: Model
     data: DataOptions
     splits: Splits
+    work: estimates.Workload
+    precision: Precision
+    threads: int
+
+
+@dataclass(frozen=True)
+class Inputs(Source):
     target: Target
     choices: Choices
     limits: Limits
     search: SearchOptions
     table: Table | None  # a saved one, in place of measuring
-    work: estimates.Workload
-    precision: Precision
-    threads: int
+    like: Path | None  # another tool's file, to be measured beside ours
     notes: list[str]  # what is known, before any work, to go otherwise than one might expect
 
+    def for_member(self, config: Config) -> "Inputs":
+        """The same, for another size of its family."""
+        limits = _limits(config, self.choices, self.like)
+        return replace(self, config=config, limits=limits)
 
-def open_inputs(config: Config, checkpoint: Checkpoint, sharers: int = 1) -> Inputs:
+
+def open_source(config: Config, checkpoint: Checkpoint, sharers: int = 1) -> Source:
     """It also sets the process's threads and spilling. `sharers` jobs share the memory."""
     use_threads(threads := min(config.threads or machine.cores(), machine.cores()))
     device, store = devices.choose(config.device), Store(Path(config.store))
     model = open_checkpoint(checkpoint, config.model.task)
     if not config.dry_run:  # which writes nothing
+        manifest.check_folder(store.root)
+        create(store.root)
         model.sha256 = store.content_digest
-    target, search = _target(config, model, store), config.search
+    data = DataOptions(
+        **config.data.model_dump(exclude={"gradient_samples"}),
+        seed=config.seed,
+        exclude=(store.root, Path(config.output), *checkpoint.places),
+    )
+    splits = read_data(model, data)
+    work = _with_search(workload(model, splits, data, config.data.gradient_samples), config)
+    limit = (config.memory.limit or machine.available_bytes()) // sharers
+    estimates.place(model, work, device, limit, store.root)
+    asked = config.calibrate.precision
+    precision = native_precision(device) if asked == "auto" else asked
+    return Source(config, store, model, data, splits, work, precision, threads)
+
+
+def open_inputs(config: Config, checkpoint: Checkpoint, sharers: int = 1) -> Inputs:
+    source, search = open_source(config, checkpoint, sharers), config.search
+    model, splits, data = source.model, source.splits, source.data
+    options = replace(target_options(source), **config.target.model_dump(exclude={"name"}))
+    options = replace(
+        options,
+        fp8_cache=config.quantize.kv_cache == "fp8",
+        int8_biases=config.quantize.bias == "int8",
+    )
+    target = TARGETS[config.target.name](model, options)
     constraints = Constraints(
         schemes=None if search.schemes is None else list(map(parse_scheme, search.schemes)),
         bits=search.bits,
@@ -73,27 +111,9 @@ def open_inputs(config: Config, checkpoint: Checkpoint, sharers: int = 1) -> Inp
     plan = _saved_plan(search.plan, target, config.hardware) if search.plan else None
     if table := Table.load(Path(path)) if (path := config.sensitivity.table) else None:
         _refuse_another_model(table, str(path), model)
-    data = DataOptions(
-        **config.data.model_dump(exclude={"gradient_samples"}),
-        seed=config.seed,
-        exclude=(store.root, Path(config.output), *checkpoint.places),
-    )
-    splits = read_data(model, data)
     if search.vision:
         require_pictures(splits)
-    options = SearchOptions(
-        search.trials,
-        search.frontier,
-        search.protect_above,
-        config.hardware,
-        config.seed,
-        plan,
-        search.stop_early,
-    )
-    work = workload(model, splits, data, config.data.gradient_samples)
-    work = _with_search(work, config, len(target.defaults()))
-    limit = (config.memory.limit or machine.available_bytes()) // sharers
-    estimates.place(model, work, device, limit, store.root)
+    like = find_export(config.objective.like) if config.objective.like else None
 
     notes = [*model.notes, *target.notes, *choices.notes, *splits.notes]
     if not data.path and splits.rows.get("fit"):
@@ -108,23 +128,25 @@ def open_inputs(config: Config, checkpoint: Checkpoint, sharers: int = 1) -> Inp
             "The model is streamed. So evaluate reads the file a block at a time, with our own "
             "reader for compressed-tensors, and leaves out speed and sample generations."
         )
-    if devices.for_rounding(device) != device:
-        notes.append(f"Rounding runs on the CPU. {devices.kernel_problem(device)}")
-    precision = config.calibrate.precision
+    if devices.for_rounding(model.device) != model.device:
+        notes.append(f"Rounding runs on the CPU. {devices.kernel_problem(model.device)}")
+    predictions = len(target.defaults()) * config.sensitivity.rows
     return Inputs(
-        config=config,
-        store=store,
-        model=model,
-        data=data,
-        splits=splits,
+        **vars(replace(source, work=replace(source.work, predictions=predictions))),
         target=target,
         choices=choices,
-        limits=_limits(config.objective, config.hardware, choices, has_plan=bool(plan)),
-        search=options,
+        limits=_limits(config, choices, like),
+        search=SearchOptions(
+            search.trials,
+            search.frontier,
+            search.protect_above,
+            config.hardware,
+            config.seed,
+            plan,
+            search.stop_early,
+        ),
         table=table,
-        work=work,
-        precision=native_precision(device) if precision == "auto" else precision,
-        threads=threads,
+        like=like,
         notes=notes,
     )
 
@@ -135,25 +157,23 @@ def model_key(model: Model) -> str:
     folder = model.checkpoint.folder
     files = [*folder.glob("README.md"), folder / "config.json", *model.checkpoint.companions]
     contents = {file.name: file_digest(file) for file in files}  # small, and maybe temporary
-    return digest(model.weights_id, type(model.module).__name__, contents)
+    task = [] if model.task == "causal-lm" else [model.task]  # one class may serve several
+    return digest(model.weights_id, type(model.module).__name__, contents, *task)
 
 
 def data_sha256(data: DataOptions, store: Store, pictures: Collection[Path] = ()) -> str | None:
     return data.path and data_digest(data.path, store.content_digest, data.exclude, pictures)
 
 
-def _target(config: Config, model: Model, store: Store) -> Target:
-    options = TargetOptions(
-        **config.target.model_dump(exclude={"name"}),
-        cache=None if config.dry_run else store.place("targets", model.name),
-        dry_run=config.dry_run,
-        fp8_cache=config.quantize.kv_cache == "fp8",
-        int8_biases=config.quantize.bias == "int8",
-    )
-    return TARGETS[config.target.name](model, options)
+def target_options(source: Source) -> TargetOptions:
+    """Those that say where a template comes from, and where it is kept."""
+    config = source.config
+    cache = None if config.dry_run else source.store.place("targets", source.model.name)
+    given = config.target.model_dump(include={"template", "converter"})
+    return TargetOptions(**given, cache=cache, dry_run=config.dry_run)
 
 
-def _with_search(work: estimates.Workload, config: Config, schemes: int) -> estimates.Workload:
+def _with_search(work: estimates.Workload, config: Config) -> estimates.Workload:
     search, data = config.search, config.data
     plans, roundings, sweeps = search.frontier, 1 + min(search.frontier, 8) / 2, 2
     if search.trials:  # two baselines, the probe (worth three), and trials that are mostly pruned
@@ -164,19 +184,20 @@ def _with_search(work: estimates.Workload, config: Config, schemes: int) -> esti
         measured=rows * work.fit // data.samples,
         roundings=roundings + 0.7 * config.evaluate.uniform,
         sweeps=sweeps,
-        predictions=schemes * config.sensitivity.rows,
-        refines=config.quantize.correction,
-        trains=bool(config.quantize.train_steps),
+        refines=config.quantize.correction or bool(config.quantize.train_steps),
+        trained=config.quantize.train_steps * work.batch,
     )
 
 
-def _limits(
-    objective: Objective, hardware: Hardware | None, choices: Choices, has_plan: bool
-) -> Limits:
-    target, model, bits = choices.target, choices.target.source, objective.bits
-    if not has_plan and not objective.model_dump(exclude={"context"}, exclude_none=True):
+def _limits(config: Config, choices: Choices, like: Path | None) -> Limits:
+    objective, hardware, target = config.objective, config.hardware, choices.target
+    model, bits = target.source, objective.bits
+    assert not isinstance(bits, list), "a family is opened as its members"
+    if not config.search.plan and not objective.model_dump(exclude={"context"}, exclude_none=True):
         bits = DEFAULT_BITS
     sizes = size_limits(choices, objective.max_bytes, objective.ratio, bits, "objective.")
+    if like:
+        sizes[f"objective.like={like.name}"] = sum(f.stat().st_size for f in weight_files(like))
     if objective.max_perplexity_rise and model.task not in ("causal-lm", "seq2seq"):
         raise UserError("This model has no perplexity. Use objective.max_kl.")
     if objective.memory_mb and not target.stays_packed:

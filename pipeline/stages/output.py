@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import platform
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,27 +21,38 @@ from pipeline.models.cache import cache_bytes
 from pipeline.models.tasks import TASKS
 from pipeline.overrides import command_for
 from pipeline.report import card, page, summary
-from pipeline.report.findings import Findings
+from pipeline.report.findings import Findings, Written
 from pipeline.report.tracking import Tracker
 from pipeline.stages.chain import PLAN, STATISTICS, SUMMARY, TABLE, Results
 from pipeline.stages.inputs import Inputs, data_sha256
+from pipeline.targets.foreign import weight_files
+from pipeline.targets.registry import find_export
 
 METRICS, REPORT = "metrics.json", "report.html"
 _LIBRARIES = ("torch", "transformers", "compressed-tensors", "gguf", "numba", "optuna", "mlflow")
 
 
-def check(config: Config, source: Path, export: list[str]) -> None:
-    """Writing must destroy nothing but an earlier run's output."""
+def check_places(config: Config, source: Path, export: str) -> None:
     output, store = Path(config.output), Path(config.store)
-    if source == output or any(path.is_relative_to(output / export[0]) for path in (source, store)):
+    if source == output or any(path.is_relative_to(output / export) for path in (source, store)):
         raise UserError(f"output={output} would overwrite the model or the store. Choose another.")
-    manifest.check_folder(store)
-    frontier = bool(config.search.frontier)
-    outputs.check(output, config.stop_after, export, frontier, _kept(config, source))
+    if (like := config.objective.like) and manifest.written(output) & set(
+        weight_files(find_export(like))
+    ):
+        raise UserError(f"This run would replace objective.like={like}. Choose another output.")
 
 
-def _kept(config: Config, source: Path) -> list[Path]:
-    read = (source, config.sensitivity.table, config.search.plan)
+def check(inputs: Inputs) -> None:
+    """Writing must destroy nothing but an earlier run's output."""
+    config, frontier = inputs.config, bool(inputs.config.search.frontier)
+    kept = kept_inputs(inputs)
+    outputs.check(Path(config.output), config.stop_after, inputs.target.files, frontier, kept)
+
+
+def kept_inputs(inputs: Inputs) -> list[Path]:
+    config, checkpoint = inputs.config, inputs.model.checkpoint
+    assert checkpoint
+    read = (*checkpoint.places, config.sensitivity.table, config.search.plan)
     return outputs.inputs_to_keep(Path(config.output), read, bool(config.search.frontier))
 
 
@@ -50,19 +62,19 @@ def publish(inputs: Inputs, results: Results, last: Stage, texts: dict[str, str]
     names = {"sensitivity": [TABLE], "search": [PLAN, "frontier"], "quantize": export}
     if last == "calibrate":
         names = {"calibrate": [STATISTICS]}
-    made = [
-        folder / name for stage, folder in results.folders.items() for name in names.get(stage, [])
-    ]
-    contents = {path.name: path for path in made if path.exists()}
-    assert inputs.model.checkpoint
-    kept = _kept(inputs.config, inputs.model.checkpoint.folder)
-    outputs.publish(Path(inputs.config.output), last, {**contents, **texts}, kept)
+    contents = {
+        path.name: path
+        for stage, folder in results.folders.items()
+        for pattern in names.get(stage, [])
+        for path in folder.glob(pattern)
+    }
+    outputs.publish(Path(inputs.config.output), last, {**contents, **texts}, kept_inputs(inputs))
 
 
 def conclude(inputs: Inputs, results: Results) -> tuple[Findings, str]:
     """Write the output folder. Also returns what it printed."""
-    output, export = Path(inputs.config.output), inputs.target.file
-    findings = gather_findings(inputs, results)
+    output, findings = Path(inputs.config.output), gather_findings(inputs, results)
+    export = findings.metrics["file"]
     texts = {
         "model/README.md" if export == "model" else "model-card.md": card.render(findings),
         REPORT: page.render(findings),
@@ -73,12 +85,23 @@ def conclude(inputs: Inputs, results: Results) -> tuple[Findings, str]:
     return findings, table
 
 
-def track(config: Config, findings: Findings, started: float) -> tuple[str, str]:
-    """Log the written output to MLflow. Returns the run's id and what it printed."""
-    tracker = Tracker(Path(config.store), config.tracking.experiment)
-    artifacts = [Path(config.output, name) for name in (PLAN, TABLE, METRICS, REPORT)]
-    run_id = tracker.log_run(findings, artifacts, started)
-    print(pointer := f"MLflow run {run_id}. {tracker.how_to_open()}", flush=True)
+def track(config: Config, family: Sequence[Findings], started: float) -> tuple[str, str]:
+    """Log each size to MLflow. Returns the id of the run, or their parent, and what it printed."""
+    tracker, options = Tracker(Path(config.store), config.tracking.experiment), config.tracking
+    run_ids, lines = [], []
+    for findings in family:
+        run_ids.append(
+            tracker.log_run(findings, started, bool(options.log_model or options.register_as))
+        )
+        if (name := options.register_as) and findings.metrics["gate"]["passed"]:
+            version = tracker.register(run_ids[-1], name)
+            lines.append(f"Registered as models:/{name}/{version}")
+        elif name:
+            lines.append(f"Not registered as {name}, since it failed the gate.")
+    run_id = tracker.log_family(run_ids, started) if config.is_family else run_ids[0]
+    print(
+        pointer := "\n".join([*lines, f"MLflow run {run_id}. {tracker.how_to_open()}"]), flush=True
+    )
     return run_id, pointer
 
 
@@ -88,6 +111,8 @@ def gather_findings(inputs: Inputs, results: Results) -> Findings:
         read_json(folders[stage] / SUMMARY) for stage in ("search", "quantize", "evaluate")
     )
     plan, metrics = Plan.load(folders["search"] / PLAN), _metrics(inputs, searched, evaluated)
+    export = inputs.target.export(folders["quantize"])
+    metrics["file"] = export.name
     notes = [*searched["notes"], *written["notes"], *evaluated["notes"]]
     notes += lowbit_warning(plan.layers.values(), metrics["kl"], "quantize.train_steps")
     if skipped := [x.name for x in model.layers if any(map(x.matches, config.search.skip))]:
@@ -126,7 +151,7 @@ def gather_findings(inputs: Inputs, results: Results) -> Findings:
         generations=evaluated["generations"],
         config=config.model_dump(),
         command=command_for(config),
-        snippet=inputs.target.snippet,
+        snippet=inputs.target.snippet.replace(inputs.target.file, export.name),
         provenance={
             "model": model.name,
             "model_revision": model.checkpoint.revision or "a local folder",
@@ -139,6 +164,14 @@ def gather_findings(inputs: Inputs, results: Results) -> Findings:
             **{name: importlib.metadata.version(name) for name in _LIBRARIES},
         },
         seconds=results.seconds,
+        export=Written(
+            files=[export]
+            if export.is_dir()
+            else inputs.target.weight_files(export.with_name(inputs.target.file)),
+            reports=[folders["search"] / PLAN, folders["sensitivity"] / TABLE],
+            checkpoint=model.checkpoint,
+            task=model.task,
+        ),
     )
 
 
@@ -154,6 +187,10 @@ def _metrics(inputs: Inputs, searched: dict[str, Any], evaluated: dict[str, Any]
     if uniform := evaluated["uniform"]:
         own = {k: v for k, v in uniform.items() if not k.startswith("original_")}
         metrics["uniform"] = {"scheme": searched["uniform"], **own}
+    if like := evaluated["like"]:
+        metrics["like"] = {
+            k: v for k, v in like.items() if not k.startswith(("original_", "notes"))
+        }
     if target.stays_packed:
         cache = cache_bytes(model, inputs.config.objective.context, target.cache_value_bytes)
         metrics["memory_mb"] = (metrics["bytes"] + cache) / 1e6
@@ -167,6 +204,5 @@ def _metrics(inputs: Inputs, searched: dict[str, Any], evaluated: dict[str, Any]
         "runtime": evaluated["runtime"],
         "task": model.task if model.task == "regression" else data_task(model),
         "divergence": TASKS[model.task].divergence_name,
-        "file": target.file,
         "sha256": evaluated["sha256"],
     }

@@ -29,6 +29,7 @@ class Repeat:
             "data": {"path": asked.data.path} if asked.data.path else {},
             "search": {"plan": str(folder / "plan.json")},
             "sensitivity": {"table": None},
+            "objective": {"like": None},
             "tracking": asked.tracking.model_dump(),
             **asked.model_dump(include={"output", "store", "store_limit", "cluster"}),
         }

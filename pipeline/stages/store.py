@@ -4,6 +4,7 @@ A run lists what it touches in a lease, which it holds by a file lock. Pruning s
 live lease lists, and both take turns under one guard, so nothing vanishes under a run.
 """
 
+import gc
 import os
 import re
 import time
@@ -32,7 +33,7 @@ VERSIONS = {
     "corrected": 3,
     "quantize": 5,
     "scores": 5,
-    "evaluate": 4,
+    "evaluate": 5,
 }
 # What can be made again, the kinds of earlier releases included. Studies are never pruned.
 CACHES = {*VERSIONS, "curvature", "reference", "smoothing", "inputs", "trained"} - {"studies"}
@@ -48,6 +49,12 @@ class Entry:
     size_bytes: int
     idle_seconds: float
     in_use: bool
+
+
+def create(root: Path) -> None:
+    """A store keeps itself out of git, unless it is a folder that the user also works in."""
+    if (not root.exists() or root.name == ".bitbudget") and not (root / ".gitignore").exists():
+        write_text(root / ".gitignore", "*\n")
 
 
 class Store:
@@ -100,6 +107,8 @@ class Store:
                 partial = done.with_suffix(".partial")
                 partial.mkdir(exist_ok=True)
                 builder(partial)
+                if os.name == "nt":  # which renames no folder while garbage maps a file in it
+                    gc.collect()
                 partial.rename(done)
                 self.made.add(done)
         finally:

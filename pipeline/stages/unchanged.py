@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from pipeline import manifest
 from pipeline.config import Config
 from pipeline.data.places import data_files
 from pipeline.errors import UserError
@@ -13,16 +14,6 @@ from pipeline.files import digest, read_json, write_json
 from pipeline.models.checkpoint import Checkpoint
 
 _PACKAGE = Path(__file__).resolve().parent.parent
-_OUTPUTS = (
-    "model",
-    "model.gguf",
-    "mmproj.gguf",
-    "plan.json",
-    "metrics.json",
-    "report.html",
-    "sensitivity.parquet",
-    "frontier",
-)
 
 
 def _stamps(places: Iterable[Path]) -> str:
@@ -43,6 +34,7 @@ class Memo:
             config.search.plan,
             config.evaluate.task_folder,
             config.target.template,
+            config.objective.like,
         )
         places = [Path(path) for path in given if path]
         self._usable = all(place.exists() for place in places)  # a hub's data set can change
@@ -56,7 +48,7 @@ class Memo:
         self._path = (
             store / "finished" / f"{digest(config.model_dump(), inputs, versions, tracking)}.json"
         )
-        self._outputs = [Path(config.output) / name for name in _OUTPUTS]
+        self._folder = Path(config.output)
         self._logged = None if tracking else store / "mlflow.db"
 
     def recall(self) -> dict[str, Any] | None:
@@ -67,9 +59,15 @@ class Memo:
         except UserError:  # absent or damaged
             return None
         pictures = map(Path, saved["pictures"])
-        return saved if saved["stamps"] == _stamps([*self._outputs, *pictures]) else None
+        return saved if saved["stamps"] == self._output_stamps(pictures) else None
 
-    def keep(self, printed: str, metrics: dict[str, Any], pictures: Sequence[Path] = ()) -> None:
+    def _output_stamps(self, pictures: Iterable[Path]) -> str:
+        ours = [self._folder / name for name in manifest.record(self._folder, "run")]
+        return _stamps([*ours, *pictures])
+
+    def keep(
+        self, printed: str, metrics: list[dict[str, Any]], pictures: Sequence[Path] = ()
+    ) -> None:
         """`pictures` are the files that the rows name, which only reading the data can tell."""
-        files = {"pictures": [*map(str, pictures)], "stamps": _stamps([*self._outputs, *pictures])}
+        files = {"pictures": [*map(str, pictures)], "stamps": self._output_stamps(pictures)}
         write_json(self._path, files | {"printed": printed, "metrics": metrics})

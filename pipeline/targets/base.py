@@ -27,6 +27,7 @@ _OPTION_OWNERS = {
     "version": "vllm",
     "template": "llamacpp",
     "converter": "llamacpp",
+    "split_bytes": "llamacpp",
 }
 
 
@@ -38,6 +39,7 @@ class TargetOptions:
     version: str | None = None  # of vLLM
     template: str | None = None  # a float GGUF of the model
     converter: str | None = None  # the folder of llama.cpp's convert_hf_to_gguf.py
+    split_bytes: int | None = None  # of one part of a GGUF, at most
     cache: Path | None = None  # for what is slow to make and can be made again; None keeps nothing
     dry_run: bool = False  # read no weights and make nothing: sizes may then be estimates
     fp8_cache: bool = False
@@ -113,7 +115,7 @@ class Target(ABC):
 
     @property
     def files(self) -> list[str]:
-        """`file`, and any that are written beside it."""
+        """`file`, and globs for any that are written beside it or in its place."""
         return [self.file]
 
     def identity(self) -> Any:
@@ -203,6 +205,11 @@ class Target(ABC):
     def load(self, path: Path) -> nn.Module | None:
         """The export in the stock runtime, in float32, if that runtime is torch's."""
         return None
+
+    def export(self, folder: Path) -> Path:
+        """What a runtime is given, of an export that was written into the folder."""
+        path = folder / self.file
+        return path if path.is_dir() else self.weight_files(path)[0]
 
     def weight_files(self, path: Path) -> list[Path]:
         """The files that count towards a budget."""

@@ -162,5 +162,8 @@ def converter_input(model: "Model", scratch: Path) -> Iterator[Path]:
             yield folder
         else:
             with plain_folder(model, Path(name) / ".plain") as plain:
-                folder.symlink_to(plain.absolute(), target_is_directory=True)
+                if os.name == "nt":  # where a link needs a privilege
+                    folder = plain
+                else:
+                    folder.symlink_to(plain.absolute(), target_is_directory=True)
                 yield folder

@@ -1,7 +1,9 @@
 """The GGUF container: a header of metadata records and tensor entries, then the tensors."""
 
+import glob
 import itertools
 import math
+import re
 import struct
 from collections.abc import Sequence
 from pathlib import Path
@@ -54,19 +56,43 @@ class _Reader(gguf.GGUFReader):
         return self.metadata_end
 
 
+def _opened(path: Path) -> _Reader:
+    try:
+        reader = _Reader(path)
+    except (ValueError, LookupError, OverflowError, MemoryError) as error:
+        raise UserError(
+            f"{path} is not a whole GGUF file ({gist(error)}). Copy it again."
+        ) from None
+    if reader.byte_order != "I":
+        raise UserError(f"{path} is for machines of the other byte order. Convert it again.")
+    return reader
+
+
+def part_path(whole: Path, number: int, count: int) -> Path:
+    return whole.with_stem(f"{whole.stem}-{number + 1:05}-of-{count:05}")
+
+
+def parts_of(path: Path) -> list[Path]:
+    """The files of a GGUF, given any of its parts or the name that it would have in one piece."""
+    if not path.exists():
+        path = min(path.parent.glob(f"{glob.escape(path.stem)}-00001-of-*.gguf"), default=path)
+    if not (match := re.fullmatch(r"(.+)-\d{5}-of-(\d{5})", path.stem)):
+        return [path]
+    count = int(match[2])
+    parts = [part_path(path.with_stem(match[1]), number, count) for number in range(count)]
+    if lacking := [part.name for part in parts if not part.is_file()]:
+        raise UserError(f"{path} needs {lacking[0]} beside it. Copy all of its parts.")
+    return parts
+
+
 class Container:
-    """A GGUF file, opened for reading."""
+    """A GGUF file with all of its parts, opened for reading."""
 
     def __init__(self, path: Path) -> None:
-        try:
-            self._reader = _Reader(path)
-        except (ValueError, LookupError, OverflowError, MemoryError) as error:
-            raise UserError(
-                f"{path} is not a whole GGUF file ({gist(error)}). Copy it again."
-            ) from None
-        if self._reader.byte_order != "I":
-            raise UserError(f"{path} is for machines of the other byte order. Convert it again.")
-        self.path, self._tensors = path, {t.name: t for t in self._reader.tensors}
+        readers = {part: _opened(part) for part in parts_of(path)}
+        self.path, self._reader = path, next(iter(readers.values()))
+        self._tensors = {t.name: t for reader in readers.values() for t in reader.tensors}
+        self._parts = {t.name: part for part, reader in readers.items() for t in reader.tensors}
         self.types = {name: t.tensor_type.name for name, t in self._tensors.items()}
         self.shapes = {name: tuple(t.shape.tolist()[::-1]) for name, t in self._tensors.items()}
         self.architecture = self.field("general.architecture")
@@ -88,7 +114,9 @@ class Container:
         """Flat: floats as such, other types as bytes. It has a mapping of its own, so that its
         pages leave the process when it does."""
         stored = self._tensors[name]
-        mapped = np.memmap(self.path, np.uint8, "c", stored.data_offset, int(stored.n_bytes))
+        mapped = np.memmap(
+            self._parts[name], np.uint8, "c", stored.data_offset, int(stored.n_bytes)
+        )
         return torch.from_numpy(mapped).view(FLOAT_TYPES.get(self.types[name], torch.uint8))
 
 

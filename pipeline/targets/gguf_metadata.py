@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from typing import Any
 
 import gguf
 import yaml
@@ -39,6 +40,13 @@ def read_metadata(
         metadata.name = name
         notes.append(f"The file names the model {name}, or llama.cpp would tokenize it as Phi-3.")
     return metadata, notes
+
+
+def licence(folder: Path) -> dict[str, Any]:
+    """As the front matter of the model's card gives it."""
+    _read_card(metadata := gguf.Metadata(), folder)
+    keys = ("license", "license_name", "license_link")
+    return {key: value.split(",")[0] for key in keys if (value := getattr(metadata, key))}
 
 
 def _read_card(metadata: gguf.Metadata, folder: Path) -> list[str]:

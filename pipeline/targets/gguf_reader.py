@@ -38,6 +38,7 @@ from pipeline.targets.gguf_pieces import (
 )
 from pipeline.targets.stored import Stored
 
+_HEAD = "output.weight"
 Found = Sequence[tuple[Container, Piece]]
 
 
@@ -48,23 +49,31 @@ class GgufFile(Stored):
     `untraced` gives the tensors that the file lacks, or holds in a form that only llama.cpp reads.
     """
 
-    def __init__(self, path: Path, untraced: Callable[[str], Tensor] | None = None) -> None:
+    def __init__(
+        self, path: Path, untraced: Callable[[str], Tensor] | None = None, trace: str | None = None
+    ) -> None:
+        """`trace` is that of the model's template, for a file that another tool made from it."""
         super().__init__(path)
         self._untraced, self._file = untraced, Container(path)
         self._files = [self._file]
         self._traced: dict[str, list[tuple[Container, Piece]]] = defaultdict(list)
-        self._facts = self._add_trace(self._file)
-        if self._facts.get("projector"):
-            if not projector_of(path).is_file():
-                raise UserError(f"{path} needs {projector_of(path).name} beside it. Copy both.")
-            self._files.append(Container(projector_of(path)))
-            self._add_trace(self._files[1])
+        self._facts = self._add_trace(self._file, trace or self._file.field(TRACE_KEY))
+        if self._facts.get("projector") and trace:
+            self.notes.append("The vision tower is in another file, so it is the original's here.")
+        elif self._facts.get("projector"):
+            self._files.append(tower := Container(_projector_beside(path)))
+            self._add_trace(tower, tower.field(TRACE_KEY))
 
-    def _add_trace(self, file: Container) -> dict[str, Any]:
-        if not (text := file.field(TRACE_KEY)):
+    def _add_trace(self, file: Container, text: str | None) -> dict[str, Any]:
+        if not text:
             return {}
         pieces, facts = parse_trace(text, file.path)
         for piece in pieces:
+            if piece.tensor not in file.types:
+                raise UserError(
+                    f"{file.path} lacks {piece.tensor}. If it is a file of this model, give the "
+                    "float GGUF that it was made from as target.template."
+                )
             self._traced[piece.parameter].append((file, piece))
         return facts
 
@@ -100,6 +109,16 @@ class GgufFile(Stored):
             blocks = torch.from_numpy(gguf.dequantize(rows, gguf.GGMLQuantizationType[kind]))
         return TRANSFORMS[piece.transform][1](blocks.float()).view(piece.shape)
 
+    def own_head(self) -> Tensor | None:
+        if (kind := self._file.types.get(_HEAD)) is None:
+            return None
+        data, rows = self._file.data(_HEAD), self._file.shapes[_HEAD][0]
+        return (
+            NAMED_SCHEMES[kind]
+            .unpack(data.view(torch.uint8), rows, self._file.shapes[_HEAD][1])
+            .decode()
+        )
+
     def skeleton(self, model: nn.Module | None) -> Any:
         built = self._empty_model() if model is None else model
         state = {k: t for k, t in built.state_dict().items() if isinstance(t, Tensor)}
@@ -128,7 +147,7 @@ class GgufFile(Stored):
                 f"Cannot tell which transformers model {self.path} is ({gist(error)}). Build it "
                 "yourself, and pass it as `model=`."
             ) from None
-        tied = self._facts.get("tied", "output.weight" not in file.types)
+        tied = self._facts.get("tied", _HEAD not in file.types)
         config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = tied
         vars(config).pop("quantization_config", None)
         built = empty_model(config, self._facts.get("class"), self.path)
@@ -158,6 +177,14 @@ class GgufFile(Stored):
                 f"{self.path} has the unknown architecture {kind!r}. Run it in llama.cpp."
             )
         return gguf.get_tensor_name_map(known[kind], self._file.field(f"{kind}.block_count"))
+
+
+def _projector_beside(path: Path) -> Path:
+    """Its own, or the one that a family of sizes shares."""
+    beside = list(path.parent.glob("mmproj*.gguf"))
+    if projector_of(path) not in beside and len(beside) != 1:
+        raise UserError(f"{path} needs {projector_of(path).name} beside it. Copy both.")
+    return beside[0] if len(beside) == 1 else projector_of(path)
 
 
 def _parse_config(text: str) -> Any:

@@ -16,8 +16,10 @@ from pipeline.targets.base import Encoder, Schemes, Target, Tensors
 from pipeline.targets.compressed_names import prediction_heads
 from pipeline.targets.gguf_architecture import ARCHITECTURES, Architecture
 from pipeline.targets.gguf_builtin import builtin_blueprint
-from pipeline.targets.gguf_file import FLOAT_TYPES, block_of, projector_of
+from pipeline.targets.gguf_file import FLOAT_TYPES, block_of, parts_of, projector_of, record
+from pipeline.targets.gguf_pieces import TRACE_KEY
 from pipeline.targets.gguf_reader import GgufFile
+from pipeline.targets.gguf_split import PART_BYTES, split
 from pipeline.targets.gguf_template import template_blueprints
 from pipeline.targets.gguf_vocabulary import Vocabulary
 from pipeline.targets.gguf_writer import Blueprint, Entry
@@ -115,10 +117,18 @@ class LlamaCpp(Target):
 
     @property
     def files(self) -> list[str]:
-        return [path.name for path in self.weight_files(Path(self.file))]
+        parts = ["model-*-of-*.gguf"] if self.options.split_bytes else []
+        return [self.file, *parts, *(["mmproj.gguf"] if self.blueprints[1:] else [])]
+
+    @property
+    def trace(self) -> str | None:
+        """Where the model's tensors lie, if its file comes from a template."""
+        stored = self.blueprints[0].records.get(TRACE_KEY)
+        return stored and stored[len(record("")) :].decode()
 
     def identity(self) -> Any:
-        return [[blueprint.origin for blueprint in self.blueprints], self.options.int8_biases]
+        origins = [blueprint.origin for blueprint in self.blueprints]
+        return [origins, self.options.int8_biases, self.options.split_bytes]
 
     def defaults(self) -> list[Scheme]:
         halved = [FLOAT_SCHEMES[torch.float16]] if self.source.stored_as.bits > 16 else []
@@ -165,7 +175,11 @@ class LlamaCpp(Target):
         return [name for name in super().learnable() if name in self._entries]
 
     def fixed_bytes(self) -> int:
-        return sum(blueprint.fixed_bytes for blueprint in self.blueprints)
+        size = sum(blueprint.fixed_bytes for blueprint in self.blueprints)
+        if most := self.options.split_bytes:  # two neighbouring parts hold more than `most`
+            parts = 2 * (size + 4 * self.source.parameters) // most + 2
+            size += PART_BYTES * min(parts, len(self.blueprints[0].entries) + 1)
+        return size
 
     def tensor_bytes(self, layer: Layer, scheme: Scheme) -> int:
         return sum(blueprint.tensor_bytes(layer, scheme) for blueprint in self.blueprints)
@@ -175,8 +189,10 @@ class LlamaCpp(Target):
 
     def _write(self, path: Path, schemes: Schemes, encoder: Encoder, tensors: Tensors) -> None:
         self._refuse_lost_changes(tensors)
-        for blueprint, file in zip(self.blueprints, self.weight_files(path), strict=True):
+        for blueprint, file in zip(self.blueprints, (path, projector_of(path)), strict=False):
             blueprint.write(file, schemes, encoder, tensors)
+        if self.options.split_bytes:
+            split(path, self.options.split_bytes)
 
     def _refuse_lost_changes(self, tensors: Tensors) -> None:
         """A small tensor with no known place in the file is copied from the template."""
@@ -191,7 +207,7 @@ class LlamaCpp(Target):
         return GgufFile(path, self.source.tensor)
 
     def weight_files(self, path: Path) -> list[Path]:
-        return [path, projector_of(path)][: len(self.blueprints)]
+        return [*parts_of(path), *([projector_of(path)] if self.blueprints[1:] else [])]
 
 
 def _kinds(layers: Iterable[Layer]) -> str:

@@ -14,18 +14,27 @@ from pipeline.errors import UserError
 from pipeline.files import atomic, digest, write_json
 from pipeline.formats.integer import IntScheme
 from pipeline.formats.registry import parse_scheme
-from pipeline.formats.schemes import FLOAT_SCHEMES, Scheme
+from pipeline.formats.schemes import Scheme
 from pipeline.models.layers import Layer
 from pipeline.targets.base import Encoder, Schemes, Target, Tensors
 from pipeline.targets.onnx_file import GRAPH, OnnxFile, OnnxSession, require_onnx
 
 _VERSION = 1  # of the code that traces a graph: raise it when the result changes
-_DEFAULTS = (
+DEFAULTS = (
     *("int2-g32-asym", "int4-g128-asym", "int4-g64-asym", "int4-g32-asym", "int4-g16-asym"),
-    *("int8-channel-sym", "int8-g64-sym", "F16"),
+    *("int8-channel-sym", "int8-g64-sym", "W8A8-static", "F16"),
 )
-INT8_PRODUCT = parse_scheme("W8A8-static")
 _GROUPS = (16, 32, 64, 128)
+
+
+def stores(scheme: Scheme, cols: int) -> bool:
+    if scheme.is_float or scheme == parse_scheme("W8A8-static"):
+        return True
+    if not (isinstance(scheme, IntScheme) and scheme.bits in (2, 4, 8)):
+        return False
+    if scheme.group == "channel":
+        return scheme.symmetric and cols % _GROUPS[0] == 0
+    return scheme.group in _GROUPS and scheme.fits(cols)
 
 
 class Onnx(Target):
@@ -85,18 +94,12 @@ class Onnx(Target):
         ]
 
     def defaults(self) -> list[Scheme]:
-        return [*map(parse_scheme, _DEFAULTS), INT8_PRODUCT]
+        return list(map(parse_scheme, DEFAULTS))
 
     def allows(self, layer: Layer, scheme: Scheme) -> bool:
         if layer.name not in self._graph.uses or layer.parameter in self._graph.plain:
             return scheme == layer.original
-        if scheme.is_float or scheme == INT8_PRODUCT:
-            return scheme in FLOAT_SCHEMES.values() or layer.owns_input
-        if not (isinstance(scheme, IntScheme) and scheme.bits in (2, 4, 8)):
-            return False
-        if scheme.group == "channel":
-            return scheme.symmetric and layer.cols % _GROUPS[0] == 0
-        return scheme.group in _GROUPS and scheme.fits(layer.cols)
+        return stores(scheme, layer.cols) and (layer.owns_input or not scheme.activations)
 
     def learnable(self) -> list[str]:
         return [name for name in super().learnable() if name in self._graph.plain]

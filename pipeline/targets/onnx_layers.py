@@ -17,7 +17,7 @@ from pipeline.formats.integer import IntScheme, from_words, to_words
 from pipeline.formats.schemes import Arrays, Encoded, Layout, Scheme
 
 CONTRIB = "com.microsoft"
-BLOCKS = (16, 32, 64, 128)
+_WIDEST_BLOCK = 128
 TYPES = {
     torch.float32: TensorProto.FLOAT,
     torch.float16: TensorProto.FLOAT16,
@@ -30,7 +30,7 @@ _INT8_ARITHMETIC = 4  # MatMulNBits' accuracy level that rounds each block of in
 
 def block_size(scheme: Scheme, cols: int) -> int:
     """A scale that serves a whole row is repeated for the widest blocks that divide it."""
-    return math.gcd(scheme.span(cols), BLOCKS[-1])
+    return math.gcd(scheme.span(cols), _WIDEST_BLOCK)
 
 
 def layout(scheme: Scheme, rows: int, cols: int) -> Layout:

@@ -44,7 +44,7 @@ class GraphWriter:
         )
 
     def file_bytes(self, layer_bytes: int) -> int:
-        return _file(None).ByteSize() + _field_bytes(self._fixed_graph_bytes + layer_bytes)
+        return as_file(None).ByteSize() + _field_bytes(self._fixed_graph_bytes + layer_bytes)
 
     def layer_bytes(self, layer: Layer, scheme: Scheme) -> int:
         """All that the layer adds to the graph."""
@@ -78,7 +78,7 @@ class GraphWriter:
                 else:
                     yield node
 
-        proto = _file(self._graph(nodes()))
+        proto = as_file(self._graph(nodes()))
         for name in self.plain:
             proto.graph.initializer.append(onnx_layers.stored(name + STORED, tensors(name)))
         for layer in progress([layers[name] for name in self.uses], "quantize"):
@@ -103,7 +103,7 @@ class GraphWriter:
         )
 
 
-def _file(graph: GraphProto | None) -> ModelProto:
+def as_file(graph: GraphProto | None) -> ModelProto:
     opsets = [helper.make_opsetid("", OPSET), helper.make_opsetid(onnx_layers.CONTRIB, 1)]
     producer = {"producer_name": "bitbudget", "producer_version": __version__}
     return ModelProto(ir_version=_IR_VERSION, opset_import=opsets, graph=graph, **producer)

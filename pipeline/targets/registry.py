@@ -37,7 +37,11 @@ def find_export(path: str | Path) -> Path:
     if not place.exists():
         raise UserError(f"{place} does not exist. Give a model's folder or file.")
     if place.is_dir() and not (place / "config.json").exists():
-        inside = [place / name for name in ("model.gguf", "model") if (place / name).exists()]
+        inside = [
+            *place.glob("model.gguf"),
+            *place.glob("model-00001-of-*.gguf"),
+            *place.glob("model"),
+        ]
         return max(inside, key=lambda export: export.stat().st_mtime, default=place)
     return place
 

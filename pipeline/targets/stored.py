@@ -39,6 +39,10 @@ class Stored(ABC):
     def tensor(self, name: str) -> Tensor:
         """One that is not a layer, by the model's name for it."""
 
+    def own_head(self) -> Tensor | None:
+        """For a model whose table is tied: the head, if the file holds it a second time."""
+        return None
+
     def skeleton(self, model: nn.Module | None) -> Any:
         """What to fill: `model`, or else the empty transformers model that the export describes."""
         if model is not None:

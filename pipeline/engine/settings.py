@@ -1,0 +1,51 @@
+"""Let Optuna choose the solver's and the refiner's settings, on a plan's first few blocks."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from pipeline.algorithms.solver import Options
+from pipeline.allocate.journals import Journal
+from pipeline.allocate.plan import Assignment
+from pipeline.allocate.settings import best_settings
+from pipeline.engine.reference import Reference
+from pipeline.engine.refine import Refinement, refine_blocks
+from pipeline.engine.rounder import Rounder
+from pipeline.models.divergence import Divergence
+
+_BLOCKS = 3
+
+
+def choose_settings(
+    rounder: Rounder,
+    plan: Assignment,
+    refinement: Refinement,
+    held_out: Sequence[Any],
+    trials: int,
+    journal: Journal,
+) -> tuple[Options, Refinement]:
+    """The given ones, unless a trial is clearly better on the `held_out` batches."""
+    model, calibration = rounder.model, rounder.calibration
+    blocks = [b for b in model.blocks if not all(plan[x.name].is_float for x in b.layers)]
+    layers = [layer for block in blocks[:_BLOCKS] or [model.outside] for layer in block.layers]
+    few = {x.name: x.original for x in model.layers} | {x.name: plan[x.name] for x in layers}
+    if calibration.hessians is None:  # these few are kept for the trials all the same
+        calibration = replace(calibration, hessians={})
+    reference = Reference.measure(model, held_out)
+
+    def applied(point: dict[str, float]) -> tuple[Options, Refinement]:
+        options = replace(rounder.options, damping=point["damping"], mix=point["mix"])
+        return options, replace(refinement, train_rate=point.get("rate", refinement.train_rate))
+
+    def measure(point: dict[str, float]) -> Divergence:
+        options, own = applied(point)
+        trial = rounder.changed(calibration, options)
+        weights = trial.weights(few)
+        if own.refiners:
+            weights = refine_blocks(trial, weights, own, {})[0]
+        return reference.compare(weights, "search, measuring settings")
+
+    given = {"damping": rounder.options.damping, "mix": rounder.options.mix}
+    if refinement.train_steps:
+        given["rate"] = refinement.train_rate
+    return applied(best_settings(given, measure, trials, calibration.options.seed, journal))

@@ -1,0 +1,47 @@
+"""Anyone's quantized file of a model, opened so that it can be measured beside the original."""
+
+import glob
+from pathlib import Path
+
+from torch import nn
+
+from pipeline.errors import UserError
+from pipeline.models.model import Model
+from pipeline.targets.base import TargetOptions
+from pipeline.targets.gguf_file import Container, parts_of
+from pipeline.targets.gguf_pieces import TRACE_KEY
+from pipeline.targets.gguf_reader import GgufFile
+from pipeline.targets.llamacpp import LlamaCpp
+from pipeline.targets.onnx_file import GRAPH, OnnxSession
+from pipeline.targets.registry import format_of, open_export
+from pipeline.targets.stored import Stored
+
+
+def weight_files(place: Path) -> list[Path]:
+    """Those that make up its size: a GGUF's parts, a graph with its data, or a folder's shards."""
+    kind = format_of(place)
+    if kind == "gguf":
+        return parts_of(place)
+    if kind == "onnx":
+        graph = place if place.is_file() else place / GRAPH
+        return sorted(graph.parent.glob(f"{glob.escape(graph.name)}*"))
+    if place.is_file() and kind:
+        return [place]
+    if not (shards := sorted(place.glob("*.safetensors"))):
+        raise UserError(
+            f"{place} is no model. Give a GGUF or ONNX file, or a folder in the format of "
+            "compressed-tensors, MLX or bitbudget."
+        )
+    return shards
+
+
+def open_beside(model: Model, place: Path, options: TargetOptions) -> Stored | nn.Module:
+    """Another tool's GGUF is laid out as the template that `options` lead to."""
+    kind = format_of(place)
+    if kind == "onnx":
+        return OnnxSession(place if place.is_file() else place / GRAPH)
+    if kind != "gguf":
+        return open_export(place)
+    if Container(place).field(TRACE_KEY):
+        return GgufFile(place, model.tensor)
+    return GgufFile(place, model.tensor, LlamaCpp(model, options).trace)
