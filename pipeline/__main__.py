@@ -78,7 +78,7 @@ def _fetch_converter(arguments: list[str]) -> None:
     print(f"llama.cpp's converter is in {fetch()}")
 
 
-_SUBCOMMANDS: dict[str, Callable[[list[str]], None]] = {
+SUBCOMMANDS: dict[str, Callable[[list[str]], None]] = {
     "compare": _compare,
     "init": _init,
     "stage": dvc.main,
@@ -90,13 +90,13 @@ _SUBCOMMANDS: dict[str, Callable[[list[str]], None]] = {
 
 def _command() -> None:
     first, *rest = sys.argv[1:] or ["-"]
-    if first in _SUBCOMMANDS:
-        _SUBCOMMANDS[first](rest)
+    if first in SUBCOMMANDS:
+        SUBCOMMANDS[first](rest)
         return
     if "=" not in first and not first.startswith(("-", "~")):
         raise UserError(
-            f"Unknown subcommand {first!r}.{suggestion(first, _SUBCOMMANDS)} Choose from "
-            f"{', '.join(_SUBCOMMANDS)}, or write a setting as KEY=VALUE."
+            f"Unknown subcommand {first!r}.{suggestion(first, SUBCOMMANDS)} Choose from "
+            f"{', '.join(SUBCOMMANDS)}, or write a setting as KEY=VALUE."
         )
     sys.argv[1:] = tidy(sys.argv[1:])
     entry: Callable[[], None] = hydra.main(str(CONF), "config", version_base="1.3")(_job)

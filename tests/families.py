@@ -54,6 +54,7 @@ DECODERS = {
     "olmo2": SHALLOW,
     "mamba": {"state_size": 8, "time_step_rank": 32, **SHALLOW},
 }
+REFUSED_BY_MLX = ("qwen3_5_text", "qwen3_5_moe_text")  # it knows these only with their towers
 ENCODER = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
 ENCODER |= {"intermediate_size": 128, "initializer_range": 0.2}
 PICTURES = {"image_size": 16, "patch_size": 8, **ENCODER}

@@ -12,6 +12,7 @@ import pytest
 from conftest import slow
 from test_compressed_families import REFUSED, REFUSED_BY_VLLM
 
+from pipeline.__main__ import SUBCOMMANDS
 from pipeline.overrides import config_from
 
 ROOT = Path(__file__).parent.parent
@@ -23,8 +24,9 @@ def blocks(page, language):
 
 
 def commands(page):
-    """The arguments of Python in each `python -m pipeline...`."""
+    """The arguments of Python in each `bitbudget` or `python -m pipeline`."""
     lines = "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines()
+    lines = [re.sub(r"^bitbudget ", "python -m pipeline ", line) for line in lines]
     found = (re.search(r"python (-m pipeline.*)", line) for line in lines)
     return [shlex.split(match[1], comments=True) for match in found if match]
 
@@ -46,7 +48,7 @@ def test_every_command_is_valid_and_every_link_leads_somewhere():
 
     for page in PAGES:
         for words in commands(page):
-            if words[1] == "pipeline" and not words[2].startswith(("-", "fetch-converter")):
+            if words[1] == "pipeline" and not words[2].startswith(("-", *SUBCOMMANDS)):
                 config_from(words[2:])
         for file, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text("utf-8")):
             assert anchor in anchors(page.parent / file if file else page), (page.name, file)
@@ -54,8 +56,8 @@ def test_every_command_is_valid_and_every_link_leads_somewhere():
 
 def test_the_table_of_families_is_what_the_tests_of_families_find():
     text = (ROOT / "docs/targets.md").read_text("utf-8")
-    rows = re.findall(r"^\| `(\w+)` \|[^|]*\| (\w+) \| (\w+) \| (\w+) \|$", text, re.M)
-    refusals = ({}, REFUSED, REFUSED_BY_VLLM)  # llama.cpp runs them all
+    rows = re.findall(r"^\| `(\w+)` \|[^|]*\| (\w+) \| (\w+) \| (\w+) \| (\w+) \|$", text, re.M)
+    refusals = ({}, REFUSED, REFUSED_BY_VLLM, families.REFUSED_BY_MLX)  # llama.cpp runs them all
     assert rows == [
         (family, *("refused" if family in refused else "yes" for refused in refusals))
         for family in families.DECODERS

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 import tiny
 from omegaconf import OmegaConf
+from test_release import quantized_by_llamacpp
 
 from pipeline.errors import UserError
 from pipeline.overrides import composed
@@ -63,16 +64,52 @@ def test_dvc_reruns_only_what_a_change_reaches(project, clone):
     assert stages_run("repro", "calibrate") == ["calibrate"]
 
 
-def test_the_wheel_runs_from_any_folder(project, clone, tmp_path):
-    site, elsewhere = tmp_path / "site", tmp_path / "elsewhere"
-    elsewhere.mkdir()
-    shell(clone, sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, ".")
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_a_release_is_made_outside_the_checkout(project, clone, tmp_path, origin):
+    site, own = tmp_path / "site", tmp_path / "own"
+    pip = (sys.executable, "-m", "pip")
+    if origin == "wheel":
+        shell(clone, *pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, ".")
+    package = next(tmp_path.glob("*.whl"), f"git+{clone.as_uri()}")
+    shell(tmp_path, *pip, "install", "--no-deps", "--target", site, package)
     shutil.rmtree(clone)
+
+    def run(*command, **environment):
+        return shell(own, *command, PYTHONPATH=str(site), DVC_NO_ANALYTICS="1", **environment)
+
+    own.mkdir()
     where = "import bitkernels, pipeline.config as c; print(bitkernels.__file__); print(c.CONF)"
-    found = shell(elsewhere, sys.executable, "-c", where, PYTHONPATH=str(site))
-    assert all(line.startswith(str(site)) for line in found.splitlines())
-    shell(elsewhere, *project.argv("+hardware=laptop"), PYTHONPATH=str(site))
-    assert "Where the bits went" in (project.output / "report.html").read_text()
+    assert all(line.startswith(str(site)) for line in run(sys.executable, "-c", where).splitlines())
+    settings = project.overrides("store=.bitbudget", "output=output", "evaluate.uniform=false")
+    run("bitbudget", "init", *settings, "target=llamacpp", "tracking.register=mine")
+    for command in ("git init", "dvc init", "dvc repro"):
+        run(*command.split())
+    run("git", "add", ".")
+    assert ".bitbudget/" not in run("git", "status", "--short")
+    run("git", "commit", "-m", "first")
+    assert "Running stage 'calibrate'" not in run("dvc", "exp", "run", "-S", "objective.bits=[6,7]")
+    assert "7.0 bits.kl" in run("dvc", "metrics", "diff")
+    run("dvc", "plots", "show")
+    assert "Bits a weight by block" in (own / "dvc_plots/index.html").read_text()
+
+    ours = sorted((own / "output").glob("llama-*bpw-*.gguf"))
+    theirs = quantized_by_llamacpp(project, own / "theirs.gguf", "Q4_K_M")
+    table = run(
+        "bitbudget",
+        "compare",
+        project.model,
+        theirs,
+        *ours,
+        *settings[1:2],
+        "output=compared",
+        "data.length=48",
+    )
+    assert len(ours) == 2
+    assert all(path.name in table for path in (theirs, *ours))
+    load = "import mlflow; print(len(mlflow.pyfunc.load_model('models:/mine/3').predict(['a'])[0]))"
+    assert int(
+        run(sys.executable, "-c", load, MLFLOW_TRACKING_URI=f"sqlite:///{own}/.bitbudget/mlflow.db")
+    )
 
 
 def test_the_lowest_versions_run_the_job_from_a_git_url(project, tmp_path):

@@ -20,7 +20,6 @@ mlx_lm = pytest.importorskip("mlx_lm")
 
 IDS = torch.arange(3, 40, 3)[None]
 PUBLISHED = {"gpt_neox": {"intermediate_size": 256}}  # what mlx-lm takes for granted
-REFUSED = {"qwen3_5_text", "qwen3_5_moe_text"}  # mlx-lm knows these only with their towers
 
 
 def logits_in_mlx(folder):
@@ -37,7 +36,7 @@ def assert_agrees(folder):
 @pytest.mark.parametrize("family", quick(list(families.DECODERS), "qwen3_moe"))
 def test_each_family_runs_in_mlx_as_we_read_it(tmp_path, family):
     source = open_model(families.save(tmp_path / "source", family, **PUBLISHED.get(family, {})))
-    if family in REFUSED:
+    if family in families.REFUSED_BY_MLX:
         with pytest.raises(UserError, match=r"mlx-lm 0\.32 has no"):
             Mlx(source)
         return

@@ -27,12 +27,12 @@ from pipeline.stages.compare import run_compare
 from pipeline.stages.project import init
 
 
-def quantized_by_llamacpp(project, path, *options):
+def quantized_by_llamacpp(project, path, preset="Q4_0"):
     """From our own float file, which holds no trace if the built-in writer made it."""
     inputs = project.open("target=llamacpp")
     model, whole = inputs.model, path.with_name("float.gguf")
     inputs.target.write(whole, {x.name: x.original for x in model.layers}, model.encoded)
-    subprocess.run([program("llama-quantize"), *options, whole, path, "Q4_0"], check=True)
+    subprocess.run([program("llama-quantize"), whole, path, preset], check=True)
     return path
 
 

@@ -120,7 +120,7 @@ def find_choices(target: Target, constraints: Constraints) -> Choices:
         if not legal:
             others = _legal(target, group, [*target.defaults(), original], hardware) or [original]
             legal = [next_larger(min(listed, key=density), others)]
-        if not set(legal) & set(offered):
+        if not set(legal) & set(offered) and target.tensor_bytes(group[0], legal[0]):
             replaced.update((layer.kind, legal[0].name) for layer in group)
         units.append(Unit(group, tuple(legal)))
     quantizes_inputs = any(scheme.activations for unit in units for scheme in unit.schemes)

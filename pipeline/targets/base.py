@@ -91,7 +91,9 @@ class Target(ABC):
         if left := source.left_alone:
             self.notes.append(f"Not layers of a known kind, so left as they are: {_brief(left)}.")
         self.prepare()
-        if dropped := [name for name in source.unloaded if name not in self.carried]:
+        # Old checkpoints hold a range of positions, which their model now makes itself.
+        unloaded = [name for name in source.unloaded if not name.endswith("position_ids")]
+        if dropped := [name for name in unloaded if name not in self.carried]:
             self.notes.append(
                 f"{type(source.module).__name__} does not load these tensors, so the export lacks "
                 f"them: {_brief(dropped)}."
