@@ -64,7 +64,7 @@ stages:
       - manifests/inputs.json
       - manifests/calibrate.json
       - manifests/search.json
-    params: [data, quantize, target, search.setting_trials]
+    params: [data, quantize, target, search]
     outs:
       - manifests/quantize.json: {cache: false}
   evaluate:

@@ -20,6 +20,20 @@ def convert(model: str, path: Path) -> Record:
     return {"bytes": path.stat().st_size}
 
 
+def importance_matrix(bench: Bench) -> tuple[Path, Path]:
+    """The float GGUF, and llama.cpp's statistics of it."""
+    args, original, matrix = (
+        bench.args,
+        bench.folder / "original.gguf",
+        bench.folder / "imatrix.gguf",
+    )
+    bench.step("convert", lambda: convert(args.model, original))
+    text = ["-f", args.calibration, "-c", 512, "--chunks", 64, "--no-ppl"]
+    command = [args.llama_cpp / "llama-imatrix", "-m", original, "-o", matrix, *text]
+    bench.step("imatrix", partial(bench.timed, command))
+    return original, matrix
+
+
 def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("--llama-cpp", type=Path, required=True, help="folder of its programs")
@@ -30,12 +44,7 @@ def main() -> None:
     parser.add_argument("--runtime", choices=["transformers", "llamacpp"], default="transformers")
     args = parser.parse_args()
     bench = Bench(args, f"llamacpp-{Path(args.model).name}")
-    original, matrix = bench.folder / "original.gguf", bench.folder / "imatrix.gguf"
-
-    bench.step("convert", lambda: convert(args.model, original))
-    text = ["-f", args.calibration, "-c", 512, "--chunks", 64, "--no-ppl"]
-    command = [args.llama_cpp / "llama-imatrix", "-m", original, "-o", matrix, *text]
-    bench.step("imatrix", partial(bench.timed, command))
+    original, matrix = importance_matrix(bench)
     rows, runtime = [], ("--runtime", args.runtime)
     for preset in args.presets:
         theirs, kind = bench.folder / f"{preset}.gguf", preset.removeprefix("pure-")

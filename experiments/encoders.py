@@ -1,6 +1,7 @@
 """target=onnx beside onnxruntime's own quantizers, each file measured in onnxruntime."""
 
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from functools import partial
@@ -16,7 +17,7 @@ from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 from torch import Tensor
 
 from experiments.bench import Bench, Record, arguments, show
-from pipeline import console, profile
+from pipeline import console
 from pipeline.models.tasks import values_of
 from pipeline.targets.onnx_file import OnnxSession
 
@@ -108,7 +109,7 @@ def distances(original: Tensor, changed: Tensor, task: str) -> Record:
 
 def speeds(files: dict[str, Path], batches: list[Batch]) -> Record:
     """Sentences a second: the median of several rounds, in which the files take turns."""
-    sessions, rates = {name: OnnxSession(path) for name, path in files.items()}, []
+    sessions, rates = {name: OnnxSession(path) for name, path in files.items()}, list[Record]()
     for _ in range(_ROUNDS):
         rates.append(own := {})
         for name, session in sessions.items():
@@ -158,8 +159,9 @@ def main() -> None:
         bench.step(name, partial(quantize, files["float"], files[name]))
         ours(f"ours-{name}", f"objective.max_bytes={files[name].stat().st_size}")
     conf = bench.folder / "conf"
+    measure = [sys.executable, "-m", "pipeline", "profile", "--runtime", "onnx", "--folder", conf]
     if task == "embedding" and bench.step(
-        "profile", lambda: {"made": profile.measure(conf, "here", None, "onnx")}
+        "profile", partial(bench.timed, [*measure, "--name", "here"])
     ):
         size = f"objective.max_bytes={files['int8'].stat().st_size}"
         ours(

@@ -31,7 +31,9 @@ def check_numbers(settings: Mapping[str, Any], prefix: str = "") -> None:
         if isinstance(value, Mapping):
             check_numbers(value, f"{prefix}{name}.")
         elif isinstance(value, list):
-            check_numbers(dict(enumerate(value)), f"{prefix}{name}.")
+            check_numbers(
+                {str(place): item for place, item in enumerate(value)}, f"{prefix}{name}."
+            )
         elif (
             isinstance(value, int | float) and value and not 1 / _LARGEST <= abs(value) <= _LARGEST
         ):

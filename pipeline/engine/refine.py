@@ -79,7 +79,8 @@ def refine_blocks(
             steps=refinement.train_steps,
             rate=refinement.train_rate,
         )
-        current, improved = {k: rounded.encoded(x) for k, x in by_name.items()}, {}
+        current = {name: rounded.encoded(layer) for name, layer in by_name.items()}
+        improved: dict[str, Encoded] = {}
         for refiner in refinement.refiners:
             improved |= REFINERS[refiner](problem, current | improved)
             for name, value in _parameters(quantized, block, _decoded(improved)).items():

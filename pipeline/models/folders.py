@@ -12,8 +12,7 @@ ADAPTER_CONFIG = "adapter_config.json"
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 _ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.*", "merges.txt", "spiece.model")
-_VOCABULARIES += ("sentencepiece.bpe.model",)
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.*", "merges.txt", "*piece*.model")
 _TOKENIZER = ("tokenizer*", "special_tokens_map.json", "added_tokens.json", *_VOCABULARIES)
 _CHAT_TEMPLATES = ("chat_template.*", "additional_chat_templates/*.jinja")
 # Everything besides weights and config.json that defines the model for its users.

@@ -34,8 +34,8 @@ def read_sentences(folder: Path) -> Sentences | None:
         if "Pooling" not in modules:
             return None
         settings = read_json(folder / modules["Pooling"] / "config.json")
-        chosen = [mode for key, mode in _OLD_POOLING_KEYS.items() if settings.get(key)]
-        chosen = settings.get("pooling_mode") or chosen or "mean"
+        flagged = [mode for key, mode in _OLD_POOLING_KEYS.items() if settings.get(key)]
+        chosen = settings.get("pooling_mode") or flagged or "mean"
         pooling = chosen if isinstance(chosen, str) else "+".join(chosen)
         general = folder / "config_sentence_transformers.json"
         prompts = (read_json(general).get("prompts") or {}) if general.exists() else {}

@@ -196,8 +196,10 @@ class Embedding(Regression):
     def figures(self, measured: Divergence) -> dict[str, float]:
         near, original = nearest(measured.top), nearest(measured.original_top)
         kept = (near[:, :, None] == original[:, None]).any(2).float().mean()
-        guesses = (measured.label[places[:, 0]] for places in (near, original))
-        return {"neighbours": float(kept)} | accuracies(*guesses, labels=measured.label)
+        labels = measured.label
+        return {"neighbours": float(kept)} | accuracies(
+            labels[near[:, 0]], labels[original[:, 0]], labels
+        )
 
 
 TASKS = {

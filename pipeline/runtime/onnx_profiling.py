@@ -40,9 +40,8 @@ def _seconds(scheme: Scheme) -> float:
     for number, (rows, cols) in enumerate(_SHAPES):
         weight = 0.02 * torch.randn(rows, cols, generator=generator)
         encoded = encode(weight, scheme.weights, plain_feedback(torch.eye(cols)), search=False)
-        encoded = replace(
-            encoded, inputs=scheme.activations and InputQuantizer(scheme.activations, 1 / 32)
-        )
+        if scheme.activations:
+            encoded = replace(encoded, inputs=InputQuantizer(scheme.activations, 1 / 32))
         arrays = onnx_layers.to_arrays(encoded)
         tensors += [onnx_layers.stored(f"{number}.{key}", array) for key, array in arrays.items()]
         nodes += onnx_layers.product(

@@ -38,6 +38,8 @@ def run_compare(config: Config, paths: Sequence[str]) -> None:
     source = open_source(config, find_checkpoint(str(config.model.path), config.model.revision))
     log.info(source.splits.description)
     model = source.model
+    for place in places.values():
+        open_beside(model, place, target_options(source))  # so that a refusal comes first
     verify(model, examples(model, source.splits))
     written = TensorFolder(source.store.place("splits", {}, model_key(model)))
     rows, pictures = split_rows(

@@ -51,7 +51,7 @@ def conclude(
         files = _export_files(member, written, f"{_stem(first)}-{size}", findings)
         contents |= files
         named[next(iter(files))] = findings
-        reports = {
+        reports: dict[str, Path | str] = {
             chain.PLAN: made.folders["search"] / chain.PLAN,
             output.REPORT: page.render(findings),
         }

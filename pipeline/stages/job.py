@@ -31,7 +31,8 @@ def prepare(config: Config, checkpoint: Checkpoint, sharers: int = 1) -> list["I
     """One for each size. Refuse what cannot work, and say what will not be as asked."""
     from pipeline.allocate.journals import database
     from pipeline.stages import checks, cluster, family, output, tasks
-    from pipeline.stages.inputs import open_inputs
+    from pipeline.stages.inputs import open_inputs, target_options
+    from pipeline.targets.foreign import open_beside
 
     inputs = open_inputs(config.members()[-1], checkpoint, sharers)
     members = [inputs.for_member(member) for member in config.members()]
@@ -49,6 +50,8 @@ def prepare(config: Config, checkpoint: Checkpoint, sharers: int = 1) -> list["I
         family.check(inputs)
     else:
         output.check(inputs)
+    if inputs.like:
+        open_beside(inputs.model, inputs.like, target_options(inputs))
     tasks.check(config.evaluate, inputs.model)
     if config.cluster.address:
         cluster.check(config)

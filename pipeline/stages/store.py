@@ -53,7 +53,8 @@ class Entry:
 
 def create(root: Path) -> None:
     """A store keeps itself out of git, unless it is a folder that the user also works in."""
-    if (not root.exists() or root.name == ".bitbudget") and not (root / ".gitignore").exists():
+    is_new = {path.name for path in root.glob("*")} <= {"hydra", "mlflow.lock"}
+    if (is_new or root.name == ".bitbudget") and not (root / ".gitignore").exists():
         write_text(root / ".gitignore", "*\n")
 
 

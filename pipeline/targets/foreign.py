@@ -5,7 +5,7 @@ from pathlib import Path
 
 from torch import nn
 
-from pipeline.errors import UserError
+from pipeline.errors import UserError, parsing
 from pipeline.models.model import Model
 from pipeline.targets.base import TargetOptions
 from pipeline.targets.gguf_file import Container, parts_of
@@ -40,8 +40,16 @@ def open_beside(model: Model, place: Path, options: TargetOptions) -> Stored | n
     kind = format_of(place)
     if kind == "onnx":
         return OnnxSession(place if place.is_file() else place / GRAPH)
-    if kind != "gguf":
-        return open_export(place)
-    if Container(place).field(TRACE_KEY):
-        return GgufFile(place, model.tensor)
-    return GgufFile(place, model.tensor, LlamaCpp(model, options).trace)
+    with parsing(place, f"Check that it is a whole file of {model.name}."):
+        if kind != "gguf":
+            stored = open_export(place)
+        elif Container(place).field(TRACE_KEY):
+            stored = GgufFile(place, model.tensor)
+        else:
+            stored = GgufFile(place, model.tensor, LlamaCpp(model, options).trace)
+        for layer in {layer.kind: layer for layer in model.layers}.values():
+            if stored.encoded(layer).shape != (layer.rows, layer.cols):
+                raise UserError(
+                    f"{layer.name} has another shape in {place}. Give a file of {model.name}."
+                )
+    return stored

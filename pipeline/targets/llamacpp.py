@@ -124,7 +124,7 @@ class LlamaCpp(Target):
     def trace(self) -> str | None:
         """Where the model's tensors lie, if its file comes from a template."""
         stored = self.blueprints[0].records.get(TRACE_KEY)
-        return stored and stored[len(record("")) :].decode()
+        return stored[len(record("")) :].decode() if stored else None
 
     def identity(self) -> Any:
         origins = [blueprint.origin for blueprint in self.blueprints]
