@@ -1,7 +1,7 @@
 """llama.cpp at its strongest: the embedding's and the tensors' types are tuned to a size.
 
-The largest mixes that fit are scored on the end of the calibration text, and the best of them on the
-evaluation text.
+The largest mixes that fit are scored on the end of the calibration text, and the best of them on
+the evaluation text.
 """
 
 import math
