@@ -11,7 +11,6 @@ from typing import Any
 
 from experiments.bench import Bench, Record, arguments, inputs_of, show
 from pipeline import console
-from pipeline.algorithms import devices
 from pipeline.allocate.plan import Assignment, Plan
 from pipeline.data.text import text_rows
 from pipeline.engine.hessians import curvatures
@@ -40,7 +39,7 @@ def rounder_without(rounder: Rounder, plan: Assignment, parts: list[str]) -> Rou
     model, lesser.cache = rounder.model, {}
     layers = [layer for layer in model.layers if not plan[layer.name].is_float]
     for layer, curvature in curvatures(model, rounder.calibration, layers, "rounding"):
-        solver = curvature.solver(rounder.options, devices.for_rounding(model.device))
+        solver = curvature.solver(rounder.options, model.device)
         encoded = replace(solver, **absent).solve(model.weight(layer), plan[layer.name])
         lesser.cache[entry_name(layer, encoded.scheme)] = entry(encoded, "")
     return lesser

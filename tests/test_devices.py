@@ -62,7 +62,13 @@ class StandIn(TorchDispatchMode):
     "overrides",
     [
         pytest.param(
-            ["data.path=null", "search.trials=1", "+experiment=best", "target=llamacpp"],
+            [
+                "data.path=null",
+                "search.trials=1",
+                "+experiment=best",
+                "quantize.train_steps=3",
+                "target=llamacpp",
+            ],
             marks=pytest.mark.slow,
         ),
         ["target=native", "quantize.activations=static", "objective.bits=9"],
@@ -81,12 +87,13 @@ def test_a_run_on_another_device_agrees_with_the_cpu(project, tmp_path, monkeypa
     monkeypatch.setattr(verify, "_stock", lambda model: None)
     monkeypatch.setattr(devices, "launch", launch)
     monkeypatch.setattr(devices, "choose", lambda name: META)
-    monkeypatch.setattr(devices, "kernel_problem", lambda device: "")
+    has_kernels = "target=llamacpp" in overrides
+    monkeypatch.setattr(devices, "kernel_problem", lambda _: "" if has_kernels else "No kernels.")
     inputs = project.open(*overrides)
     with StandIn():
         folders = chain.run_stages(inputs, "evaluate").folders
     assert StandIn.products
-    assert set(launched) == {"round_block"}
+    assert set(launched) == ({"round_block"} if has_kernels else set())
     assert_alike(folders, expected)
 
 
@@ -109,7 +116,7 @@ def test_a_run_on_a_gpu_agrees_with_the_cpu(project):
     assert_alike(*(project.stages("evaluate", f"device={name}") for name in ("cuda", "cpu")))
 
 
-def test_a_numba_cuda_that_cannot_compile_leaves_rounding_on_the_cpu(project, monkeypatch):
+def test_a_numba_cuda_that_cannot_compile_leaves_rounding_to_torch(project, monkeypatch):
     def launch(*arguments):
         raise AttributeError("module 'numpy' has no attribute 'row_stack'")
 
@@ -118,7 +125,6 @@ def test_a_numba_cuda_that_cannot_compile_leaves_rounding_on_the_cpu(project, mo
     monkeypatch.setattr(devices, "kernel_problem", lambda _, f=devices.kernel_problem: f(META))
     inputs = project.open("device=cuda")
     assert inputs.model.device == torch.device("cuda")
-    assert devices.for_rounding(inputs.model.device) == devices.CPU
     assert any("row_stack" in note and "[cuda]" in note for note in inputs.notes)
 
 

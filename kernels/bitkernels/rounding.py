@@ -31,9 +31,9 @@ _SCALE, _SHIFT, _INVERSE, _LOW, _HIGH = (i * LANES for i in range(5))
 _EE, _EL, _LL, _E, _L = (i * LANES for i in range(5, 10))  # weighted sums: e = error, l = level
 _VALUE, _LEVEL, _STATE = (i * LANES for i in (10, 14, 18))  # four columns each
 
-_COARSE_STEPS = 6
-_FINE_STEPS = 9
-_TINY = np.float32(1e-36)  # below this a scale has no float32 reciprocal
+COARSE_STEPS = 6
+FINE_STEPS = 9
+TINY = np.float32(1e-36)  # below this a scale has no float32 reciprocal
 _ZERO, _ONE = np.float32(0), np.float32(1)
 _FAST = {"contract", "nnan", "ninf", "nsz"}
 
@@ -47,7 +47,7 @@ def _is_table(levels: np.ndarray) -> bool:
 def _invert_scales(state: np.ndarray) -> None:
     for r in range(LANES):
         scale = state[_SCALE + r]
-        state[_INVERSE + r] = _ONE / scale if abs(scale) > _TINY else _ZERO
+        state[_INVERSE + r] = _ONE / scale if abs(scale) > TINY else _ZERO
 
 
 @njit(cache=True, fastmath=_FAST)
@@ -180,7 +180,7 @@ def _propose(
         scale = span / last
         state[_SCALE + r] = scale
         if mode == ZERO_POINT:
-            zero = min(max(np.rint(-start / max(scale, _TINY)), _ZERO), last)
+            zero = min(max(np.rint(-start / max(scale, TINY)), _ZERO), last)
             state[_LOW + r], state[_HIGH + r] = -zero, last - zero
         else:
             state[_SHIFT + r] = start if mode == OFFSET else min(start, _ZERO)
@@ -229,14 +229,14 @@ def _search_group(
     # Few levels and long groups gain from more clipping.
     deepest = 1.0 + min(2.0, 0.8 * np.sqrt(len(values)) / len(levels))
     reach = min(0.12, 1.6 / len(levels))
-    for step in range(_COARSE_STEPS + _FINE_STEPS):
+    for step in range(COARSE_STEPS + FINE_STEPS):
         for r in range(LANES):
-            if step == _COARSE_STEPS:
+            if step == COARSE_STEPS:
                 centre[r] = best[3, r]
-        coarse = deepest ** (step / (_COARSE_STEPS - 1))
-        fine = 1 + reach * (2 * (step - _COARSE_STEPS) / (_FINE_STEPS - 1) - 1)
+        coarse = deepest ** (step / (COARSE_STEPS - 1))
+        fine = 1 + reach * (2 * (step - COARSE_STEPS) / (FINE_STEPS - 1) - 1)
         for r in range(LANES):
-            shrink[r] = coarse if step < _COARSE_STEPS else centre[r] * fine
+            shrink[r] = coarse if step < COARSE_STEPS else centre[r] * fine
         for variant in range(min(mode + 1, 3)):
             _propose(ends, shrink, variant, levels, mode, state)
             _accumulate(values, importance, levels, state)

@@ -6,8 +6,8 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch import Tensor
 
+from bitkernels import rounding_torch
 from bitkernels.rounding import round_block
 from pipeline.errors import UserError, gist
 
@@ -27,14 +27,9 @@ def choose(name: str) -> torch.device:
     return device
 
 
-def for_rounding(device: torch.device) -> torch.device:
-    """Rounding on a GPU needs numba-cuda."""
-    return CPU if device == CPU or kernel_problem(device) else device
-
-
 @cache
 def kernel_problem(device: torch.device) -> str:
-    """Why our kernels cannot run on this GPU, and the remedy. Empty if they can."""
+    """Why our CUDA kernels cannot run on this GPU, and the remedy. Empty if they can."""
     remedy = "Run: pip install 'bitbudget[cuda]'"
     if not importlib.util.find_spec("numba_cuda"):
         return f"numba-cuda is not installed. {remedy}"
@@ -53,15 +48,19 @@ def holds(device: torch.device, size_bytes: int) -> bool:
     return device.type != "cuda" or 2 * size_bytes < torch.cuda.mem_get_info(device)[0]
 
 
-def round_columns(*arguments: Tensor) -> None:
+def round_columns(*arguments: Any) -> None:
     """`bitkernels.rounding.round_block`, on the device of its first argument."""
-    device = arguments[0].device
-    if device == CPU:
-        round_block(*(tensor.numpy() for tensor in arguments))
+    *given, levels, codes, errors = arguments
+    if (device := codes.device) == CPU:
+        round_block(*(tensor.numpy() for tensor in given), levels, codes.numpy(), errors.numpy())
+        return
+    given = [tensor.to(device) for tensor in given]
+    if kernel_problem(device):
+        rounding_torch.round_block(*given, levels, codes, errors)  # type: ignore[call-arg]
         return
     from bitkernels import cuda
 
-    launch(cuda.round_block, arguments[0].shape[1], *(tensor.to(device) for tensor in arguments))
+    launch(cuda.round_block, codes.shape[1], *given, torch.tensor(levels).to(device), codes, errors)
 
 
 def launch(kernel: Any, threads: int, *arguments: Any) -> None:

@@ -95,14 +95,15 @@ def encode(weight: Tensor, scheme: Scheme, feedback: Feedback, search: bool = Tr
     weight = weight.contiguous()
     if isinstance(scheme, CodebookScheme):
         return _encode_vectors(weight, scheme, feedback, search)
-    qparams = scheme.fit(weight, feedback.importance if search else None)
     if scheme.is_float:
-        return Encoded(scheme, scheme.nearest(weight, qparams), qparams)
+        return Encoded(scheme, scheme.nearest(weight, {}), {})
+    weight = weight.to(feedback.device)
+    qparams = scheme.fit(weight, feedback.importance.to(feedback.device) if search else None)
     assert isinstance(scheme, GridScheme), "the kernels feed errors forward one weight at a time"
-    scale, offset = (side.T.contiguous().to(feedback.device) for side in scheme.grid(qparams))
+    scale, offset = (side.T.contiguous() for side in scheme.grid(qparams))
     group_of = feedback.order // (weight.shape[1] // len(scale))
     codes = _sweep(weight, scheme, feedback, _BLOCK, lambda at, _: (group_of[at], scale, offset))
-    return Encoded(scheme, codes, qparams)
+    return Encoded(scheme, codes, {name: values.cpu() for name, values in qparams.items()})
 
 
 def encode_by_groups(
@@ -118,15 +119,17 @@ def encode_by_groups(
 
     def fit(block: slice, values: Tensor) -> Grid:
         columns = feedback.order[block]
-        importance = _unit_mean(feedback.importance[columns]) if search else None
-        qparams = scheme.fit(values.T.contiguous().cpu(), importance)
+        importance = _unit_mean(feedback.importance[columns]).to(values.device) if search else None
+        qparams = scheme.fit(values.T.contiguous(), importance)
         fitted[int(columns[0])] = qparams
         scale, offset = (side.T.contiguous() for side in scheme.grid(qparams))
         return torch.zeros(span, dtype=torch.long), scale, offset
 
     codes = _sweep(weight, scheme, feedback, span, fit)
     groups = [fitted[column] for column in sorted(fitted)]
-    return Encoded(scheme, codes, {k: torch.cat([g[k] for g in groups], 1) for k in groups[0]})
+    return Encoded(
+        scheme, codes, {k: torch.cat([g[k] for g in groups], 1).cpu() for k in groups[0]}
+    )
 
 
 def _encode_vectors(
@@ -165,10 +168,11 @@ def _sweep(
 ) -> Tensor:
     """`grid_for` gets each block of columns, and their values [block, rows] after feedback."""
     codes = torch.empty(weight.T.shape, dtype=scheme.code_type, device=feedback.device)
-    levels = torch.from_numpy(scheme.levels)
     for block, columns, carried, coupling, errors in _blocks(weight, feedback, step):
         grid = grid_for(block, columns + carried)
-        devices.round_columns(columns, carried, coupling, *grid, levels, codes[block], errors)
+        devices.round_columns(
+            columns, carried, coupling, *grid, scheme.levels, codes[block], errors
+        )
     return _restored(codes, feedback.order)
 
 
@@ -180,7 +184,11 @@ def _blocks(
     All but the coupling are [step, rows]. The caller fills in the errors before it goes on.
     """
     rows, cols = weight.shape
-    columns = weight.T.contiguous().index_select(0, feedback.order).to(feedback.device)
+    columns = (
+        weight.to(feedback.device)
+        .T.contiguous()
+        .index_select(0, feedback.order.to(feedback.device))
+    )
     errors = torch.empty_like(columns)
     for start in range(0, cols, step):
         block = slice(start, min(start + step, cols))
@@ -195,12 +203,13 @@ def _blocks(
 
 def _restored(rounded: Tensor, order: Tensor) -> Tensor:
     """From [n, rows] in the order of rounding, to [rows, n] as stored."""
-    return rounded.cpu().index_select(0, order.argsort()).T.contiguous()
+    return rounded.index_select(0, order.argsort().to(rounded.device)).T.contiguous().cpu()
 
 
 def row_losses(error: Tensor, hessian: Tensor) -> Tensor:
-    """e H eᵀ for each row e of `error`."""
-    return (matmul(error, hessian) * error).sum(1).clamp(min=0)
+    """e H eᵀ for each row e of `error`, computed where the Hessian is."""
+    error = error.to(hessian.device)
+    return (matmul(error, hessian) * error).sum(1).clamp(min=0).cpu()
 
 
 def typical(diagonal: Tensor) -> float:

@@ -112,8 +112,8 @@ def _backward_pass(
         # A classifier is sure of most examples, so a few would decide everything. Their weights
         # are evened out to their square roots, and the divisor below restores the total.
         p = logits.double().softmax(-1)
-        doubts.append((p * (1 - p)).sum(-1).clamp(min=1e-12))
-        return probe * doubts[-1].float()[:, None] ** -0.25
+        doubts.append((p * (1 - p)).sum(-1).clamp(min=1e-12).cpu())
+        return probe * doubts[-1].float().to(probe.device)[:, None] ** -0.25
 
     def visit(product: Product) -> None:
         sums[product.layer.name].add(product)

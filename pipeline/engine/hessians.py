@@ -170,9 +170,9 @@ def _clusters(
     counts = torch.bincount(labels[labels >= 0], minlength=head.rows) + 0.1
     generator, weight = torch.Generator().manual_seed(seed), network.model.weight(head)
     cluster = cluster_rows(weight, contexts, counts, head_clusters(head.rows), generator)
-    members, weights = torch.nn.functional.one_hot(cluster).float(), []
+    members, weights = torch.nn.functional.one_hot(cluster).float().to(network.device), []
     for span in spans(len(contexts)):
         with network.running():
             p = network.logits(contexts[span]).softmax(-1)
-        weights.append(matmul(p.addcmul_(p, p, value=-1), members))
+        weights.append(matmul(p.addcmul_(p, p, value=-1), members).cpu())
     return {"cluster": cluster, "contexts": contexts, "cluster_weights": torch.cat(weights)}

@@ -84,9 +84,9 @@ class Reference:
                         f"The data has label {label}, and the model has {logits.shape[1]} "
                         "classes. Number them from 0."
                     )
-                figures.append(
-                    task.compare(self.logits(original, span), logits, original.labels[span])
-                )
+                expected = self.logits(original, span)
+                given = (tensor.to(expected.device) for tensor in (logits, original.labels[span]))
+                figures.append([field.cpu() for field in task.compare(expected, *given)])
             if figures:
                 fields = map(torch.cat, zip(*figures, strict=True))
                 parts.append(Divergence(*fields, label=original.labels, row=original.rows))  # type: ignore[misc]

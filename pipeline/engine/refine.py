@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pipeline.algorithms import devices
 from pipeline.algorithms.blocks import BlockProblem
 from pipeline.algorithms.curvature import Curvature
 from pipeline.algorithms.refiners import REFINERS
@@ -75,7 +74,7 @@ def refine_blocks(
             curvatures={name: known.pop(name) for name in by_name},
             last_layer=block.layers[-1].name,
             options=rounder.options,
-            device=devices.for_rounding(model.device),
+            device=model.device,
             steps=refinement.train_steps,
             rate=refinement.train_rate,
         )

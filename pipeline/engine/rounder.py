@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from pipeline.algorithms import devices
 from pipeline.algorithms.solver import Options
 from pipeline.allocate.plan import Assignment
 from pipeline.engine import Cache
@@ -45,7 +44,7 @@ class Rounder:
             self.model, self.calibration, layers, "rounding", self.options.mix
         ):
             schemes = self._lacking(layer, plans)  # another process may have got here first
-            solver = curvature.solver(self.options, devices.for_rounding(self.model.device))
+            solver = curvature.solver(self.options, self.model.device)
             for encoded in solver.solve_all(self.model.weight(layer), schemes):
                 self.cache[entry_name(layer, encoded.scheme)] = entry(encoded, solver.fallback)
             del solver, curvature  # before the next layer's are made

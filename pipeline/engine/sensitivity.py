@@ -7,7 +7,6 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from pipeline.algorithms import devices
 from pipeline.algorithms.curvature import Curvature
 from pipeline.algorithms.linalg import row_squares
 from pipeline.algorithms.rounding import row_losses
@@ -104,7 +103,7 @@ def predict_layers(
     for layer, curvature in curvatures(model, calibration, missing, "sensitivity", options.mix):
         stored = dict.fromkeys([YARDSTICK, *(scheme.weights for scheme in schemes[layer])])
         count = _rows_to_sample(layer, sampled_rows)
-        solver = curvature.solver(options, devices.for_rounding(model.device))
+        solver = curvature.solver(options, model.device)
         weight = model.weight(layer)
         predicted = predict_kl(weight, curvature, list(stored), solver, count)
         for span in (span for span in INPUT_SPANS if layer.cols % span == 0):
@@ -126,7 +125,7 @@ def predict_kl(
     A sample costs a fraction and loses a few percent of accuracy. Its rows are rounded alone, and
     the gain of feedback between rows is computed.
     """
-    inputs, importance = curvature.inputs, curvature.rows
+    inputs, importance = curvature.inputs.to(solver.device), curvature.rows
     sample, gain = sample_rows(importance * row_squares(weight), count), solver.gain(weight)
     predictions = {}
     for scheme in schemes:

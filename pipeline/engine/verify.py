@@ -107,7 +107,7 @@ def _agrees(model: Model, batches: Sequence[Any], expected: Sequence[Tensor]) ->
         predictions = Sweep(network, batches, "checking the model").finish()
         with network.running():
             logits = [
-                network.logits(p.values[s]) for p in predictions for s in spans(len(p.values))
+                network.logits(p.values[s]).cpu() for p in predictions for s in spans(len(p.values))
             ]
         ours, theirs = torch.cat(logits).nan_to_num(torch.nan, 0, 0), torch.cat(list(expected))
         theirs = theirs.nan_to_num(0, 0, 0)

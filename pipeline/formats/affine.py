@@ -6,8 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bitkernels.rounding import OFFSET, search_ranges
+from bitkernels.rounding import OFFSET
 from pipeline.formats.integer import GroupedScheme
+from pipeline.formats.ranges import search_ranges
 from pipeline.formats.schemes import Layout, QParams, bracket, full_range
 
 BITS, GROUPS = (2, 3, 4, 5, 6, 8), (32, 64, 128)
@@ -43,8 +44,8 @@ class AffineScheme(GroupedScheme):
             highest = weight.view(*scale.shape, -1).amax(-1)
             scale = (highest - offset.float()) / self.levels[-1]
             return {"scale": bracket(scale, self.dtype)[1], "offset": offset}
-        ranges = search_ranges(weight.numpy(), importance.numpy(), self.group, self.levels, OFFSET)
-        scales, offsets = (bracket(torch.from_numpy(side), self.dtype) for side in ranges)
+        ranges = search_ranges(weight, importance, self.group, self.levels, OFFSET)
+        scales, offsets = (bracket(side, self.dtype) for side in ranges)
         candidates = [{"scale": scale, "offset": offset} for scale in scales for offset in offsets]
         return self.best_of(weight, importance, candidates)
 

@@ -71,10 +71,10 @@ class Fp4Scheme(GridScheme):
 
     def scale_codes(self, scale: Tensor) -> Tensor:
         """The place in `scales` of the least that is as large. ggml stores just this, in a byte."""
-        return torch.searchsorted(self.scales, scale.contiguous())
+        return torch.searchsorted(self.scales.to(scale.device), scale.contiguous())
 
     def scale_values(self, codes: Tensor) -> Tensor:
-        return self.scales[codes.long().clamp(0, len(self.scales) - 1)]
+        return self.scales.to(codes.device)[codes.long().clamp(0, len(self.scales) - 1)]
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bitkernels.rounding import NEGATIVE_OFFSET, OFFSET, POSITIVE, SIGNED, search_ranges
+from bitkernels.rounding import NEGATIVE_OFFSET, OFFSET, POSITIVE, SIGNED
 from pipeline.formats.codebooks import CODEBOOK_SCHEMES
 from pipeline.formats.fp4 import GGML_NVFP4, MXFP4
 from pipeline.formats.ggml_blocks import SUPER_BLOCK, block_bytes, pack_blocks, unpack_blocks
+from pipeline.formats.ranges import search_ranges
 from pipeline.formats.schemes import (
     Arrays,
     Encoded,
@@ -85,8 +86,7 @@ class BlockScheme(GridScheme):
             return full_range(weight, self.group, self.levels)
         mode, group = offset_mode if self.has_offset else SIGNED, self.group
         mode = POSITIVE if len(self.levels) == 3 else mode  # a mirrored grid is the same grid
-        scale, offset = search_ranges(weight.numpy(), importance.numpy(), group, self.levels, mode)
-        return torch.from_numpy(scale), torch.from_numpy(offset)
+        return search_ranges(weight, importance, group, self.levels, mode)
 
 
 @dataclass(frozen=True)

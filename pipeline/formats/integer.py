@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from bitkernels.packing import pack_words, unpack_words
-from bitkernels.rounding import POSITIVE, ZERO_POINT, search_ranges
+from bitkernels.rounding import POSITIVE, ZERO_POINT
+from pipeline.formats.ranges import search_ranges
 from pipeline.formats.schemes import (
     Arrays,
     Encoded,
@@ -129,8 +130,8 @@ class IntScheme(GroupedScheme):
         if importance is None:
             return self._storable(*full_range(weight, width, self.levels))[1]
         mode = POSITIVE if self.symmetric else ZERO_POINT
-        ranges = search_ranges(weight.numpy(), importance.numpy(), width, self.levels, mode)
-        return self.best_of(weight, importance, self._storable(*map(torch.from_numpy, ranges)))
+        ranges = search_ranges(weight, importance, width, self.levels, mode)
+        return self.best_of(weight, importance, self._storable(*ranges))
 
     def _fit_tensor(self, weight: Tensor, importance: Tensor | None) -> QParams:
         scale, offset = full_range(weight.view(1, -1), weight.numel(), self.levels)

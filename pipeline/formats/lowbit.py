@@ -28,7 +28,7 @@ def lowbit_warning(schemes: Iterable[Scheme], kl: float, remedy: str) -> list[st
 class _FewLevels(GroupedScheme):
     def _groups(self, weight: Tensor, importance: Tensor | None) -> tuple[Tensor, Tensor]:
         """Values and their importances, both [rows, groups, span], or [1, 1, all] for a tensor."""
-        importance = (torch.ones(1) if importance is None else importance).expand_as(weight)
+        importance = (weight.new_ones(1) if importance is None else importance).expand_as(weight)
         span = weight.numel() if self.shares_range else self.span(weight.shape[1])
         rows = 1 if self.shares_range else len(weight)
         return weight.reshape(rows, -1, span), importance.reshape(rows, -1, span)

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bitkernels.rounding import grid_errors
 from pipeline import memory
 from pipeline.errors import UserError
 from pipeline.formats.inputs import InputFormat, InputQuantizer, InputType
+from pipeline.formats.ranges import grid_errors
 
 QParams = dict[str, Tensor]  # scales, zero points and the like, each with one row a row
 Layout = dict[str, tuple[torch.dtype, tuple[int, ...]]]  # each stored array's type and shape
@@ -222,8 +222,9 @@ class GridScheme(ScaledScheme):
     def errors(self, weight: Tensor, importance: Tensor, candidates: list[QParams]) -> Tensor:
         """Weighted squared error of nearest rounding, [candidates, rows, groups]."""
         scales, offsets = zip(*map(self.grid, candidates), strict=True)
-        grids = (self.levels, torch.stack(scales).numpy(), torch.stack(offsets).numpy())
-        return torch.from_numpy(grid_errors(weight.numpy(), importance.numpy(), *grids))
+        return grid_errors(
+            weight, importance, self.levels, torch.stack(scales), torch.stack(offsets)
+        )
 
     def best_of(
         self, weight: Tensor, importance: Tensor, candidates: list[QParams], **shared: Tensor

@@ -176,13 +176,13 @@ class Network:
         raise AssertionError("a model with a tail calls its head")
 
     def logits(self, values: Tensor) -> Tensor:
-        """From some rows of `predict`'s values, on the CPU.
+        """From some rows of `predict`'s values, on the network's device.
 
         The model's `forward` is called once more, with its blocks skipped and these values handed
         to its head. So whatever it does to logits, such as scaling or capping them, is done.
         """
         if not (tail := self.model.tail):
-            return values.cpu()
+            return values.to(self.device)
         outputs = tree_map_only(Tensor, lambda x: x.to(self.device), dict(tail.outputs))
         skipped = {name: partial(_returning, output) for name, output in outputs.items()}
         args, kwargs, _ = tasks.split(self.module, tasks.moved(tail.batch, self.device))
@@ -191,7 +191,7 @@ class Network:
             self.intercepted(skipped),
             head.register_forward_pre_hook(partial(_returning, inputs), prepend=True),
         ):
-            return tasks.values_of(self.module(*args, **kwargs))[0].float().cpu()
+            return tasks.values_of(self.module(*args, **kwargs))[0].float()
 
 
 def _returning(value: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -11,9 +11,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, overrides
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode, redispatch_function
+from torch.overrides import TorchFunctionMode
 
 from pipeline import memory
 from pipeline.algorithms.linalg import matmul
@@ -107,9 +107,12 @@ class Tap(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if func is functional.multi_head_attention_forward:
+        # Before torch 2.13 this one's products cannot be seen, so they are reported as never run.
+        if func is functional.multi_head_attention_forward and hasattr(
+            overrides, "redispatch_function"
+        ):
             with self:
-                return redispatch_function(func, types, args, kwargs)
+                return overrides.redispatch_function(func, types, args, kwargs)
         output = func(*args, **(kwargs or {}))
         if func not in _PLACES or len(args) <= _PLACES[func][1]:
             return output

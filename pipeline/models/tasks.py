@@ -52,8 +52,7 @@ class Classification:
     def compare(self, original: Tensor, changed: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
         """The first fields of a `Divergence`. With no label, the original's choice stands in."""
         p, q = original.log_softmax(-1), changed.log_softmax(-1)
-        # numpy's argmax is vectorized and torch's is not.
-        top, original_top = (torch.from_numpy(x.numpy().argmax(-1)) for x in (q, p))
+        top, original_top = _argmax(q), _argmax(p)
         answers = labels.where(labels >= 0, original_top)[:, None]
         loss, original_loss = (-x.gather(1, answers)[:, 0] for x in (q, p))
         masked = p.isneginf() if p.min().isneginf() else None
@@ -267,6 +266,11 @@ def _unpadded(values: Tensor, mask: Tensor | None, labels: Any) -> Predictions:
     return Predictions(values[kept], labels[kept].long(), kept.nonzero()[:, 0], shape.numel())
 
 
+def _argmax(values: Tensor) -> Tensor:
+    """On the CPU, numpy's is vectorized and torch's is not."""
+    return torch.from_numpy(values.numpy().argmax(-1)) if values.is_cpu else values.argmax(-1)
+
+
 def _count(labels: Any) -> int:
     return labels.numel() if isinstance(labels, Tensor) else 0
 
@@ -276,7 +280,7 @@ def _signs(like: Tensor, generator: torch.Generator) -> Tensor:
     count = like.numel()
     drawn = torch.randint(256, (-(-count // 8),), generator=generator, dtype=torch.uint8)
     bits = torch.from_numpy(np.unpackbits(drawn.numpy(), count=count))
-    return bits.view(torch.int8).mul_(2).sub_(1).view(like.shape)
+    return bits.view(torch.int8).mul_(2).sub_(1).view(like.shape).to(like.device)
 
 
 def task_of(model: Any, task: str, batch: Any) -> str:

@@ -128,8 +128,8 @@ def open_inputs(config: Config, checkpoint: Checkpoint, sharers: int = 1) -> Inp
             "The model is streamed. So evaluate reads the file a block at a time, with our own "
             "reader for compressed-tensors, and leaves out speed and sample generations."
         )
-    if devices.for_rounding(model.device) != model.device:
-        notes.append(f"Rounding runs on the CPU. {devices.kernel_problem(model.device)}")
+    if model.device != devices.CPU and (problem := devices.kernel_problem(model.device)):
+        notes.append(f"Rounding runs in plain torch, which is slower than our kernel. {problem}")
     predictions = len(target.defaults()) * config.sensitivity.rows
     return Inputs(
         **vars(replace(source, work=replace(source.work, predictions=predictions))),
