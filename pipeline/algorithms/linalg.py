@@ -6,7 +6,7 @@ import platform
 import numba
 import threadpoolctl
 import torch
-from scipy.linalg.lapack import dpotrf
+from scipy.linalg.lapack import spotrf
 from torch import Tensor
 
 
@@ -44,11 +44,11 @@ def gram(rows: Tensor) -> Tensor:
 
 
 def factorize(matrix: Tensor) -> Tensor | None:
-    """The lower Cholesky factor of a symmetric float64 matrix, which it may overwrite."""
+    """The lower Cholesky factor of a symmetric float32 matrix, which it may overwrite."""
     if not matrix.is_cpu:
         lower, failed = torch.linalg.cholesky_ex(matrix)
         return None if failed else lower
-    upper, failed = dpotrf(matrix.numpy().T, overwrite_a=True)
+    upper, failed = spotrf(matrix.numpy().T, overwrite_a=True)
     return None if failed else torch.from_numpy(upper.T)
 
 

@@ -68,23 +68,20 @@ def gptq_feedback(
         places = diagonal.view(-1, span).mean(1).argsort(descending=True, stable=True).argsort()
         order = order[places[order // span].argsort(stable=True)]
     backwards = order.flip(0)  # a lower factor of the reversed matrix is an upper one of this
-    matrix = torch.empty(hessian.shape, dtype=torch.float64, device=device)
+    matrix, unit = torch.empty(hessian.shape, device=device), typical(diagonal)
     for attempt in range(_DAMPING_TRIES):
         used = max(damping * 10**attempt, 1e-4 * attempt)
-        # The second term covers the float32 rounding of the sums in the largest columns.
-        ridge = used * (typical(diagonal) + 1e-3 * diagonal[backwards])
+        # The second term covers what float32 loses in the largest columns, be it in their sums or
+        # in the factorization.
+        ridge = used * (unit + 1e-3 * diagonal[backwards])
         for rows in memory.chunks(hessian.shape, _CACHED_VALUES):
             reordered = hessian.numpy()[backwards[rows].numpy()].take(backwards.numpy(), 1)
-            matrix[rows].copy_(torch.from_numpy(reordered))
-        matrix.diagonal().copy_(diagonal[backwards] + ridge)
+            matrix[rows].copy_(torch.from_numpy(reordered).div_(unit))
+        matrix.diagonal().copy_(((diagonal[backwards] + ridge) / unit).float())
         lower = factorize(matrix)
-        if lower is not None and (pivots := lower.diagonal().cpu()).isfinite().all():
-            importance = torch.empty_like(diagonal).index_copy_(0, backwards, pivots.square())
-            coupling = torch.empty_like(lower, dtype=torch.float32)
-            divisors = lower.diagonal().float()
-            for rows in memory.chunks(hessian.shape, _CACHED_VALUES):
-                part = lower[rows].float().div_(divisors).flip(0, 1)
-                coupling[len(lower) - rows.start - len(part) : len(lower) - rows.start] = part
+        if lower is not None and (pivots := lower.diagonal().clone()).isfinite().all():
+            importance = pivots.cpu().double().square()[backwards.argsort()]
+            coupling = lower.div_(pivots).flip(0, 1)
             note = f"has a singular Hessian, so damping rose to {used:g}" if attempt else None
             return Feedback(order, coupling, _unit_mean(importance), note)
     return plain_feedback(hessian, "has a Hessian that damping cannot mend: rounded plainly")

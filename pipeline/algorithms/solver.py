@@ -93,7 +93,7 @@ class Solver:
         if self.options.rounding == "nearest" or not (steps := self._row_steps(weight)):
             return 1.0
         order, factor, chunks = steps
-        noise = weight.square().mean(1)[order].double()
+        noise = weight.square().mean(1)[order]
         left = sum(float(factor[c, c].square().sum(1) @ noise[c]) for c in chunks)
         return left / float(factor.square().sum(1) @ noise or 1)
 
@@ -124,11 +124,11 @@ class Solver:
         """The rows' order, U with U Uᵀ = `outputs` in that order, and the rows of each step."""
         if self.outputs is None or len(weight) < 2 * _ROW_STEPS:
             return None
-        diagonal = self.outputs.diagonal().double()
+        diagonal = self.outputs.diagonal()
         order = (diagonal * weight.square().mean(1)).argsort(descending=True, stable=True)
         if self._row_side is None or not torch.equal(order, self._row_side[0]):
             ridge, backwards = row_ridge(diagonal), order.flip(0)
-            damped = self.outputs.index_select(0, backwards).index_select(1, backwards).double()
+            damped = self.outputs.index_select(0, backwards).index_select(1, backwards)
             damped.diagonal().add_(ridge[backwards])
             lower = factorize(damped)  # None: no gradient reaches the layer
             self._row_side = (order, None if lower is None else lower.flip(0, 1))
@@ -147,7 +147,7 @@ class Solver:
             mixing = torch.linalg.solve_triangular(
                 factor[chunk, chunk].T, factor[earlier, chunk].T, upper=False
             )
-            part = self.independent(weight[chunk] + matmul(mixing.float(), errors[earlier]), scheme)
+            part = self.independent(weight[chunk] + matmul(mixing, errors[earlier]), scheme)
             errors[chunk] = weight[chunk] - part.decode()
             parts.append((order[chunk], part))
         return _joined(parts)

@@ -17,7 +17,9 @@ from pipeline.models.model import Model
 from pipeline.models.network import Network
 from pipeline.models.products import Precision
 
-_PIECE_TOKENS = 256  # wide batches of short texts are sampled much faster than narrow ones of long
+# Wide batches of short texts are sampled much faster than narrow ones of long texts. A chat needs
+# room for its request.
+_PIECE_TOKENS, _CHAT_TOKENS = 128, 256
 _CACHE_BYTES = 1_000_000_000  # of attention cache, while sampling
 _PLAIN_EVERY = 4  # one piece in this many is no chat, since base models carry templates too
 
@@ -26,11 +28,12 @@ def own_text(
     model: Model, split: str, count: int, length: int, seed: int, precision: Precision, cache: Cache
 ) -> Tensor:
     """[count, length]: pieces that were sampled at temperature 1, laid end to end."""
-    pieces, parts = math.ceil(length / _PIECE_TOKENS), []
+    longest = _CHAT_TOKENS if model.tokenizer.chat_template else _PIECE_TOKENS
+    pieces, parts = math.ceil(length / longest), []
     row_bytes = cache_bytes(model, length, 4) or 4 * model.embedding.cols * length
     waves = torch.arange(count).chunk(math.ceil(count / max(1, _CACHE_BYTES // row_bytes)))
     for number, wave in enumerate(waves):
-        if (name := digest(split, number, len(wave), length, seed, precision)) not in cache:
+        if (name := digest(split, number, len(wave), pieces, length, seed, precision)) not in cache:
             network, own_seed = Network(model, precision=precision), int(name[:8], 16)
             with loading_blocks(network):
                 texts = write_rows(

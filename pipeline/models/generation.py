@@ -2,11 +2,13 @@
 
 import inspect
 from collections import deque
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import scaled_dot_product_attention
+from torch.overrides import TorchFunctionMode
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer
 
@@ -43,6 +45,25 @@ class _Preallocated(DynamicLayer):
         return self.keys, self.values
 
 
+class _SharedKeys(TorchFunctionMode):
+    """Query heads that share their keys attend as one head with several queries.
+
+    That holds for a single new token, and reads the cache once, where torch reads it for each.
+    """
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is not scaled_dot_product_attention or not kwargs.get("enable_gqa"):
+            return func(*args, **kwargs)
+        queries, keys, *others = args  # [rows, heads, tokens, head width]
+        if queries.shape[2] > 1 or kwargs.get("attn_mask") is not None or kwargs.get("is_causal"):
+            return func(*args, **kwargs)
+        grouped = queries[:, :, 0].unflatten(1, (keys.shape[1], -1))
+        return func(grouped, keys, *others, **kwargs).flatten(1, 2)[:, :, None]
+
+
 def cache_argument(model: Any) -> str:
     """transformers is renaming it, a model at a time."""
     return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
@@ -63,7 +84,7 @@ def whole_network(
 def next_logits(network: Network, ids: Tensor, cache: DynamicCache) -> Tensor:
     """[rows, vocabulary], after `ids` [rows, n], which are added to the cache."""
     options = {cache_argument(network.module): cache, "use_cache": True, "logits_to_keep": 1}
-    with network.running():
+    with network.running(_SharedKeys()):
         return network.module(ids.to(network.device), **options).logits[:, -1].float().cpu()
 
 
