@@ -69,8 +69,8 @@ quantize:
   kv_cache: none # or fp8: store scales for an FP8 attention cache
 
 evaluate:
-  uniform: true # also write and measure the best uniform plan
-  speed: true # time a language model in the packed runtime
+  uniform: auto # also write and measure the best uniform plan; auto: up to 1B parameters
+  speed: auto # time a language model in the packed runtime; auto: likewise
   quote: false # let the report quote the data
   tasks: [] # lm-eval tasks; needs the `eval` extra
   task_folder: null # a folder of your own lm-eval tasks

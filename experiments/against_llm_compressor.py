@@ -67,12 +67,13 @@ def main() -> None:
 
     untimed = (bench.text, skip, "search.trials=0", "stop_after=quantize")
     ours("skipped", *untimed, budget)
-    ours("skipped-best", *untimed, budget, "+experiment=best")
+    best = ("+experiment=best", "quantize.train_steps=0")
+    ours("skipped-best", *untimed, budget, *best)
     peer("peer-w8a8", "--w8a8")
     ours("w8a8", *untimed, "search.schemes=[W8A8]", "objective.bits=16")
     peer("peer-nvfp4", "--nvfp4")
     nvfp4 = ("search.schemes=[NVFP4A16]", "sensitivity.rows=16")  # there is nothing to choose
-    for name, overrides in (("nvfp4", ()), ("nvfp4-best", ("+experiment=best",))):
+    for name, overrides in (("nvfp4", ()), ("nvfp4-best", best)):
         ours(name, *untimed, *nvfp4, size_of("peer-nvfp4"), *overrides)
     show(rows)
     show(bench.step("solvers", partial(solvers, args.peer_python)))

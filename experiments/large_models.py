@@ -14,26 +14,12 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-import torch
-from accelerate import init_empty_weights
-from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, Qwen3MoeConfig
+from transformers import AutoTokenizer, Qwen3MoeConfig
 
 from experiments.bench import Bench, Record, arguments, inputs_of, show
+from experiments.random_models import llama, save_model
 from pipeline import console, files
 from pipeline.stages import checks
-from pipeline.tensorfiles import file_head, file_size, stream_tensors
-
-
-def llama(blocks: int, width: int, inner: int, heads: int, shared: int, vocabulary: int) -> Any:
-    return LlamaConfig(
-        num_hidden_layers=blocks,
-        hidden_size=width,
-        intermediate_size=inner,
-        num_attention_heads=heads,
-        num_key_value_heads=shared,
-        vocab_size=vocabulary,
-    )
-
 
 # The shapes of granite-3.1-1b-a400m.
 EXPERTS = Qwen3MoeConfig(
@@ -64,40 +50,6 @@ ESTIMATED = {
 SHORT = ["data.samples=2", "data.length=256", "data.search_samples=2", "data.report_samples=2"]
 SHORT += ["search.trials=0", "search.bits=[4,8]", "evaluate.uniform=false", "objective.bits=7"]
 _ESTIMATES = re.compile(r"([\d.]+) minutes, ([\d.,]+) MB of memory, ([\d.,]+) MB of disk")
-
-
-def stored_shapes(model: Any) -> dict[str, tuple[int, ...]]:
-    """The model fuses its experts, and a checkpoint holds each one's three matrices apart."""
-    shapes = {}
-    for name, parameter in model.named_parameters():
-        owner, _, fused = name.rpartition(".")
-        if not owner.endswith("experts"):
-            shapes[name] = tuple(parameter.shape)
-            continue
-        experts, rows, cols = parameter.shape
-        parts = ["gate_proj", "up_proj"] if fused == "gate_up_proj" else [fused]
-        for expert in range(experts):
-            for part in parts:
-                shapes[f"{owner}.{expert}.{part}.weight"] = (rows // len(parts), cols)
-    return shapes
-
-
-def save_model(folder: Path, config: Any, tokenizer: str, filled: bool) -> None:
-    """Unless `filled`, the weights are a hole in the file."""
-    with init_empty_weights():
-        model = AutoModelForCausalLM.from_config(config)
-    model.tie_weights()
-    model.config.architectures = [type(model).__name__]
-    model.config.save_pretrained(folder)
-    AutoTokenizer.from_pretrained(tokenizer).save_pretrained(folder)
-    slots = {name: ("BF16", shape) for name, shape in stored_shapes(model).items()}
-    if filled:
-        values = ((k, torch.randn(s) * 0.02 + (len(s) == 1)) for k, (_, s) in slots.items())
-        stream_tensors(folder / "model.safetensors", slots, ((k, v.bfloat16()) for k, v in values))
-    else:
-        with (folder / "model.safetensors").open("wb") as file:
-            file.write(file_head(slots, None)[0])
-            file.truncate(file_size(slots))
 
 
 def measure(command: list[str], folder: Path) -> Record:
@@ -138,7 +90,8 @@ def case(bench: Bench, config: Any, settings: list[str], measured: bool) -> Reco
     folder = bench.folder / "scratch"
     files.remove(folder)
     source, store, output = folder / "source", folder / "store", folder / "out"
-    save_model(source, config, bench.args.model, measured)
+    save_model(source, config, measured)
+    AutoTokenizer.from_pretrained(bench.args.model).save_pretrained(source)
     overrides = [f"model.path={source}", f"store={store}", f"output={output}", bench.text]
     overrides += [*settings, *SHORT] if measured else settings
     record = dry_run(overrides)

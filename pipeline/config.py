@@ -140,8 +140,8 @@ class Quantize(_Section):
 
 
 class Evaluate(_Section):
-    uniform: bool
-    speed: bool
+    uniform: bool | Literal["auto"]
+    speed: bool | Literal["auto"]
     quote: bool = False
     tasks: Names
     task_folder: str | None

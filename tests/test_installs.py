@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 import tiny
+from conftest import program
 from omegaconf import OmegaConf
 from test_release import quantized_by_llamacpp
 
@@ -112,11 +113,15 @@ def test_a_release_is_made_outside_the_checkout(project, clone, tmp_path, origin
     )
 
 
-def test_the_lowest_versions_run_the_job_from_a_git_url(project, tmp_path):
+@pytest.mark.parametrize("like_a_gpu_image", [False, True])
+def test_the_lowest_versions_run_the_job_from_a_git_url(project, tmp_path, like_a_gpu_image):
     needs = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    lowest = [re.sub(r">=([\d.]+).*", r"==\1", need) for need in needs]
+    lowest, python = [re.sub(r">=([\d.]+).*", r"==\1", need) for need in needs], sys.executable
+    if like_a_gpu_image:  # an old torch and transformers among new libraries, and no numba-cuda
+        old = [need for need in lowest if need.startswith(("torch", "transformers", "hugging"))]
+        lowest, python = [*old, "numpy==2.5.*"], program("python3.12")
     programs, alone = tmp_path / "fresh/bin", {"PYTHONPATH": ""}
-    shell(tmp_path, sys.executable, "-m", "venv", "fresh", **alone)
+    shell(tmp_path, python, "-m", "venv", "fresh", **alone)
     shell(
         tmp_path,
         programs / "pip",
@@ -135,6 +140,18 @@ def test_the_lowest_versions_run_the_job_from_a_git_url(project, tmp_path):
     command = [programs / "bitbudget", *project.overrides("cluster.address=auto")]
     refused = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert (refused.returncode, "bitbudget[ray]" in refused.stderr) == (2, True)
+    if like_a_gpu_image:
+        shell(
+            tmp_path,
+            programs / "pip",
+            "uninstall",
+            "--yes",
+            "hydra-core",
+            "mlflow-skinny",
+            "mlflow",
+        )
+        check = ("-m", "experiments.gpu_check", "--device", "auto", "--blocks", "0")
+        assert "codebooks" in shell(ROOT, programs / "python", *check, **alone, HF_HUB_OFFLINE="1")
 
 
 @pytest.mark.parametrize("target", ["transformers", "llamacpp"])

@@ -34,7 +34,7 @@ from pipeline.runtime import speed
 from pipeline.stages import cluster, tasks
 from pipeline.stages.checks import hessian_limit
 from pipeline.stages.compare import score_file
-from pipeline.stages.inputs import Inputs, model_key, open_inputs
+from pipeline.stages.inputs import Inputs, model_key, open_inputs, wants
 from pipeline.targets.foreign import weight_files
 from pipeline.tensorfiles import TensorFolder, tensors_digest
 
@@ -91,7 +91,8 @@ def run_stages(inputs: Inputs, last: Stage) -> Results:
     plan, uniform = Plan.load(searched / PLAN).layers, None
     if inputs.config.search.setting_trials:
         calibrated = _with_chosen_settings(inputs, calibrated, plan)
-    if last == "evaluate" and inputs.config.evaluate.uniform and (searched / UNIFORM).exists():
+    compares = last == "evaluate" and wants(inputs.config.evaluate.uniform, inputs.model)
+    if compares and (searched / UNIFORM).exists():
         uniform = Plan.load(searched / UNIFORM).layers
     if finish("quantize", written := quantize_stage(inputs, calibrated, plan, uniform)):
         return results
@@ -344,7 +345,7 @@ def evaluate_stage(
         if speaks and not model.streamed:
             summary["generations"] = generations(model, weights, batches if quotes else [])
         del weights
-        if speaks and options.speed and not model.streamed:
+        if speaks and wants(options.speed, model) and not model.streamed:
             log.info("evaluate: timing the packed runtime")
             try:
                 summary["runtime"] = speed.measure(
@@ -356,7 +357,7 @@ def evaluate_stage(
 
     settings = [
         uniform and names(uniform),
-        options.speed,
+        wants(options.speed, model),
         quotes,
         inputs.like and [inputs.like.name, *map(store.content_digest, weight_files(inputs.like))],
         model.streamed,

@@ -34,6 +34,8 @@ from pipeline.targets.base import Target, TargetOptions
 from pipeline.targets.foreign import weight_files
 from pipeline.targets.registry import TARGETS, find_export
 
+_LARGE_PARAMETERS = 1_000_000_000
+
 
 @dataclass(frozen=True)
 class Source:
@@ -65,6 +67,11 @@ class Inputs(Source):
         return replace(self, config=config, limits=limits)
 
 
+def wants(setting: bool | str, model: Model) -> bool:
+    """`auto` leaves a measurement out where it would take long."""
+    return model.parameters <= _LARGE_PARAMETERS if setting == "auto" else bool(setting)
+
+
 def open_source(config: Config, checkpoint: Checkpoint, sharers: int = 1) -> Source:
     """It also sets the process's threads and spilling. `sharers` jobs share the memory."""
     use_threads(threads := min(config.threads or machine.cores(), machine.cores()))
@@ -80,7 +87,7 @@ def open_source(config: Config, checkpoint: Checkpoint, sharers: int = 1) -> Sou
         exclude=(store.root, Path(config.output), *checkpoint.places),
     )
     splits = read_data(model, data)
-    work = _with_search(workload(model, splits, data, config.data.gradient_samples), config)
+    work = _with_search(workload(model, splits, data, config.data.gradient_samples), config, model)
     limit = (config.memory.limit or machine.available_bytes()) // sharers
     estimates.place(model, work, device, limit, store.root)
     asked = config.calibrate.precision
@@ -128,6 +135,9 @@ def open_inputs(config: Config, checkpoint: Checkpoint, sharers: int = 1) -> Inp
             "The model is streamed. So evaluate reads the file a block at a time, with our own "
             "reader for compressed-tensors, and leaves out speed and sample generations."
         )
+    for key, what in (("uniform", "The uniform plan"), ("speed", "Speed")):
+        if getattr(config.evaluate, key) == "auto" and not wants("auto", model):
+            notes.append(f"{what} is not measured on so large a model. Set evaluate.{key}=true.")
     if model.device != devices.CPU and (problem := devices.kernel_problem(model.device)):
         notes.append(f"Rounding runs in plain torch, which is slower than our kernel. {problem}")
     predictions = len(target.defaults()) * config.sensitivity.rows
@@ -173,7 +183,7 @@ def target_options(source: Source) -> TargetOptions:
     return TargetOptions(**given, cache=cache, dry_run=config.dry_run)
 
 
-def _with_search(work: estimates.Workload, config: Config) -> estimates.Workload:
+def _with_search(work: estimates.Workload, config: Config, model: Model) -> estimates.Workload:
     search, data = config.search, config.data
     plans, roundings, sweeps = search.frontier, 1 + min(search.frontier, 8) / 2, 2
     if search.trials:  # two baselines, the probe (worth three), and trials that are mostly pruned
@@ -182,7 +192,7 @@ def _with_search(work: estimates.Workload, config: Config) -> estimates.Workload
     return replace(
         work,
         measured=rows * work.fit // data.samples,
-        roundings=roundings + 0.7 * config.evaluate.uniform,
+        roundings=roundings + 0.7 * wants(config.evaluate.uniform, model),
         sweeps=sweeps,
         refines=config.quantize.correction or bool(config.quantize.train_steps),
         trained=config.quantize.train_steps * work.batch,
