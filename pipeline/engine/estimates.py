@@ -1,6 +1,5 @@
 """What a cold run will take, from the model's shapes and this machine's speed."""
 
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,16 +9,11 @@ import torch
 from pipeline import memory
 from pipeline.engine.calibrate import coupled_layers
 from pipeline.engine.hessians import head_clusters
+from pipeline.engine.probe import Costs
 from pipeline.models.layers import Layer
 from pipeline.models.model import Model, by_parameter
-from pipeline.models.products import Precision, fast_products
 
 _LIBRARY_BYTES = 550_000_000  # taken once torch, transformers, numba and MLflow are imported
-_OVERHEAD = 1.5  # time of a pass over that of its products: softmax, norms, copies
-# In operations of a matrix product: what rounding one weight costs, and all its reading, decoding
-# and storing.
-_ROUNDING_FLOPS, _HANDLING_FLOPS = 3000, 20_000
-_START_SECONDS, _LAYER_SECONDS = 16, 0.13
 
 
 @dataclass(frozen=True)
@@ -93,21 +87,26 @@ def disk_bytes(model: Model, work: Workload, file_bytes: int) -> int:
     return coupling + mapped + round((2 + work.roundings) * file_bytes)
 
 
-def seconds(model: Model, work: Workload, precision: Precision, keeps_hessians: bool) -> float:
-    products = [layer for layer in model.layers if layer.product]
-    # Operations for one token.
-    head = sum(2 * layer.parameters for layer in products if layer.head)
-    body = sum(2 * _share(model, x) * x.parameters for x in products if not x.head)
-    squares = sum(_share(model, layer) * layer.cols**2 for layer in products)
+def seconds(model: Model, work: Workload, costs: Costs, keeps_hessians: bool) -> float:
+    """Of the five stages. Trials that the search goes on to, since they pay, add to it."""
+    body = [x for x in model.layers if x.product and not x.head]
+    heads = [x for x in model.layers if x.head]
+    # For one token. Attention is left out, being small beside the products in a short row.
+    flops = sum(2 * _share(model, x) * x.parameters for x in body)
+    values = sum(_share(model, x) * (x.rows + x.cols) for x in body) * costs.pointwise
+    fast, exact = (flops * cost + values for cost in (costs.fast_product, costs.product))
+    head = sum(2 * x.parameters * costs.product + x.rows * costs.logit for x in heads)
+    grams = sum(_share(model, x) * x.cols**2 for x in body + heads) * costs.gram
+    coupling = sum(x.rows**2 for x in coupled_layers(model)) * costs.gram
+
     sweeps = 1 if keeps_hessians else work.sweeps
-    fast = (work.sampled + work.gradient * (3 if model.streamed else 2)) * (body + head)
-    fast += sweeps * work.fit * body + (8 * work.gradient * body if work.refines else 0)
-    fast += work.trained * (7 * body + 4 * head)
-    exact = work.measured * (body + 2 * head) * _OVERHEAD
-    exact += sweeps * (0.8 * work.fit + work.gradient) * squares
-    exact += sum(_solving_flops(layer, work) for layer in model.layers)
-    passes = fast * _OVERHEAD / _flops(precision) + exact / _flops("fp32")
-    return _START_SECONDS + _LAYER_SECONDS * len(model.layers) + passes
+    total = work.sampled * (fast + head)
+    total += work.gradient * ((3 if model.streamed else 2) * (fast + head) + coupling)
+    total += sweeps * (work.fit * (fast + grams) + work.gradient * (grams + head))
+    total += work.measured * (exact + 2 * head)
+    total += 6 * work.gradient * exact if work.refines else 0
+    total += work.trained * (6 * fast + 4 * head)
+    return total + sum(_solving_seconds(layer, work, costs) for layer in model.layers)
 
 
 def _share(model: Model, layer: Layer) -> float:
@@ -118,22 +117,13 @@ def _share(model: Model, layer: Layer) -> float:
     return getattr(config, "num_experts_per_tok", 2) / model.shape(layer.parameter)[0]
 
 
-def _solving_flops(layer: Layer, work: Workload) -> float:
-    """The table and the roundings: factorizations in float64, feedback, and range searches."""
+def _solving_seconds(layer: Layer, work: Workload, costs: Costs) -> float:
+    """For the table and the roundings, and for loading the layer whenever a plan is run."""
     rounded, sampled = work.roundings * layer.rows, min(work.predictions, 12 * layer.rows)
-    factorizations = 0.75 * work.sweeps
+    factorizations = work.sweeps
     if layer.head:  # each of its clusters makes and factorizes a Hessian
-        factorizations += 1.5 * (work.sweeps - 1) * head_clusters(layer.rows)
-    total = factorizations * layer.cols**3 + _HANDLING_FLOPS * layer.parameters
-    total += (rounded + 3 * sampled) * layer.cols**2
-    return total + (rounded + sampled) * layer.cols * _ROUNDING_FLOPS
-
-
-def _flops(precision: Precision) -> float:
-    x, times = torch.ones(1024, 1024), []
-    with fast_products(precision, x.device):
-        for _ in range(15):
-            started = time.perf_counter()
-            torch.nn.functional.linear(x, x, None)
-            times.append(time.perf_counter() - started)
-    return 2 * 1024**3 / sorted(times)[len(times) // 2]
+        factorizations += 2 * (work.sweeps - 1) * head_clusters(layer.rows)
+    total = factorizations * layer.cols**3 * costs.factorization
+    total += (rounded + 3 * sampled) * layer.cols**2 * costs.product  # feedback, and the losses
+    total += (rounded + sampled) * layer.cols * costs.rounding
+    return total + (2 * work.roundings + 4) * layer.parameters * costs.storing

@@ -1,6 +1,7 @@
 """Before the work: will the run fit its limits and this machine? A dry run only says so."""
 
 import shutil
+import time
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,10 +11,12 @@ import pandas as pd
 from pipeline import machine
 from pipeline.console import log, megabytes
 from pipeline.engine import estimates
+from pipeline.engine.probe import measure_costs
 from pipeline.engine.splits import lacks_answers
 from pipeline.errors import UserError
 from pipeline.files import size_bytes
 from pipeline.models.cache import cache_bytes
+from pipeline.sizes import DEFAULT_BITS
 from pipeline.stages.inputs import Inputs
 
 _LEAST_STORE_LIMIT = 5_000_000_000
@@ -104,6 +107,10 @@ def describe(inputs: Inputs) -> str:
     keeps, disk = estimates.kept_bytes(model, work) <= hessian_limit(inputs), _disk_bytes(inputs)
     if keeps:
         disk += estimates.kept_bytes(model, work)
+    usual = min(inputs.target.defaults(), key=lambda scheme: abs(scheme.bits - DEFAULT_BITS))
+    started = time.process_time()  # what this process took to get here, a run takes too
+    costs = measure_costs(model, inputs.precision, usual.weights)
+    seconds = started + estimates.seconds(model, work, costs, keeps)
     return "\n".join(
         [
             f"{model.name}: {model.parameters:,} parameters in {megabytes(model.size_bytes)}, "
@@ -116,7 +123,7 @@ def describe(inputs: Inputs) -> str:
             f"Reachable: {size(smallest)} to {size(largest)}",
             f"Budget:    {'none' if budget is None else size(budget)}",
             "Estimates for a cold run: "
-            f"{estimates.seconds(model, work, inputs.precision, keeps) / 60:.1f} minutes, "
+            f"{seconds / 60:.1f} minutes, "
             f"{megabytes(estimates.memory_bytes(model, work, model.streamed))} of memory, "
             f"{megabytes(disk)} of disk",
         ]

@@ -186,8 +186,10 @@ def target_options(source: Source) -> TargetOptions:
 def _with_search(work: estimates.Workload, config: Config, model: Model) -> estimates.Workload:
     search, data = config.search, config.data
     plans, roundings, sweeps = search.frontier, 1 + min(search.frontier, 8) / 2, 2
-    if search.trials:  # two baselines, the probe (worth three), and trials that are mostly pruned
-        plans, roundings, sweeps = plans + 6 + search.trials // 2, roundings + 1.3, 3
+    if search.trials:  # the two baselines, of which one is mostly pruned
+        plans += 2
+    if search.trials and not search.stop_early:  # the probe is worth three plans
+        plans, roundings, sweeps = plans + 4 + search.trials // 2, roundings + 1.3, 3
     rows = data.search_samples * plans + data.report_samples * 3
     return replace(
         work,
