@@ -55,8 +55,8 @@ quantize:
   bias: none
   kv_cache: none
 evaluate:
-  uniform: true
-  speed: true
+  uniform: auto
+  speed: auto
   quote: false
   tasks: []
   task_folder: null

@@ -173,7 +173,7 @@ def test_template_special_tokens_and_padding_are_carried_over(project, tmp_path)
             {"rope_parameters": {"rope_type": "yarn", "beta_fast": 8.0, **ROPE, **SHORT}},
             "beta_fast",
         ),
-        ("llama", {"vocab_size": 320}, "only 320 rows"),
+        ("llama", {"vocab_size": 320}, "has 320 rows"),
         ("llama", {"tokenizer": tiny.byte_level_tokenizer(r"\w\w|.")}, "pre-tokenizer.*llama-bpe"),
     ],
 )

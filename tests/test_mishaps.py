@@ -39,6 +39,7 @@ def test_a_gated_model_names_the_login(project, monkeypatch):
         project.compress("model.path=owner/gated")
 
 
+@pytest.mark.slow
 def test_damage_anywhere_in_the_store_is_named_or_harmless(project, tmp_path):
     project.store, options = tmp_path / "store", ("evaluate.uniform=false",)
     first, named = project.compress(*options), 0
@@ -64,6 +65,7 @@ def test_damage_anywhere_in_the_store_is_named_or_harmless(project, tmp_path):
     assert named == 5
 
 
+@pytest.mark.slow
 def test_a_disk_that_fills_in_any_stage_loses_nothing(project, tmp_path, monkeypatch, capsys):
     expected, real, tried = project.compress(), tensorfiles.save_file, set()
     project.store = tmp_path / "store"

@@ -228,7 +228,7 @@ def test_a_model_that_uses_a_blocks_weights_outside_it_is_held_whole(shared):
     assert 0 < result.metrics["kl"] < 0.01
 
 
-@pytest.mark.parametrize("family", [slow("gpt_neox"), "mamba", slow("gemma4_text")])
+@pytest.mark.parametrize("family", ["gpt_neox", slow("mamba"), slow("gemma4_text")])
 def test_the_default_command_runs_dense_decoders_of_any_kind(project, tmp_path, family):
     """They write their own text, and stock transformers reloads the file."""
     project.model = families.save(tmp_path / "source", family)

@@ -60,6 +60,7 @@ def test_a_users_file_in_the_way_is_refused_before_any_work(project, tmp_path, n
     assert not list(project.store.glob("calibrate/*"))
 
 
+@pytest.mark.slow
 def test_reruns_keep_the_users_files_and_remove_our_stale_ones(project):
     project.compress("search.frontier=2")
     users = ("model/.git/HEAD", "model/adapter/config.json", "model/README.md", "frontier/notes")

@@ -66,6 +66,7 @@ def test_names_and_generated_text_stay_text(project):
     assert "http" not in html.replace("base64,", " ").split("<img")[0]
 
 
+@pytest.mark.slow
 def test_a_run_repeats_from_its_id_to_the_same_bytes(project, tmp_path, monkeypatch):
     project.text = tmp_path / "text.txt"
     project.text.write_bytes((project.store.parent / "text.txt").read_bytes())
@@ -88,7 +89,7 @@ def test_a_run_repeats_from_its_id_to_the_same_bytes(project, tmp_path, monkeypa
         repeat(run_id)
 
 
-@pytest.mark.parametrize("name", quick(options("experiment"), "best"))
+@pytest.mark.parametrize("name", quick(options("experiment"), "quick"))
 def test_every_experiment_runs(project, name):
     kept = [
         word

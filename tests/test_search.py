@@ -257,6 +257,7 @@ def test_corrections_of_a_right_table_are_one(project):
     assert list(corrections(layers, figures, figures).values()) == pytest.approx([1] * len(layers))
 
 
+@pytest.mark.slow
 def test_any_point_of_the_frontier_can_be_exported(project):
     project.compress("search.frontier=5", "stop_after=search")
     points = summary_of(project, "search.frontier=5")["frontier"]

@@ -50,6 +50,7 @@ def test_changed_contents_under_the_same_names_are_not_reused(project, tmp_path)
     assert len(set(seen)) == 3
 
 
+@pytest.mark.slow
 def test_hessians_are_a_cache_that_is_bounded_and_never_needed(project, tmp_path, monkeypatch):
     overrides, sweeps, start = ("search.trials=1", "quantize.correction=true"), [], Sweep.__init__
     kept = project.compress(*overrides)
@@ -69,11 +70,14 @@ def test_hessians_are_a_cache_that_is_bounded_and_never_needed(project, tmp_path
     monkeypatch.setattr(Sweep, "__init__", counted)
     project.stages("quantize", "seed=2", "objective.bits=5")
     assert "rounding" not in sweeps
-    project.stages("quantize", "seed=3", "search.trials=3", "store.limit=0")
+    project.stages(
+        "quantize", "seed=3", "search.trials=3", "search.stop_early=false", "store.limit=0"
+    )
     assert sweeps.count("rounding") == 2  # the probe's plan, then those of all trials
     assert not files.size_bytes(project.store / "hessians")
 
 
+@pytest.mark.slow
 def test_gptq_beats_plain_rounding_on_the_written_file(project):
     plain = project.compress("quantize.rounding=nearest", "quantize.range=minmax")
     assert project.compress()["kl"] < 0.8 * plain["kl"]

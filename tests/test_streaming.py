@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import families
@@ -16,7 +17,9 @@ from safetensors.torch import save_file
 import pipeline
 from pipeline import memory
 from pipeline.engine import estimates
+from pipeline.engine.probe import Costs, measure_costs
 from pipeline.errors import UserError
+from pipeline.formats.registry import parse_scheme
 from pipeline.models.checkpoint import Checkpoint
 from pipeline.models.network import Network
 from pipeline.stages import chain
@@ -73,6 +76,7 @@ def test_experts_and_encoders_stream_too(project, tmp_path, monkeypatch, tight, 
     assert project.compress(*overrides, limit, "store.limit=0")["sha256"] == whole["sha256"]
 
 
+@pytest.mark.slow
 def test_a_streamed_model_writes_its_own_text_and_learns_as_a_whole_one_does(
     project, tmp_path, monkeypatch, tight
 ):
@@ -149,3 +153,23 @@ def test_pruning_spares_what_a_live_run_uses(project, tmp_path):
     assert (old.exists(), new.exists()) == (False, True)
     command("prune")
     assert (used.exists(), new.exists()) == (True, False)
+
+
+def test_the_estimate_follows_the_machine_and_the_work(project):
+    inputs = project.open()
+    model, work = inputs.model, inputs.work
+    costs = measure_costs(model, "fp32", parse_scheme("Q4_K"))
+    assert all(cost > 0 for cost in vars(costs).values())
+    slower = Costs(**{name: 2 * cost for name, cost in vars(costs).items()})
+    usual = estimates.seconds(model, work, costs, True)
+    assert estimates.seconds(model, work, slower, True) == pytest.approx(2 * usual)
+    assert estimates.seconds(model, work, costs, False) > usual
+    assert estimates.seconds(model, replace(work, sampled=work.fit), costs, True) > usual
+
+
+def test_a_large_model_gets_no_baseline_unless_it_is_asked_for(project, monkeypatch):
+    monkeypatch.setattr("pipeline.stages.inputs._LARGE_PARAMETERS", 1000)
+    metrics = project.compress("evaluate.speed=auto")
+    assert (metrics["uniform"], metrics["runtime"]) == (None, None)
+    assert sum("so large a model" in note for note in metrics["notes"]) == 2
+    assert project.compress("evaluate.uniform=true")["uniform"]["kl"] > 0

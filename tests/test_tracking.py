@@ -46,6 +46,7 @@ def test_a_server_that_is_down_is_refused_in_seconds(project, tmp_path, monkeypa
     assert not (project.store / "calibrate").exists()
 
 
+@pytest.mark.slow
 def test_a_deleted_experiment_is_refused_with_a_command_that_restores_it(project, tracker):
     client = MlflowClient(tracker.uri)
     client.delete_experiment(client.create_experiment("gone", (project.store / "gone").as_uri()))

@@ -144,6 +144,7 @@ def test_the_gradient_of_scales_is_that_of_the_decoded_matrix(name):
     torch.testing.assert_close(total, (encoded.decode() * direction).sum(), rtol=1e-3, atol=1e-2)
 
 
+@pytest.mark.slow
 def test_interrupted_learning_resumes_to_the_same_bytes(project, tmp_path, monkeypatch):
     monkeypatch.setattr(tuning, "_STEPS_BETWEEN_SAVES", 2)
     settings = ("quantize.train_steps=5", "objective.bits=5", "evaluate.uniform=false")
@@ -171,6 +172,7 @@ def test_learning_that_makes_things_worse_is_left_out(project):
     assert any("left out" in note for note in wild["notes"])
 
 
+@pytest.mark.slow
 def test_the_search_mends_a_bad_damping(project):
     settings = ("quantize.damping=1000", "objective.bits=5", "evaluate.uniform=false")
     plain, chosen = (project.compress(*settings, f"search.setting_trials={n}") for n in (0, 3))

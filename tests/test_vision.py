@@ -332,7 +332,12 @@ def test_a_run_reports_the_kl_of_rows_with_pictures(models, tmp_path, family, se
     project = Project(
         models[family], save_rows(tmp_path, rows), tmp_path / "store", tmp_path / "out"
     )
-    sizes = ("data.samples=4", "data.search_samples=2", "evaluate.uniform=false")
+    sizes = (
+        "data.samples=4",
+        "data.search_samples=2",
+        "evaluate.uniform=false",
+        "evaluate.quote=true",
+    )
     inputs = project.open("target=native", "objective.ratio=2", "search.bits=3", *sizes, setting)
     folders = chain.run_stages(inputs, "evaluate").folders
     summary = read_json(folders["evaluate"] / chain.SUMMARY)
