@@ -89,7 +89,7 @@ tracking:
   register: null # and register it under this name, if it passed the gate
 
 seed: 0
-device: auto # or cpu, cuda, cuda:1
+device: auto # or cpu, cuda, cuda:1, mps
 threads: null # by default every core, or an equal share in a parallel sweep
 output: output
 store: .bitbudget # cache, studies and the default MLflow database

@@ -180,7 +180,7 @@ class Config(_Section):
     cluster: Cluster
     tracking: Tracking
     seed: Annotated[int, Field(ge=0, lt=2**32)]
-    device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")]
+    device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")]
     threads: PositiveInt | None
     output: str
     store: str

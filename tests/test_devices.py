@@ -53,6 +53,8 @@ class StandIn(TorchDispatchMode):
         stays = kwargs.get("device") in (META, None)
         here = tree_map_only(Far, lambda x: x.values_here, (args, kwargs))
         found = func(*here[0], **here[1] | ({"device": devices.CPU} if "device" in kwargs else {}))
+        if stays and isinstance(found, torch.Tensor):
+            assert found.dtype != torch.float64, f"{func} gives float64, which MPS lacks"
         if func._schema.is_mutable:
             return kwargs.get("out", args[0])
         return tree_map_only(torch.Tensor, Far, found) if stays else found
@@ -128,6 +130,7 @@ def test_a_numba_cuda_that_cannot_compile_leaves_rounding_to_torch(project, monk
     assert any("row_stack" in note and "[cuda]" in note for note in inputs.notes)
 
 
-def test_a_gpu_that_is_not_there_is_refused(project):
+@pytest.mark.parametrize("name", ["cuda:99", *["mps"] * (not torch.mps.is_available())])
+def test_a_gpu_that_is_not_there_is_refused(project, name):
     with pytest.raises(UserError, match="torch finds"):
-        project.open("device=cuda:99")
+        project.open(f"device={name}")

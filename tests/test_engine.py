@@ -1,5 +1,6 @@
 """The engine's contract, for every family: the stock model's outputs, and a file that reloads."""
 
+import threading
 from collections import Counter
 
 import families
@@ -8,9 +9,12 @@ import torch
 from conftest import quick
 
 import pipeline
-from pipeline import memory
+from pipeline import machine, memory
+from pipeline.algorithms.linalg import use_threads
+from pipeline.algorithms.solver import Solver
 from pipeline.engine.sweep import Sweep, backward
 from pipeline.engine.verify import verify
+from pipeline.formats.registry import parse_scheme
 from pipeline.models import tasks
 from pipeline.models.checkpoint import find_checkpoint
 from pipeline.models.model import Model
@@ -106,3 +110,23 @@ def test_a_plain_module_is_one_block(streamed, tmp_path):
     result = pipeline.compress(module, batches, bits=9, memory_limit=1 if streamed else None)
     reloaded = pipeline.load(result.save(tmp_path / "cnn"), model=families.cnn())
     assert 0 < (reloaded(batches[0]) - logits[0]).norm() < 0.05 * logits[0].norm()
+
+
+@pytest.mark.skipif(machine.cores() < 2, reason="there is one core")
+def test_layers_side_by_side_give_what_one_core_gives(project, monkeypatch):
+    def rounded(count):
+        use_threads(count)
+        own = rounder.changed(rounder.calibration, rounder.options)
+        own.round(dict.fromkeys(rounder.calibration.statistics, parse_scheme("Q4_0")))
+        assert torch.get_num_threads() == count
+        return {name: entry["packed"].tolist() for name, entry in own.cache.items()}
+
+    def watched(solver, *arguments, solve_all=Solver.solve_all):
+        threads.add(threading.current_thread())
+        return solve_all(solver, *arguments)
+
+    rounder, threads = project.calibrated().rounder, set()
+    project.stages("sensitivity")  # so that both take the same Hessians
+    monkeypatch.setattr(Solver, "solve_all", watched)
+    assert rounded(1) == rounded(2)
+    assert len(threads) > 1

@@ -85,7 +85,7 @@ def test_gptq_beats_plain_rounding_on_the_written_file(project):
 
 def test_an_interrupted_table_resumes_at_its_layer(project, tmp_path, monkeypatch):
     def table():
-        folder = project.stages("sensitivity", "store.limit=0")["sensitivity"]
+        folder = project.stages("sensitivity", "store.limit=0", "threads=1")["sensitivity"]
         return pd.read_parquet(folder / "sensitivity.parquet")
 
     def interrupted(*arguments):

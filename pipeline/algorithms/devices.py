@@ -15,14 +15,14 @@ CPU = torch.device("cpu")
 
 
 def choose(name: str) -> torch.device:
-    """`auto`, `cpu`, `cuda` or `cuda:N`."""
+    """`auto`, `cpu`, `mps`, `cuda` or `cuda:N`. A ROCm build of torch calls its GPUs cuda too."""
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
         return CPU
     device = torch.device("cuda" if name == "auto" else name)
-    if (device.index or 0) >= (count := torch.cuda.device_count()):
+    if (device.index or 0) >= (count := torch.get_device_module(device).device_count()):
         raise UserError(
-            f"device={name}, but torch finds {count} GPUs. Install a CUDA build of torch, or use "
-            "device=auto."
+            f"device={name}, but torch finds {count} such GPUs. Install a build of torch for your "
+            "GPU, or use device=auto."
         )
     return device
 
@@ -30,6 +30,8 @@ def choose(name: str) -> torch.device:
 @cache
 def kernel_problem(device: torch.device) -> str:
     """Why our CUDA kernels cannot run on this GPU, and the remedy. Empty if they can."""
+    if device.type == "mps" or torch.version.hip:
+        return "That kernel is for NVIDIA's GPUs."
     remedy = "Run: pip install 'bitbudget[cuda]'"
     if not importlib.util.find_spec("numba_cuda"):
         return f"numba-cuda is not installed. {remedy}"

@@ -1,7 +1,9 @@
 """Matrix products on the faster of the two BLAS libraries at hand, and their threads."""
 
+import contextlib
 import functools
 import platform
+from collections.abc import Iterator
 
 import numba
 import threadpoolctl
@@ -14,6 +16,21 @@ def use_threads(count: int) -> None:
     numba.set_num_threads(min(count, numba.config.NUMBA_NUM_THREADS))
     torch.set_num_threads(count)  # after numba, whose start-up resets it
     threadpoolctl.threadpool_limits(count, user_api="blas")
+
+
+@contextlib.contextmanager
+def one_thread_each() -> Iterator[None]:
+    """While a pool of our own fills the cores, the libraries start no threads."""
+    count = torch.get_num_threads()
+    with _libraries().limit(limits=1, user_api="blas"):
+        torch.set_num_threads(1)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(count)
+
+
+_libraries = functools.cache(threadpoolctl.ThreadpoolController)  # finding them takes a while
 
 
 @functools.cache

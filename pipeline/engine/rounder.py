@@ -7,12 +7,14 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from pipeline.algorithms.curvature import Curvature
 from pipeline.algorithms.solver import Options
 from pipeline.allocate.plan import Assignment
 from pipeline.engine import Cache
 from pipeline.engine.activations import InputScales, quantizer
 from pipeline.engine.calibrate import Calibration
 from pipeline.engine.hessians import curvatures
+from pipeline.engine.workers import side_by_side
 from pipeline.formats.schemes import Encoded, Scheme
 from pipeline.models.layers import Layer
 from pipeline.models.model import Model
@@ -39,15 +41,18 @@ class Rounder:
 
     def round(self, *plans: Assignment) -> None:
         """Round all that these plans need and the cache lacks, in one sweep."""
-        layers = [layer for layer in self.model.layers if self._lacking(layer, plans)]
-        for layer, curvature in curvatures(
-            self.model, self.calibration, layers, "rounding", self.options.mix
-        ):
+        model, options = self.model, self.options
+
+        def solve(layer: Layer, weight: Tensor, curvature: Curvature) -> Cache:
             schemes = self._lacking(layer, plans)  # another process may have got here first
-            solver = curvature.solver(self.options, self.model.device)
-            for encoded in solver.solve_all(self.model.weight(layer), schemes):
-                self.cache[entry_name(layer, encoded.scheme)] = entry(encoded, solver.fallback)
-            del solver, curvature  # before the next layer's are made
+            solver = curvature.solver(options, model.device)
+            solved = solver.solve_all(weight, schemes)
+            return {entry_name(layer, x.scheme): entry(x, solver.fallback) for x in solved}
+
+        layers = [layer for layer in model.layers if self._lacking(layer, plans)]
+        measured = curvatures(model, self.calibration, layers, "rounding", options.mix)
+        for _, entries in side_by_side(solve, model, measured):
+            self.cache.update(entries)
 
     def weights(self, plan: Assignment) -> "Rounded":
         self.round(plan)

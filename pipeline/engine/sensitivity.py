@@ -18,6 +18,7 @@ from pipeline.engine import Cache
 from pipeline.engine.activations import input_errors
 from pipeline.engine.calibrate import Calibration
 from pipeline.engine.hessians import curvatures
+from pipeline.engine.workers import side_by_side
 from pipeline.formats.integer import IntScheme
 from pipeline.formats.schemes import Scheme
 from pipeline.models.layers import Layer
@@ -100,14 +101,20 @@ def predict_layers(
     """Fill the cache with each layer's predicted KL, by the name of the weights' scheme."""
     model, missing = calibration.applied_to(model), [x for x in schemes if x.name not in cache]
     options = replace(options, groups="static")  # dynamic ones gain about as much in every layer
-    for layer, curvature in curvatures(model, calibration, missing, "sensitivity", options.mix):
+
+    def predict(layer: Layer, weight: Tensor, curvature: Curvature) -> dict[str, Tensor]:
         stored = dict.fromkeys([YARDSTICK, *(scheme.weights for scheme in schemes[layer])])
-        count = _rows_to_sample(layer, sampled_rows)
-        solver = curvature.solver(options, model.device)
-        weight = model.weight(layer)
+        solver, count = (
+            curvature.solver(options, model.device),
+            _rows_to_sample(layer, sampled_rows),
+        )
         predicted = predict_kl(weight, curvature, list(stored), solver, count)
         for span in (span for span in INPUT_SPANS if layer.cols % span == 0):
             predicted[f"inputs-{span}"] = torch.tensor(curvature.input_rounding_kl(weight, span))
+        return predicted
+
+    measured = curvatures(model, calibration, missing, "sensitivity", options.mix)
+    for layer, predicted in side_by_side(predict, model, measured):
         cache[layer.name] = predicted
 
 

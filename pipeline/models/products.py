@@ -17,6 +17,8 @@ def native_precision(device: torch.device) -> Precision:
     """bf16 where the processor has it. Emulated, it is several times slower than fp32."""
     if device.type == "cuda":
         return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
+    if device.type == "mps":
+        return "fp32"
     features = torch.cpu.get_capabilities()
     return "bf16" if features.get("avx512_bf16") or features.get("amx_bf16") else "fp32"
 
