@@ -463,7 +463,8 @@ def ids_of(batches):
     return torch.cat([batch["input_ids"] for batch in batches])
 
 
-@pytest.mark.parametrize("overrides", [["data.path=null"], []])
+# A row must be longer than the words that its request shares with others.
+@pytest.mark.parametrize("overrides", [["data.path=null", "data.length=128"], []])
 def test_the_three_splits_share_no_row(project, overrides):
     batches = project.calibrated(*overrides).batches
     splits = [ids_of(split) for split in (batches.fit, batches.search, batches.report)]

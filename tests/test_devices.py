@@ -63,19 +63,17 @@ class StandIn(TorchDispatchMode):
 @pytest.mark.parametrize(
     "overrides",
     [
-        pytest.param(
-            [
-                "data.path=null",
-                "search.trials=1",
-                "+experiment=best",
-                "quantize.train_steps=3",
-                "target=llamacpp",
-            ],
-            marks=pytest.mark.slow,
-        ),
+        [
+            "data.path=null",
+            "search.trials=1",
+            "+experiment=best",
+            "quantize.train_steps=3",
+            "target=llamacpp",
+        ],
         ["target=native", "quantize.activations=static", "objective.bits=9"],
     ],
 )
+@pytest.mark.slow
 def test_a_run_on_another_device_agrees_with_the_cpu(project, tmp_path, monkeypatch, overrides):
     from bitkernels import rounding
 
