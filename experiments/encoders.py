@@ -66,7 +66,9 @@ def float_graph(module: Any, example: Batch, path: Path) -> Record:
 
 
 def peer_int8(source: Path, path: Path) -> Record:
-    quantize_dynamic(source, path, per_channel=True, weight_type=QuantType.QInt8)
+    """Without VNNI, sums of signed weights saturate. Unsigned ones do not, but are slower."""
+    kind = QuantType.QUInt8 if path.stem == "uint8" else QuantType.QInt8
+    quantize_dynamic(source, path, per_channel=True, weight_type=kind)
     return {"bytes": path.stat().st_size}
 
 
@@ -141,7 +143,7 @@ def main() -> None:
     module = kind.from_pretrained(
         args.model, **({"add_pooling_layer": False} if task == "embedding" else {})
     )
-    files = {name: bench.folder / f"{name}.onnx" for name in ("float", "int8", "4-bit")}
+    files = {name: bench.folder / f"{name}.onnx" for name in ("float", "int8", "uint8", "4-bit")}
     bench.step("float", partial(float_graph, module, batches[0], files["float"]))
     peers = (
         {"int8": peer_int8, "4-bit": peer_4_bits} if task == "embedding" else {"int8": peer_int8}
@@ -158,6 +160,7 @@ def main() -> None:
     for name, quantize in peers.items():
         bench.step(name, partial(quantize, files["float"], files[name]))
         ours(f"ours-{name}", f"objective.max_bytes={files[name].stat().st_size}")
+    bench.step("uint8", partial(peer_int8, files["float"], files["uint8"]))
     conf = bench.folder / "conf"
     measure = [sys.executable, "-m", "pipeline", "profile", "--runtime", "onnx", "--folder", conf]
     if task == "embedding" and bench.step(

@@ -463,8 +463,7 @@ def ids_of(batches):
     return torch.cat([batch["input_ids"] for batch in batches])
 
 
-# A row must be longer than the words that its request shares with others.
-@pytest.mark.parametrize("overrides", [["data.path=null", "data.length=128"], []])
+@pytest.mark.parametrize("overrides", [["data.path=null"], []])
 def test_the_three_splits_share_no_row(project, overrides):
     batches = project.calibrated(*overrides).batches
     splits = [ids_of(split) for split in (batches.fit, batches.search, batches.report)]

@@ -58,7 +58,7 @@ def round_columns(*arguments: Any) -> None:
         return
     given = [tensor.to(device) for tensor in given]
     if kernel_problem(device):
-        rounding_torch.round_block(*given, levels, codes, errors)  # type: ignore[call-arg]
+        rounding_torch.round_block(*given, *arguments[len(given) :])
         return
     from bitkernels import cuda
 

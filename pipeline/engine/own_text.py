@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from itertools import chain, islice, repeat
 
 import torch
 from torch import Tensor
@@ -21,6 +22,7 @@ from pipeline.models.products import Precision
 # room for its request.
 _PIECE_TOKENS, _CHAT_TOKENS = 128, 256
 _CACHE_BYTES = 1_000_000_000  # of attention cache, while sampling
+_MOST_REQUESTS = 32  # that are drawn for each piece
 _PLAIN_EVERY = 4  # one piece in this many is no chat, since base models carry templates too
 
 
@@ -30,6 +32,7 @@ def own_text(
     """[count, length]: pieces that were sampled at temperature 1, laid end to end."""
     longest = _CHAT_TOKENS if model.tokenizer.chat_template else _PIECE_TOKENS
     pieces, parts = math.ceil(length / longest), []
+    piece_length = math.ceil(length / pieces)
     row_bytes = cache_bytes(model, length, 4) or 4 * model.embedding.cols * length
     waves = torch.arange(count).chunk(math.ceil(count / max(1, _CACHE_BYTES // row_bytes)))
     for number, wave in enumerate(waves):
@@ -38,8 +41,8 @@ def own_text(
             with loading_blocks(network):
                 texts = write_rows(
                     network,
-                    _scripts(model, split, len(wave) * pieces, own_seed),
-                    math.ceil(length / pieces),
+                    _scripts(model, split, len(wave) * pieces, piece_length, own_seed),
+                    piece_length,
                     torch.Generator().manual_seed(own_seed),
                     f"calibrate, writing the {split} text, part {number + 1} of {len(waves)}",
                     model.stop_tokens,
@@ -49,12 +52,16 @@ def own_text(
     return torch.cat(parts)
 
 
-def _scripts(model: Model, split: str, count: int, seed: int) -> list[Iterator[list[int]]]:
+def _scripts(
+    model: Model, split: str, count: int, length: int, seed: int
+) -> list[Iterator[list[int]]]:
     tokenizer, given = model.tokenizer, getattr(model.config, "bos_token_id", None)
     starts = [i for i in (tokenizer.bos_token_id, tokenizer.eos_token_id, given) if i is not None]
     if not starts:
         raise UserError("The model has no start token to sample text from. Give data.path.")
-    requests = prompts(tokenizer, split, seed)
+    # A request that filled its piece would leave the model nothing to write.
+    drawn = islice(prompts(tokenizer, split, seed), _MOST_REQUESTS * count)
+    requests = chain((ids for ids in drawn if len(ids) < length), repeat(starts[:1]))
     return [
         requests if tokenizer.chat_template and (number + 1) % _PLAIN_EVERY else iter([starts[:1]])
         for number in range(count)
