@@ -165,7 +165,6 @@ def test_tags_that_the_model_lacks_are_named(project, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("task", ["embedding", "reranking"])
 def test_encoders_run_in_llamacpp(project, tmp_path, task):
-    project.model = tmp_path / "source"
     real = {
         "embedding": "sentence-transformers/all-MiniLM-L6-v2",
         "reranking": "cross-encoder/ms-marco-MiniLM-L6-v2",
@@ -177,9 +176,9 @@ def test_encoders_run_in_llamacpp(project, tmp_path, task):
     command = [program("llama-embedding"), "-m", project.output / "model.gguf", "-p", text]
     command += ["--embd-output-format", "array"]
     command += ["--pooling", "rank", "--embd-normalize", "-1"] if task == "reranking" else []
-    theirs = torch.tensor(
-        json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
-    )
+    # After a reranker's one score it prints whatever its buffer holds, which may be no JSON.
+    printed = subprocess.run(command, capture_output=True, check=True, text=True).stdout
+    theirs = torch.tensor([[float(number) for number in printed.strip("[]\n").split(",")]])
     inputs = transformers.AutoTokenizer.from_pretrained(real[task])(text, return_tensors="pt")
     outputs = values_of(
         pipeline.load(project.output, families.stock(real[task]), packed=False)(**inputs)
