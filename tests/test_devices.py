@@ -69,6 +69,8 @@ class StandIn(TorchDispatchMode):
             "+experiment=best",
             "quantize.train_steps=3",
             "target=llamacpp",
+            "search.schemes=[Q4_1,Q8_0]",
+            "evaluate.uniform=false",
         ],
         ["target=native", "quantize.activations=static", "objective.bits=9"],
     ],

@@ -26,7 +26,8 @@ from pipeline.models.products import Precision
 from pipeline.models.taps import Product
 
 # Adam's step at rate 1, as a share of a value and of the relative error that rounding has left.
-_SCALE_STEP, _NORM_STEP = 0.02, 0.02
+# Millions of scales step in concert, so it is far smaller than one scale alone could bear.
+_SCALE_STEP, _NORM_STEP = 0.001, 0.002
 _STEPS_BETWEEN_SAVES = 16
 _STATE = "@tuning"  # the cache's entry
 
