@@ -134,7 +134,8 @@ def test_vllm_has_a_kernel_for_each_scheme_on_offer(vllm, models, tmp_path, capa
             target.write(folders[-1], plan, encoded.get)
     verdicts = judge(vllm, tmp_path, folders, capability)
     assert_loaded(verdicts)
-    assert "MarlinExperts" in verdicts[tmp_path / "int4-g64-asym"]["kernels"]
+    for name in ("int4-g64-asym", "nvfp4-g16"):
+        assert "MarlinExperts" in verdicts[tmp_path / name]["kernels"]
     assert "HummingLinearKernel" in verdicts[tmp_path / "int3-g64-asym"]["kernels"]
     assert {"nvfp4-g16", "fp8-block"} <= {folder.name for folder in verdicts}
 

@@ -117,6 +117,11 @@ def load_rank(folder, ranks):
     )
     with settings.set_current_vllm_config(config), set_default_torch_dtype(dtype):
         model = initialize_model(config)
+        for module in model.modules():
+            # Weight-only NVFP4 experts get these places too, and Marlin discards them unread.
+            if getattr(getattr(module, "quant_method", None), "use_a16", False):
+                for name in ("w13_input_global_scale", "w2_input_global_scale"):
+                    module._parameters.pop(name, None)
         DefaultModelLoader(config.load_config).load_weights(model, config.model_config)
     return model
 

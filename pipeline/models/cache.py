@@ -7,6 +7,7 @@ from torch import nn
 from transformers.cache_utils import (
     DYNAMIC_LAYER_TYPE_MAPPING,
     DynamicLayer,
+    DynamicSlidingWindowLayer,
     LinearAttentionLayer,
     get_layer_types_and_kwargs,
 )
@@ -24,12 +25,15 @@ def cache_bytes(model: Model, context: int, value_bytes: int) -> int:
     if model.task != "causal-lm" or not hasattr(model.config, "get_text_config"):
         return 0
     config, total = model.config.get_text_config(), 0
-    kinds, settings = get_layer_types_and_kwargs(config)
+    kinds, _ = get_layer_types_and_kwargs(config)
     for index, (kind, layer_config) in enumerate(zip(kinds, config.per_layer_config, strict=False)):
         # A layer that reads another's keys and values is of neither class, and a hybrid is of both.
         cache = DYNAMIC_LAYER_TYPE_MAPPING.get(kind, DynamicLayer)
         if issubclass(cache, DynamicLayer):
-            tokens = min(context, settings[index].get("sliding_window") or context)
+            tokens = context
+            if issubclass(cache, DynamicSlidingWindowLayer):
+                window = "attention_chunk_size" if "chunked" in kind else "sliding_window"
+                tokens = min(context, getattr(layer_config, window) or context)
             total += value_bytes * tokens * _token_values(model, index, layer_config)
         if issubclass(cache, LinearAttentionLayer):
             total += _STATE_VALUE_BYTES * _state_values(model, index)
