@@ -66,7 +66,8 @@ class _SharedKeys(TorchFunctionMode):
 
 def cache_argument(model: Any) -> str:
     """transformers is renaming it, a model at a time."""
-    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    arguments = inspect.signature(model.forward).parameters
+    return next((x for x in ("cache", "cache_params") if x in arguments), "past_key_values")
 
 
 def whole_network(
