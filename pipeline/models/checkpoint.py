@@ -20,6 +20,8 @@ from pipeline.models import folders
 if TYPE_CHECKING:  # a run that is already up to date never imports torch
     from torch import Tensor
 
+TORCHVISION = "If it is there, install torchvision, which older releases of transformers need."
+
 
 @dataclass(frozen=True)
 class StoredTensor:
@@ -212,5 +214,5 @@ def load_image_processor(checkpoint: Checkpoint) -> Any:
     except Exception as error:
         raise UserError(
             f"Cannot load the image processor of {checkpoint.name} ({gist(error)}). Save its "
-            "preprocessor_config.json into its folder."
+            f"preprocessor_config.json into its folder. {TORCHVISION}"
         ) from None

@@ -7,7 +7,7 @@ from transformers import AutoProcessor, BaseImageProcessor, ProcessorMixin
 from transformers.processing_utils import MODALITY_TO_BASE_CLASS_MAPPING
 
 from pipeline.errors import UserError, gist
-from pipeline.models.checkpoint import Checkpoint, load_image_processor, load_tokenizer
+from pipeline.models.checkpoint import TORCHVISION, Checkpoint, load_image_processor, load_tokenizer
 
 
 def load_processor(checkpoint: Checkpoint) -> Any:
@@ -26,7 +26,8 @@ def load_processor(checkpoint: Checkpoint) -> Any:
             )
     except Exception as error:  # each processor has demands of its own
         raise UserError(
-            f"Cannot load the processor of {checkpoint.name} ({gist(error)}). {remedy}"
+            f"Cannot load the processor of {checkpoint.name} ({gist(error)}). {remedy} "
+            + TORCHVISION
         ) from None
     if not (isinstance(processor, ProcessorMixin) and processor.chat_template):
         raise UserError(f"{checkpoint.name} has no processor with a chat template. {remedy}")
