@@ -42,8 +42,8 @@ def main() -> None:
     bench.step("source", save)
     peer = [args.peer_python, PEERS / "llm_compressor.py", source, args.calibration, peers]
     peer += ["--samples", args.samples]
-    steps = {"peer": partial(measure, list(map(str, peer)), bench.folder), "ours": ours}
-    show({name: bench.step(name, step) for name, step in steps.items()})
+    theirs = partial(measure, list(map(str, peer)), bench.folder)
+    show({"peer": bench.step("peer", theirs), "ours": bench.step("ours", ours)})
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ import warnings
 from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 
 from bitkernels import rounding_torch
@@ -53,16 +54,17 @@ def holds(device: torch.device, size_bytes: int) -> bool:
 def round_columns(*arguments: Any) -> None:
     """`bitkernels.rounding.round_block`, on the device of its first argument."""
     *given, levels, codes, errors = arguments
-    if (device := codes.device) == CPU:
-        round_block(*(tensor.numpy() for tensor in given), levels, codes.numpy(), errors.numpy())
-        return
-    given = [tensor.to(device) for tensor in given]
-    if kernel_problem(device):
-        rounding_torch.round_block(*given, *arguments[len(given) :])
-        return
-    from bitkernels import cuda
+    device = codes.device
+    everything = [*(tensor.to(device) for tensor in given), levels, codes, errors]
+    if device == CPU:
+        round_block(*map(np.asarray, everything))
+    elif kernel_problem(device):
+        rounding_torch.round_block(*everything)
+    else:
+        from bitkernels import cuda
 
-    launch(cuda.round_block, codes.shape[1], *given, torch.tensor(levels).to(device), codes, errors)
+        tensors = [torch.as_tensor(x, device=device) for x in everything]
+        launch(cuda.round_block, codes.shape[1], *tensors)
 
 
 def launch(kernel: Any, threads: int, *arguments: Any) -> None:
