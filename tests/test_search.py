@@ -223,6 +223,26 @@ def test_trials_stop_where_errors_are_too_small_to_interact(project):
     assert [trial["label"] for trial in trials] == ["knapsack", "uniform"]
 
 
+@pytest.mark.parametrize(("lead", "runs_all"), [(0.5, False), (0.01, True)])
+def test_a_clear_win_on_the_first_rows_spares_the_others(project, tmp_path, lead, runs_all):
+    problem, measured = Problem(project.open().choices, table_of(project)), []
+    budget = problem.size(problem.narrowest(5))
+    plain, zeros = problem.solve(budget), torch.zeros(4)
+
+    def first_rows(plan):
+        gaps = (lead + torch.tensor([0.1, -0.1, 0.1, -0.1])) * (plan != plain)
+        return Divergence(problem.predict(plain) * (1 + gaps), *[zeros] * 5, torch.arange(4))
+
+    def measure(plan):
+        measured.append(plan)
+        return first_rows(plan)
+
+    scorer = SimpleNamespace(prepare=lambda *plans: None, first_rows=first_rows, measure=measure)
+    search = Search(problem, scorer, 3, 0, lambda *key: Journal(tmp_path / "study.log"), True)
+    plan, trials = search.choose(Limits({"the budget": budget}), None)
+    assert (plan, len(trials), bool(measured)) == (plain, 2, runs_all)
+
+
 def test_a_uniform_plan_that_measures_better_by_a_hair_is_taken(project, tmp_path):
     problem = Problem(project.open().choices, table_of(project))
     budget = problem.size(problem.narrowest(5))

@@ -27,6 +27,7 @@ BASELINES = 2
 _PROBE_BITS = 4
 _OFFSET = 0.4  # the sampler's reach around a multiplier, in natural logarithms
 _SIZING_STEPS = 5
+_CLEAR_ERRORS = 2  # standard errors by which a plan wins clearly
 # Trials pay where errors interact: from this KL up, or where KL is this many times the prediction.
 _INTERACTING_KL, _SURPRISING_EXCESS = 0.1, 3
 
@@ -114,6 +115,24 @@ class Search:
             priced = sum(price(x, plan[x.name]) for x in problem.layers) if price else 0.0
             return priced + problem.runtime_kl(plan)
 
+        def trails(plan: Assignment, rival: Assignment, errors: float) -> bool:
+            """On the first rows, and by more than so many standard errors."""
+            first = scorer.first_rows(plan)
+            gaps = first.kl - scorer.first_rows(rival).kl
+            return float(gaps.mean()) + cost(plan) - cost(rival) > errors * first.standard_error(
+                gaps
+            )
+
+        # The first rows are enough if the knapsack's plan is about as predicted, and wins clearly.
+        settled = False
+        if self.stops_early:
+            rivals = [uniform[1]] if uniform and uniform[1] != plain else []
+            scorer.prepare(plain, *rivals)
+            kl = float(scorer.first_rows(plain).kl.mean())
+            wins = all(trails(rival, plain, _CLEAR_ERRORS) for rival in rivals)
+            settled = wins and not _interact(kl, problem.predict(plain))
+        measure = scorer.first_rows if settled else scorer.measure
+
         def plan_at(slot: int, point: Parameters) -> tuple[str, Assignment]:
             label = _LABELS[min(slot, len(_LABELS) - 1)]
             if label == "uniform":
@@ -125,18 +144,16 @@ class Search:
 
         def evaluate(slot: int, point: Parameters, earlier: list[FrozenTrial]) -> Outcome:
             label, plan = plan_at(slot, point)
-            if label in ("uniform", "sampled") and (leader := _leader(earlier)):
-                rival, first = plan_of(leader), scorer.first_rows(plan)
-                gaps = first.kl - scorer.first_rows(rival).kl
-                # The uniform plan must be seen to lose, and not merely trail.
-                doubt = 2 * first.standard_error(gaps) if label == "uniform" else 0
-                if float(gaps.mean()) + cost(plan) - cost(rival) > doubt:
-                    kl = max(leader.user_attrs["kl"] + float(gaps.mean()), 0.0)
-                    return Outcome([kl + cost(plan)], self._describe(label, plan, kl), pruned=True)
-            kl = float(scorer.measure(plan).kl.mean())
+            leader = _leader(earlier) if label in ("uniform", "sampled") else None
+            # The uniform plan must be seen to lose, and not merely trail.
+            if leader and trails(plan, plan_of(leader), _CLEAR_ERRORS * (label == "uniform")):
+                gaps = scorer.first_rows(plan).kl - scorer.first_rows(plan_of(leader)).kl
+                kl = max(leader.user_attrs["kl"] + float(gaps.mean()), 0.0)
+                return Outcome([kl + cost(plan)], self._describe(label, plan, kl), pruned=True)
+            kl = float(measure(plan).kl.mean())
             return Outcome([kl + cost(plan)], self._describe(label, plan, kl))
 
-        journal, total = self.journal(size_bytes, price_id), BASELINES + self.trials
+        journal, total = self.journal(size_bytes, price_id, settled), BASELINES + self.trials
         given = [self._point(0), {}, self._point(1)]
         counts = [BASELINES, *range(WAVE, total, WAVE), total] if self.stops_early else [total]
         for count in counts:
@@ -147,10 +164,10 @@ class Search:
         # The best of several noisy trials looks better than it is, so a small lead is no reason
         # to leave the better of the two baselines.
         best, baseline = plan_of(_leader(trials)), plan_of(_leader(trials[:BASELINES]))
-        measured = scorer.measure(best)
-        gap = measured.kl - scorer.measure(baseline).kl
+        measured = measure(best)
+        gap = measured.kl - measure(baseline).kl
         lead = cost(baseline) - cost(best) - float(gap.mean())
-        return best if lead > 2 * measured.standard_error(gap) else baseline, trials
+        return best if lead > _CLEAR_ERRORS * measured.standard_error(gap) else baseline, trials
 
     def _smallest_within(self, limits: Limits, most_bytes: int) -> Assignment:
         """Aim at a predicted KL, measure, and correct the aim by the error."""
@@ -214,8 +231,11 @@ def _may_pay(trials: list[FrozenTrial]) -> bool:
     leader, plain = _leader(trials).user_attrs, trials[0].user_attrs
     if len(trials) > BASELINES:
         return leader["slot"] >= max(BASELINES, len(trials) - WAVE)
-    surprises = leader["slot"] > 0 or plain["kl"] > _SURPRISING_EXCESS * plain["predicted_kl"]
-    return surprises or plain["kl"] > _INTERACTING_KL
+    return leader["slot"] > 0 or _interact(plain["kl"], plain["predicted_kl"])
+
+
+def _interact(measured_kl: float, predicted_kl: float) -> bool:
+    return measured_kl > min(_INTERACTING_KL, _SURPRISING_EXCESS * predicted_kl)
 
 
 def corrections(

@@ -37,9 +37,6 @@ class Reference:
             predictions = Sweep(network, batches, "running the original").finish()
         return cls(network, batches, predictions, routes)
 
-    def part(self, batches: slice) -> "Reference":
-        return Reference(self.network, self.batches[batches], self.predictions[batches])
-
     @torch.no_grad()
     def logits(self, original: Predictions, span: slice) -> Tensor:
         with self.network.running():

@@ -1,7 +1,7 @@
 """Step 3: from the table and the limits to a plan, its uniform baseline and the frontier."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -59,7 +59,7 @@ class PlanScorer:
     def __init__(self, rounder: Rounder, batches: Sequence[Any], cache: Cache) -> None:
         self._rounder, self._batches, self._cache = rounder, batches, cache
         self._first = max(1, len(batches) // 4)
-        self._reference: Reference | None = None
+        self._references: dict[int, Reference] = {}  # by their first batch
 
     def prepare(self, *plans: Assignment) -> None:
         self._rounder.round(*plans)
@@ -85,9 +85,11 @@ class PlanScorer:
         return Divergence(**self._cache[name])
 
     def _original(self, batches: slice) -> Reference:
-        if self._reference is None:
-            self._reference = Reference.measure(self._rounder.model, self._batches)
-        return self._reference.part(batches)
+        if batches.start not in self._references:
+            measured = Reference.measure(self._rounder.model, self._batches[batches])
+            network = next(iter(self._references.values()), measured).network  # one head is held
+            self._references[batches.start] = replace(measured, network=network)
+        return self._references[batches.start]
 
 
 def search(
