@@ -55,4 +55,10 @@ def test_every_public_name_can_be_imported():
 
 
 def test_the_checkout_has_the_stages_that_init_writes():
-    assert (ROOT / "dvc.yaml").read_bytes() == (ROOT / "conf/dvc.yaml").read_bytes()
+    assert (ROOT / "dvc.yaml").read_bytes() == (ROOT / "conf/stages.yaml").read_bytes()
+
+
+def test_the_package_holds_no_file_that_dvc_would_run():
+    """DVC reads every dvc.yaml below a project's root, and the package may lie there."""
+    folders = ("conf", "pipeline", "kernels")
+    assert [path for folder in folders for path in (ROOT / folder).rglob("dvc.yaml")] == []

@@ -10,7 +10,7 @@ from pipeline.errors import UserError
 from pipeline.files import write_text
 from pipeline.overrides import composed
 
-STAGES = CONF / "dvc.yaml"
+STAGES = CONF / "stages.yaml"  # under its own name, DVC would run it where it lies
 _IGNORED = (".bitbudget/", ".bitbudget-manifest.*")
 
 
