@@ -38,7 +38,8 @@ def test_each_task_runs_with_labels_and_without(project, tmp_path, name):
     assert ("perplexity" if "T5" in name else "accuracy") in metrics
     assert metrics["bits"] <= 8
     assert 0 < metrics["kl"] < 0.05
-    x = torch.ones(1, 3, 16, 16) if "Image" in name else torch.arange(3, 9)[None]
+    images = torch.randn(16, 3, 16, 16, generator=torch.Generator().manual_seed(0))
+    x = images if "Image" in name else torch.arange(3, 9)[None]
     more = {"decoder_input_ids": x} if "T5" in name else {}
     original = getattr(transformers, name).from_pretrained(project.model)(x, **more).logits
     found = pipeline.load(project.output)(x, **more).logits
