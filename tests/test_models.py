@@ -251,6 +251,7 @@ def test_the_target_that_a_refusal_names_takes_the_model(project, tmp_path, fami
         project.compress()
     metrics = project.compress("target=native", "objective.bits=10", "search.bits=[4,8]")
     assert 0 < metrics["kl"] < 0.05
+    assert any("no mask token" in note for note in metrics["notes"]) == ("Masked" in family)
     has_classes = family != "BertModel" and not settings
     assert ("top1" in metrics) == has_classes
     assert ("top-1" in (project.output / "model/README.md").read_text()) == has_classes

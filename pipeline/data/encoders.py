@@ -59,8 +59,6 @@ def tagged(document: Document, tokenizer: Any, length: int, config: Any) -> dict
 
 def masked(encoded: Mapping[str, list[int]], tokenizer: Any, seed: int) -> dict[str, list[int]]:
     """Some tokens are hidden, and become the labels. Equal texts get equal masks."""
-    if tokenizer.mask_token_id is None:
-        raise UserError("The tokenizer has no mask token. Save it with one.")
     ids, special = encoded["input_ids"], set(tokenizer.all_special_ids)
     places = [at for at, token in enumerate(ids) if token not in special] or [0]
     count = max(1, round(_MASKED_SHARE * len(places)))

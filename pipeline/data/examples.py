@@ -75,6 +75,8 @@ def _tokenized(
         encoded = dict(tokenizer(text, pair, add_special_tokens=not document.chat, **options))
         if task == "seq2seq" and isinstance(document.label, str):
             encoded["labels"] = tokenizer(text_target=document.label, **options).input_ids
+        elif task == "masked-lm" and tokenizer.mask_token_id is None:
+            source.note("the tokenizer has no mask token, so every token is shown and scored")
         elif task == "masked-lm":
             encoded = masked(encoded, tokenizer, seed)
         elif document.words:
