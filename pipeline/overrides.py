@@ -25,6 +25,7 @@ from pipeline.console import shell_command
 from pipeline.errors import UserError, suggestion
 
 _ADDED_GROUPS = ("model", "data", "hardware", "experiment")  # absent from the defaults list
+_OWN_FOLDER = ("-cd", "--config-dir", "hydra.searchpath")  # each adds choices to the groups
 _OPEN_MAPS = ("search.pins.", "hardware.ns_per_weight.")
 _LOCAL_KEYS = (
     "output",
@@ -38,7 +39,7 @@ _LOCAL_KEYS = (
 
 def tidy(arguments: list[str]) -> list[str]:
     """Refuse unknown keys and choices, take `model=x` for `+model=x`, and quote odd paths."""
-    own_folder = any(a.split("=")[0] in ("-cd", "--config-dir") for a in arguments)
+    own_folder = any(a.split("=")[0] in _OWN_FOLDER for a in arguments)
     return [a if a.startswith("-") or "=" not in a else _tidy(a, own_folder) for a in arguments]
 
 

@@ -72,3 +72,10 @@ def test_odd_folder_names_survive_the_command_line_both_ways(tmp_path, name):
     first = config(f"model.path={name}", "search.pins={layers.0:BF16}", *rest, folder=tmp_path)
     assert first.model.path == str(tmp_path / name)
     assert config(*shlex.split(command_for(first))[3:], folder=tmp_path) == first
+
+
+def test_a_choice_is_found_on_hydras_search_path(tmp_path):
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/few.yaml").write_text("samples: 3")
+    found = config("model.path=x", "+data=few", f"hydra.searchpath=['{tmp_path}']")
+    assert found.data.samples == 3
