@@ -4,9 +4,9 @@ This runs in the peers' environment and imports nothing from the project.
 """
 
 import argparse
+import json
 from pathlib import Path
 
-import torch
 from auto_round import AutoRound
 from transformers import AutoTokenizer
 
@@ -24,14 +24,18 @@ def main() -> None:
 
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     ids = tokenizer(args.text.read_text("utf-8"), add_special_tokens=False).input_ids
-    rows = torch.tensor(ids[: args.samples * 512]).view(args.samples, 1, -1)
-    integers = [{"bits": bits, "group_size": 64, "sym": False} for bits in (3, 4, 8)]
+    # Its search reads text from a file, and drops any row that then has too few tokens.
+    rows = [tokenizer.decode(ids[at : at + 520]) for at in range(0, args.samples * 512, 512)]
+    (dataset := Path(f"{args.output}-rows.json")).write_text(json.dumps(rows), "utf-8")
+    integers = [
+        {"bits": bits, "group_size": 64, "sym": False, "data_type": "int"} for bits in (3, 4, 8)
+    ]
     AutoRound(
         args.model,
         schemes=["GGUF:Q4_1", "GGUF:Q5_0", "GGUF:Q8_0"] if args.gguf else integers,
         bits=args.bits,
         iters=args.steps,
-        dataset=list(rows),
+        dataset=str(dataset),
         nsamples=args.samples,
         seqlen=512,
         device_map="cpu",
