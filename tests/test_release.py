@@ -194,7 +194,7 @@ def test_the_report_advises_and_quotes_only_when_asked(project):
     sizes = [point["bytes"] for point in quiet.anchored_curve()]
     place = int(torch.searchsorted(torch.tensor(sizes), quiet.metrics["bytes"]))
     larger, smaller = (quiet.anchored_curve()[at]["kl"] for at in (place, place - 1))
-    assert larger <= quiet.metrics["kl"] <= smaller
+    assert larger * (1 - 1e-9) <= quiet.metrics["kl"] <= smaller  # the anchor itself is rounded
     quiet.metrics["kl"] = 0.3
     assert re.search(r"clearly worse.*objective\.max_bytes=[\d.]+kB", page.render(quiet), re.S)
 
