@@ -20,7 +20,7 @@ from mlflow import MlflowClient
 pytestmark = pytest.mark.slow
 
 RAY_HOST = "127.0.0.2"  # Ray would swap 127.0.0.1 for an outward address
-SEARCH = ("search.trials=6", "threads=1", "objective.bits=5.5")
+SEARCH = ("search.trials=6", "search.stop_early=false", "threads=1", "objective.bits=5.5")
 
 
 def free_port():
