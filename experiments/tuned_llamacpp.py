@@ -10,7 +10,7 @@ from itertools import product
 from pathlib import Path
 
 from experiments.against_llamacpp import importance_matrix
-from experiments.bench import Bench, arguments, show
+from experiments.bench import Bench, Record, arguments, show
 from pipeline.targets.gguf_file import Container, block_of, size_bytes
 
 EMBEDDING = ("IQ4_NL", "Q5_0", "Q5_1", "Q8_0")
@@ -23,9 +23,11 @@ _TUNING_WINDOWS = 2
 Mix = tuple[str, ...]  # a type from each of the lists above
 
 
-def type_of(tensor: str, mix: Mix) -> str:
-    parts = ("token_embd", "ffn_down", "attn_v", "")
-    return next(kind for part, kind in zip(parts, mix, strict=True) if part in tensor)
+def types_of(original: Container, mix: Mix) -> dict[str, str]:
+    """The type of each matrix."""
+    parts = dict(zip(("token_embd", "ffn_down", "attn_v", ""), mix, strict=True))
+    matrices = [name for name, shape in original.shapes.items() if len(shape) > 1]
+    return {name: next(parts[part] for part in parts if part in name) for name in matrices}
 
 
 def mixes_within(original: Container, budget: int) -> list[Mix]:
@@ -36,7 +38,7 @@ def mixes_within(original: Container, budget: int) -> list[Mix]:
     fixed -= sum(size_bytes(original.types[name], count) for name, count in values.items())
 
     def fits(mix: Mix) -> bool:
-        kinds = {name: type_of(name, mix) for name in matrices}
+        kinds = types_of(original, mix)
         legal = all(matrices[name][1] % block_of(kind)[0] == 0 for name, kind in kinds.items())
         return legal and fixed + sum(size_bytes(kinds[k], n) for k, n in values.items()) <= budget
 
@@ -47,6 +49,19 @@ def mixes_within(original: Container, budget: int) -> list[Mix]:
         for mix, own in ranks.items()
         if not any(other != own and all(map(int.__ge__, other, own)) for other in ranks.values())
     ]
+
+
+def quantize(bench: Bench, original: Path, matrix: Path, mix: Mix) -> Record:
+    """Every matrix is named, because `--pure` would switch `--tensor-type` off."""
+    path, kinds = bench.folder / f"{'-'.join(mix)}.gguf", types_of(Container(original), mix)
+    command = [bench.args.llama_cpp / "llama-quantize", "--imatrix", matrix]
+    command += ["--token-embedding-type", mix[0]]
+    for name, kind in kinds.items():
+        command += ["--tensor-type", f"{name}={kind}"]
+    timed = bench.timed([*command, original, path, mix[-1]])
+    if not kinds.items() <= Container(path).types.items():
+        raise SystemExit(f"llama-quantize chose other types for {path}")
+    return timed
 
 
 def main() -> None:
@@ -62,14 +77,8 @@ def main() -> None:
     for budget in args.sizes:
         tried = {}
         for mix in mixes_within(Container(original), budget + 1024):  # the header varies a little
-            name, (embedding, down, values, rest) = "-".join(mix), mix
-            command = [args.llama_cpp / "llama-quantize", "--imatrix", matrix, "--pure"]
-            command += ["--token-embedding-type", embedding]
-            command += ["--tensor-type", f"ffn_down={down}", "--tensor-type", f"attn_v={values}"]
-            bench.step(
-                name,
-                partial(bench.timed, [*command, original, bench.folder / f"{name}.gguf", rest]),
-            )
+            name = "-".join(mix)
+            bench.step(name, partial(quantize, bench, original, matrix, mix))
             options = ("--text", tuning, "--windows", _TUNING_WINDOWS)
             tried[name] = bench.score(f"{name}-tuning", bench.folder / f"{name}.gguf", *options)
         show(tried)
