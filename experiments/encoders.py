@@ -127,9 +127,7 @@ def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("--task", choices=MODELS, default="embedding")
     parser.add_argument("--overrides", nargs="*", default=[], help="for the pipeline")
-    parser.add_argument(
-        "--cost-weight", type=float, default=0.01, help="of the fast file's latency"
-    )
+    parser.add_argument("--cost-weight", type=float, default=0.1, help="of the fast file's latency")
     args = parser.parse_args()
     console.configure()
     args.model, task, rows = MODELS[args.task], args.task, {}

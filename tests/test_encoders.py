@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+from dataclasses import replace
 
 import families
 import numpy as np
@@ -13,13 +14,17 @@ from conftest import program, quick
 from test_targets import SCHEMES, open_model, write
 
 import pipeline
+from pipeline.algorithms.rounding import encode, plain_feedback
 from pipeline.engine.hessians import curvatures
 from pipeline.errors import UserError
+from pipeline.formats.inputs import InputQuantizer, to_uint8_levels
 from pipeline.formats.registry import parse_scheme
 from pipeline.models.divergence import rank_agreement
 from pipeline.models.tasks import TASKS, values_of
 from pipeline.targets.onnx import Onnx
+from pipeline.targets.onnx_file import OnnxSession
 
+onnx = pytest.importorskip("onnx")
 onnxruntime = pytest.importorskip("onnxruntime")
 
 TEXTS = tiny.text(40).splitlines()
@@ -108,6 +113,44 @@ def test_the_graph_holds_our_codes_exactly_in_the_promised_bytes(tmp_path, name)
         ours = source.rebuilt(target.read(path), torch.float32)(**inputs).logits
         assert (in_onnxruntime(path, inputs) - ours).norm() < 0.1 * ours.norm()
         waiting = [s for s in waiting if s not in {e.whole_scheme for e in written.values()}]
+
+
+@pytest.mark.parametrize("shift", [-9.0, 0.0, 1.5, 9.0])
+def test_a_batch_is_rounded_as_onnxruntime_rounds_it(shift):
+    graph = onnx.parser.parse_model(
+        """<ir_version: 10, opset_import: ["": 21]>
+        rounding (float[2, 5, 64] x) => (float[2, 5, 64] y) {
+            codes, step, zero = DynamicQuantizeLinear(x)
+            y = DequantizeLinear(codes, step, zero)
+        }"""
+    )
+    x = shift + torch.randn(2, 5, 64, generator=torch.Generator().manual_seed(0))
+    torch.testing.assert_close(to_uint8_levels(x), OnnxSession(graph.SerializeToString())(x=x))
+    assert not to_uint8_levels(0 * x).any()
+
+
+@pytest.mark.parametrize("scheme", ["W8A8-batch", "W8A8-static", "int8-g64-sym", "F32"])
+def test_each_kind_of_product_adds_its_bias_once(scheme):
+    from pipeline.targets import onnx_layers
+    from pipeline.targets.onnx_writer import as_file
+
+    scheme, generator = parse_scheme(scheme), torch.Generator().manual_seed(0)
+    weight, x, bias = (
+        torch.randn(*shape, generator=generator) for shape in ((8, 64), (3, 64), (8,))
+    )
+    encoded = encode(weight, scheme.weights, plain_feedback(torch.eye(64)))
+    if form := scheme.activations:
+        encoded = replace(encoded, inputs=InputQuantizer(form, 1 / 32 if form.static else None))
+    arrays = {f"w.{key}": array for key, array in onnx_layers.to_arrays(encoded).items()}
+    tensors = [onnx_layers.stored(*item) for item in (arrays | {"bias": bias}).items()]
+    ends = [[onnx.helper.make_tensor_value_info(end, onnx.TensorProto.FLOAT, None)] for end in "xy"]
+
+    def run(*given):
+        nodes = onnx_layers.product("w", scheme, 8, 64, given, "y")
+        graph = onnx.helper.make_graph(nodes, "product", *ends, tensors)
+        return OnnxSession(as_file(graph).SerializeToString())(x=x)
+
+    torch.testing.assert_close(run("x", "bias"), run("x") + bias)
 
 
 @pytest.mark.parametrize("pooling", quick(["mean", "cls", "max", "lasttoken"]))

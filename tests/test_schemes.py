@@ -54,7 +54,10 @@ every_scheme = pytest.mark.parametrize("scheme", INTEGERS + GGML + OTHERS, ids=l
 REGISTERED = {
     *NAMED_SCHEMES.values(),
     *map(parse_scheme, ("affine2-g32", "affine3-g64", "affine5-g128", "affine8-g64-f16")),
-    *map(parse_scheme, ("W8A8", "W4A8-static", "FP8-static", "FP8_BLOCK", "NVFP4A4", "MXFP4A4")),
+    *map(
+        parse_scheme,
+        ("W8A8", "W8A8-batch", "W4A8-static", "FP8-static", "FP8_BLOCK", "NVFP4A4", "MXFP4A4"),
+    ),
     *(
         make(extent, symmetric)
         for make in FAMILIES.values()
@@ -182,7 +185,16 @@ def test_names_parse_in_any_case(scheme):
 
 @pytest.mark.parametrize(
     "name",
-    ["int17-g32-sym", "int4-g0-sym", "Q4_K_M", "", "int4-g32", "fp8-g32-asym", "f16+int8-static"],
+    [
+        "int17-g32-sym",
+        "int4-g0-sym",
+        "Q4_K_M",
+        "",
+        "int4-g32",
+        "fp8-g32-asym",
+        "f16+int8-static",
+        "int8-channel-sym+uint8-static",
+    ],
 )
 def test_an_unknown_name_lists_the_valid_ones(name):
     with pytest.raises(UserError, match=r"int4-g64-asym.*Q4_K"):

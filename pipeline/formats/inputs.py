@@ -1,4 +1,4 @@
-"""Quantized activations, simulated as compressed-tensors runs them."""
+"""Quantized activations, simulated as compressed-tensors and onnxruntime run them."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -8,7 +8,7 @@ from torch import Tensor
 
 FP8_MAX, FP4_MAX = 448.0, 6.0
 
-InputType = Literal["int8", "fp8", "fp8-g128", "mxfp4", "nvfp4"]
+InputType = Literal["int8", "uint8", "fp8", "fp8-g128", "mxfp4", "nvfp4"]
 # In these types each group of a token's values finds its own scale.
 INPUT_GROUPS = {"fp8-g128": 128, "mxfp4": 32, "nvfp4": 16}
 
@@ -25,10 +25,18 @@ def to_fp4(values: Tensor) -> Tensor:
     return ((values / step).round() * step).clamp(-FP4_MAX, FP4_MAX)
 
 
+def to_uint8_levels(values: Tensor) -> Tensor:
+    """As ONNX's DynamicQuantizeLinear: one range, which holds zero, for the whole batch."""
+    low, high = values.min().clamp(max=0), values.max().clamp(min=0)
+    scale = (high - low).clamp(min=1e-30) / 255
+    zero = (-low / scale).round()
+    return (((values / scale).round() + zero).clamp(0, 255) - zero) * scale
+
+
 @dataclass(frozen=True)
 class InputFormat:
     dtype: InputType
-    static: bool  # one calibrated scale for the layer; otherwise each token finds its own
+    static: bool  # one calibrated scale for the layer; otherwise the input finds its own
 
     @classmethod
     def of(cls, dtype: InputType, static: bool = False) -> "InputFormat":
@@ -61,6 +69,8 @@ class InputQuantizer:
             groups = torch.nn.functional.pad(values, (0, -x.shape[-1] % group))
             values = self._round_groups(groups.unflatten(-1, (-1, group))).flatten(-2)
             rounded = values[..., : x.shape[-1]].to(x.dtype)
+        elif self.format.dtype == "uint8":
+            rounded = to_uint8_levels(values).to(x.dtype)
         else:
             rounded = self._round(values, axes).to(x.dtype)
         return rounded + (x - x.detach()) if x.requires_grad else rounded

@@ -36,6 +36,7 @@ _SHORT_NAMES = {
     "nvfp4a4": "nvfp4-g16+nvfp4",
     "mxfp4a16": "mxfp4",
     "mxfp4a4": "mxfp4+mxfp4",
+    "w8a8-batch": "int8-channel-sym+uint8-dynamic",
     "fp8_block": "fp8-block+fp8-g128",
     **{
         name + suffix: f"{scheme}-{mode}"
@@ -48,7 +49,9 @@ _SHORT_NAMES = {
     },
 }
 _GROUPED = re.compile(r"(\w+)-(?:g([1-9]\d{0,5})|(channel|tensor))(-a?sym)?")
-_INPUTS = re.compile(rf"(.+)\+(?:(int8|fp8)-(dynamic|static)|({'|'.join(INPUT_GROUPS)}))")
+_INPUTS = re.compile(
+    rf"(.+)\+(?:(int8|fp8|uint8(?=-dynamic))-(dynamic|static)|({'|'.join(INPUT_GROUPS)}))"
+)
 
 
 @functools.cache

@@ -40,12 +40,12 @@ def _seconds(scheme: Scheme) -> float:
     for number, (rows, cols) in enumerate(_SHAPES):
         weight = 0.02 * torch.randn(rows, cols, generator=generator)
         encoded = encode(weight, scheme.weights, plain_feedback(torch.eye(cols)), search=False)
-        if scheme.activations:
-            encoded = replace(encoded, inputs=InputQuantizer(scheme.activations, 1 / 32))
+        if form := scheme.activations:
+            encoded = replace(encoded, inputs=InputQuantizer(form, 1 / 32 if form.static else None))
         arrays = onnx_layers.to_arrays(encoded)
         tensors += [onnx_layers.stored(f"{number}.{key}", array) for key, array in arrays.items()]
         nodes += onnx_layers.product(
-            str(number), scheme, rows, cols, f"x{number}", f"x{number + 1}"
+            str(number), scheme, rows, cols, [f"x{number}"], f"x{number + 1}"
         )
     first, last = (
         helper.make_tensor_value_info(f"x{number}", TensorProto.FLOAT, None)

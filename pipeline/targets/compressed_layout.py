@@ -34,7 +34,7 @@ def is_storable(scheme: Scheme) -> bool:
     inputs = scheme.activations
     if scheme.weights in MICROSCALED:
         return not inputs or inputs.dtype == scheme.weights.input_type
-    return bool(_STORABLE.match(scheme.name)) and not (inputs and inputs.group)
+    return bool(_STORABLE.match(scheme.name)) and (not inputs or inputs.dtype in ("int8", "fp8"))
 
 
 def is_int8(scheme: Scheme) -> bool:

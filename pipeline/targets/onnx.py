@@ -19,16 +19,17 @@ from pipeline.models.layers import Layer
 from pipeline.targets.base import Encoder, Schemes, Target, Tensors
 from pipeline.targets.onnx_file import GRAPH, OnnxFile, OnnxSession, require_onnx
 
-_VERSION = 1  # of the code that traces a graph: raise it when the result changes
+_VERSION = 2  # of the code that traces a graph: raise it when the result changes
+_INTEGER_PRODUCTS = ("W8A8-static", "W8A8-batch")
 DEFAULTS = (
     *("int2-g32-asym", "int4-g128-asym", "int4-g64-asym", "int4-g32-asym", "int4-g16-asym"),
-    *("int8-channel-sym", "int8-g64-sym", "W8A8-static", "F16"),
+    *("int8-channel-sym", "int8-g64-sym", *_INTEGER_PRODUCTS, "F16"),
 )
 _GROUPS = (16, 32, 64, 128)
 
 
 def stores(scheme: Scheme, cols: int) -> bool:
-    if scheme.is_float or scheme == parse_scheme("W8A8-static"):
+    if scheme.is_float or scheme in map(parse_scheme, _INTEGER_PRODUCTS):
         return True
     if not (isinstance(scheme, IntScheme) and scheme.bits in (2, 4, 8)):
         return False

@@ -88,15 +88,15 @@ def _replace_forward(module: Any, layer: Layer) -> None:
 
     def placeholder(kind: str, x: Tensor) -> Tensor:
         shape = (*x.shape, layer.cols) if kind == LOOKUP else (*x.shape[:-1], layer.rows)
-        output = torch.onnx.ops.symbolic(
+        bias = getattr(module, "bias", None)
+        return torch.onnx.ops.symbolic(
             f"{DOMAIN}::{kind}",
-            (x,),
+            (x,) if bias is None else (x, bias),
             {"layer": layer.name},
             dtype=torch.float32,
             shape=shape,
             version=1,
         )
-        return output if getattr(module, "bias", None) is None else output + module.bias
 
     if type(module) in (nn.Linear, nn.Embedding):
         module.forward = partial(placeholder, PRODUCT if type(module) is nn.Linear else LOOKUP)

@@ -5,7 +5,7 @@ convert them, and onnxruntime folds those into constants as it loads the graph.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -37,10 +37,12 @@ def layout(scheme: Scheme, rows: int, cols: int) -> Layout:
     if scheme.is_float:
         return scheme.layout(rows, cols)
     if scheme.activations:
-        scales = {"scale": (torch.bfloat16, (rows,)), "input_scale": (torch.bfloat16, ())}
-        return {"codes": (torch.int8, (cols, rows))} | scales
+        arrays: Layout = {"codes": (torch.int8, (cols, rows)), "scale": (torch.bfloat16, (rows,))}
+        if scheme.activations.static:
+            arrays["input_scale"] = (torch.bfloat16, ())
+        return arrays
     groups = cols // scheme.span(cols)
-    arrays: Layout = {"codes": (torch.uint8, (rows, cols * scheme.bits // 8))}
+    arrays = {"codes": (torch.uint8, (rows, cols * scheme.bits // 8))}
     arrays["scale"] = (torch.bfloat16, (rows, groups))
     if isinstance(scheme, IntScheme) and not scheme.symmetric:
         arrays["zero"] = (torch.uint8, (rows, math.ceil(groups * scheme.bits / 8)))
@@ -53,11 +55,13 @@ def to_arrays(encoded: Encoded) -> Arrays:
     if scheme.is_float:
         return {"codes": codes}
     if encoded.inputs:
-        return {
+        arrays = {
             "codes": (codes ^ 128).view(torch.int8).T,
             "scale": encoded.qparams["scale"][:, 0],
-            "input_scale": torch.tensor(encoded.inputs.scale, dtype=torch.bfloat16),
         }
+        if encoded.inputs.format.static:
+            arrays["input_scale"] = torch.tensor(encoded.inputs.scale, dtype=torch.bfloat16)
+        return arrays
     arrays = {"codes": codes, **encoded.qparams}
     for name in arrays.keys() & {"codes", "zero"}:
         size = math.ceil(arrays[name].shape[1] * scheme.bits / 8)
@@ -70,7 +74,7 @@ def from_arrays(scheme: Scheme, arrays: Mapping[str, Tensor], cols: int) -> Enco
         return Encoded(scheme, arrays["codes"], {})
     if form := scheme.activations:
         codes = arrays["codes"].T.contiguous().view(torch.uint8) ^ 128
-        inputs = InputQuantizer(form, float(arrays["input_scale"]))
+        inputs = InputQuantizer(form, float(arrays["input_scale"]) if form.static else None)
         return Encoded(scheme.weights, codes, {"scale": arrays["scale"][:, None]}, inputs)
 
     def unpacked(packed: Tensor, count: int) -> Tensor:
@@ -94,6 +98,12 @@ class Nodes(list[NodeProto]):
         self.append(helper.make_node(kind, inputs, [f"{self._output}/{len(self)}"], **attributes))
         return self[-1].output[0]
 
+    def quantized(self, x: str) -> list[str]:
+        """The codes of `x`, their scale and their zero point."""
+        outputs = [f"{self._output}/{part}" for part in ("codes", "step", "zero")]
+        self.append(helper.make_node("DynamicQuantizeLinear", [x], outputs))
+        return outputs
+
     def floats(self, name: str) -> str:
         return self.add("Cast", name, to=TensorProto.FLOAT)
 
@@ -105,8 +115,10 @@ class Nodes(list[NodeProto]):
         return self
 
 
-def lookup(name: str, scheme: Scheme, rows: int, cols: int, ids: str, out: str) -> list[NodeProto]:
-    nodes = Nodes(out)
+def lookup(
+    name: str, scheme: Scheme, rows: int, cols: int, given: Sequence[str], out: str
+) -> list[NodeProto]:
+    nodes, [ids] = Nodes(out), given
     if scheme.is_float:
         nodes.add("Gather", nodes.floats(f"{name}.codes"), ids)
         return nodes.finished()
@@ -116,22 +128,39 @@ def lookup(name: str, scheme: Scheme, rows: int, cols: int, ids: str, out: str) 
     return nodes.finished()
 
 
-def product(name: str, scheme: Scheme, rows: int, cols: int, x: str, out: str) -> list[NodeProto]:
-    nodes, codes = Nodes(out), f"{name}.codes"
+def product(
+    name: str, scheme: Scheme, rows: int, cols: int, given: Sequence[str], out: str
+) -> list[NodeProto]:
+    """`given` names the input, and then the bias if there is one."""
+    nodes, codes, (x, *bias) = Nodes(out), f"{name}.codes", given
+    if scheme.activations:
+        rounded, step, zero = _unsigned_input(nodes, name, x, scheme.activations.static)
+        # onnxruntime fuses no later Add into this operator. Our codes have no zero point.
+        inputs = [rounded, codes, step, nodes.floats(f"{name}.scale"), zero, "", *bias]
+        nodes.add("MatMulIntegerToFloat", *inputs, domain=CONTRIB)
+        return nodes.finished()
     if scheme.is_float:
-        nodes.add("MatMul", x, nodes.add("Transpose", nodes.floats(codes)))
-    elif scheme.activations:  # the fast kernels take unsigned inputs
-        step, scales = nodes.floats(f"{name}.input_scale"), nodes.floats(f"{name}.scale")
-        zero = nodes.add("Constant", value=helper.make_tensor("", TensorProto.UINT8, (), [128]))
-        rounded = nodes.add("QuantizeLinear", x, step, zero)
-        nodes.add("MatMulIntegerToFloat", rounded, codes, step, scales, zero, domain=CONTRIB)
+        y = nodes.add("MatMul", x, nodes.add("Transpose", nodes.floats(codes)))
     else:
         block = block_size(scheme, cols)
         blocks = nodes.add("Reshape", codes, nodes.integers(rows, cols // block, -1))
         inputs = [x, blocks, *_block_ranges(nodes, name, scheme, rows, cols)]
         shape = {"N": rows, "K": cols, "bits": scheme.bits, "block_size": block}
-        nodes.add("MatMulNBits", *inputs, domain=CONTRIB, accuracy_level=_INT8_ARITHMETIC, **shape)
+        y = nodes.add(
+            "MatMulNBits", *inputs, domain=CONTRIB, accuracy_level=_INT8_ARITHMETIC, **shape
+        )
+    if bias:
+        nodes.add("Add", y, *bias)
     return nodes.finished()
+
+
+def _unsigned_input(nodes: Nodes, name: str, x: str, static: bool) -> list[str]:
+    """Its codes, scale and zero point. The fast kernels take no signed input."""
+    if not static:
+        return nodes.quantized(x)
+    step = nodes.floats(f"{name}.input_scale")
+    zero = nodes.add("Constant", value=helper.make_tensor("", TensorProto.UINT8, (), [128]))
+    return [nodes.add("QuantizeLinear", x, step, zero), step, zero]
 
 
 def _block_ranges(nodes: Nodes, name: str, scheme: Scheme, rows: int, cols: int) -> list[str]:

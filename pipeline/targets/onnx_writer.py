@@ -111,7 +111,7 @@ def as_file(graph: GraphProto | None) -> ModelProto:
 
 def _nodes(use: NodeProto, layer: Layer, scheme: Scheme) -> list[NodeProto]:
     make = onnx_layers.lookup if use.op_type == LOOKUP else onnx_layers.product
-    return make(layer.name, scheme, layer.rows, layer.cols, use.input[0], use.output[0])
+    return make(layer.name, scheme, layer.rows, layer.cols, use.input, use.output[0])
 
 
 def _cast(name: str) -> NodeProto:
