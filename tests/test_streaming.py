@@ -167,6 +167,20 @@ def test_the_estimate_follows_the_machine_and_the_work(project):
     assert estimates.seconds(model, replace(work, sampled=work.fit), costs, True) > usual
 
 
+def test_a_block_of_an_8b_model_is_estimated_to_fit_in_6_gb(project):
+    inputs = project.open()
+    shapes = {"q": (4096, 4096), "k": (1024, 4096), "v": (1024, 4096), "o": (4096, 4096)}
+    shapes |= {"gate": (14336, 4096), "up": (14336, 4096), "down": (4096, 14336)}
+    like = inputs.model.blocks[0].layers[0]
+    layers = [replace(like, name=k, rows=rows, cols=cols) for k, (rows, cols) in shapes.items()]
+    block, outside = SimpleNamespace(layers=layers), SimpleNamespace(layers=[])
+    model = SimpleNamespace(blocks=[block] * 32, layers=layers, outside=outside)
+    static = estimates.memory_bytes(model, inputs.work, True)
+    dynamic = estimates.memory_bytes(model, project.open("quantize.groups=dynamic").work, True)
+    assert 4.41e9 < static < 6e9  # the lower end is a measured peak
+    assert dynamic - static == 4 * 14336**2  # one more factor
+
+
 def test_a_large_model_gets_no_baseline_unless_it_is_asked_for(project, monkeypatch):
     monkeypatch.setattr("pipeline.stages.inputs._LARGE_PARAMETERS", 1000)
     metrics = project.compress("evaluate.speed=auto")

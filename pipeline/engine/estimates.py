@@ -28,6 +28,7 @@ class Workload:
     roundings: float = 1  # how many times over the model is rounded
     sweeps: int = 2  # that need Hessians
     predictions: int = 0  # rows of a matrix that are rounded for the table, over all schemes
+    orders: int = 2  # of a layer's columns, each with its factor: one for grids, one for codebooks
     refines: bool = False
     trained: int = 0  # in the steps of learning, for each block and again end to end
 
@@ -52,9 +53,11 @@ def memory_bytes(model: Model, work: Workload, streamed: bool) -> int:
     weights += 5 * max(sum(x.parameters for x in own) for own in by_parameter(block).values())
     activations = round(10 * work.batch * sum(_share(model, x) * (x.rows + x.cols) for x in block))
     states = 4 * width * work.batch * len(blocks)
+    # The mixed Hessian, a factor for each order, and the copy in which the last one is made.
+    squares = 4 * (2 + work.orders) * widest**2
     peak = max(
         weights + activations + 4 * widest**2 + 2 * states,  # a backward pass
-        weights + 20 * widest**2 + 24 * min(largest, 1 << 24),  # rounding, inside a sweep
+        weights + squares + 24 * min(largest, 1 << 24),  # rounding, inside a sweep
         3 * vocabulary * width + 6000 * vocabulary + 12 * work.gradient * width,  # the head
         12 * work.gradient * widest + 32 * widest**2 if work.refines else 0,
         16 * sum(x.parameters for x in block) + activations if work.trained else 0,  # Adam
