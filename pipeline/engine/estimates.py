@@ -28,7 +28,7 @@ class Workload:
     roundings: float = 1  # how many times over the model is rounded
     sweeps: int = 2  # that need Hessians
     predictions: int = 0  # rows of a matrix that are rounded for the table, over all schemes
-    orders: int = 2  # of a layer's columns, each with its factor: one for grids, one for codebooks
+    dynamic_groups: bool = False
     refines: bool = False
     trained: int = 0  # in the steps of learning, for each block and again end to end
 
@@ -53,8 +53,10 @@ def memory_bytes(model: Model, work: Workload, streamed: bool) -> int:
     weights += 5 * max(sum(x.parameters for x in own) for own in by_parameter(block).values())
     activations = round(10 * work.batch * sum(_share(model, x) * (x.rows + x.cols) for x in block))
     states = 4 * width * work.batch * len(blocks)
-    # The mixed Hessian, a factor for each order, and the copy in which the last one is made.
-    squares = 4 * (2 + work.orders) * widest**2
+    # Grids, codebooks and dynamic groups each order the columns their own way, and so have their
+    # own factor. Beside those stand the mixed Hessian and the copy in which a factor is made.
+    factors = 3 if work.dynamic_groups else 2
+    squares = 4 * (factors + 2) * widest**2
     peak = max(
         weights + activations + 4 * widest**2 + 2 * states,  # a backward pass
         weights + squares + 24 * min(largest, 1 << 24),  # rounding, inside a sweep

@@ -291,10 +291,14 @@ def _write(inputs: Inputs, calibrated: Calibrated, plan: Assignment, folder: Pat
     refined = inputs.store.place("corrected", settings, *sources)
     held_out = calibrated.batches.search
     export = quantize(calibrated.rounder, plan, target, refinement, held_out, TensorFolder(refined))
-    for file in [file for pattern in target.files for file in folder.glob(pattern)]:
-        remove(file)  # what a killed run left
+    _remove_export(inputs, folder)  # what a killed run left
     export.write(folder / target.file)
     return export.notes
+
+
+def _remove_export(inputs: Inputs, folder: Path) -> None:
+    for file in [file for pattern in inputs.target.files for file in folder.glob(pattern)]:
+        remove(file)
 
 
 def evaluate_stage(
@@ -317,8 +321,7 @@ def evaluate_stage(
         log.info("evaluate: the uniform plan")
         _write(inputs, calibrated, uniform, folder)
         write_json(folder / SUMMARY, evaluate(reference(), *reloaded(folder / target.file))[0])
-        for file in [file for pattern in target.files for file in folder.glob(pattern)]:
-            remove(file)
+        _remove_export(inputs, folder)
 
     def build(folder: Path) -> None:
         summary: dict[str, Any] = {"uniform": None, "worst_tokens": [], "generations": []}

@@ -196,7 +196,7 @@ def _with_search(work: estimates.Workload, config: Config, model: Model) -> esti
         measured=rows * work.fit // data.samples,
         roundings=roundings + 0.7 * wants(config.evaluate.uniform, model),
         sweeps=sweeps,
-        orders=work.orders + (config.quantize.groups == "dynamic"),  # which order whole groups
+        dynamic_groups=config.quantize.groups == "dynamic",
         refines=config.quantize.correction or bool(config.quantize.train_steps),
         trained=config.quantize.train_steps * work.batch,
     )
