@@ -177,7 +177,7 @@ def test_a_block_of_an_8b_model_is_estimated_to_fit_in_6_gb(project):
     model = SimpleNamespace(blocks=[block] * 32, layers=layers, outside=outside)
     static = estimates.memory_bytes(model, inputs.work, True)
     dynamic = estimates.memory_bytes(model, project.open("quantize.groups=dynamic").work, True)
-    assert 4.41e9 < static < 6e9  # the lower end is a measured peak
+    assert 4.86e9 < static < 6e9  # the lower end is a measured peak
     assert dynamic - static == 4 * 14336**2  # one more factor
 
 
