@@ -39,7 +39,8 @@ class Checkpoint:
     shards: tuple[Path, ...]  # every file that decides the weights
     tensors: dict[str, StoredTensor]  # until the model is opened, only those in safetensors
     gguf: Path | None = None  # the file, if the model is a float GGUF
-    adapter: "Checkpoint | None" = None  # one that is still to be merged
+    adapter: "Checkpoint | None" = None  # its own files. The opened model has it merged.
+    base: str | None = None  # the hub's name for the adapter's base, unless that is local
     places: tuple[Path, ...] = ()  # the user's own folders or file, which no run may replace
     reader: Callable[[Sequence[str]], dict[str, "Tensor"]] | None = None  # if not safetensors'
     notes: tuple[str, ...] = ()
@@ -141,16 +142,19 @@ def _find_adapter(name: str, folder: Path, commit: str | None) -> Checkpoint:
     adapter = Checkpoint(name, folder, commit, (weights,), _headers((weights,)))
     configs = [folder / folders.ADAPTER_CONFIG, *folder.glob("config.json")]
     if folders.weight_files(folder):
-        base, origin = _find_weights(name, folder, commit), "the weights that lie beside it"
+        base, base_name = _find_weights(name, folder, commit), None
+        origin = "the weights that lie beside it"
     else:
         base = _find_base(adapter)
-        origin = f"{base.name} at {base.revision}" if base.revision else Path(base.name).name
+        base_name = base.name if base.revision else None
+        origin = f"{base_name} at {base.revision}" if base_name else "its local base"
     return replace(
         base,
         name=name,
         revision=commit,
         shards=(*base.shards, weights, *configs),
         adapter=adapter,
+        base=base_name,
         places=(base.folder, folder),
         notes=(f"The adapter is merged into {origin}, and the result counts as the original.",),
     )

@@ -45,7 +45,7 @@ class Merge:
         for card in base.folder.glob("README.md"):  # which names the licence
             shutil.copyfile(card, folder / card.name)
         write_json(folder / "config.json", self._settings)
-        self.described = replace(base, folder=folder, adapter=None)
+        self.described = replace(base, folder=folder)
 
         # What the adapter does, by the name of a parameter or the key of one stored expert.
         self._saved: dict[str, str] = {}  # the adapter's key for a tensor that replaces the base's
