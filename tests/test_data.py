@@ -250,7 +250,8 @@ def test_a_manifest_does_not_hide_the_texts(tmp_path, manifest):
     (tmp_path / "a.txt").write_text(tiny.text(), "utf-8")
     save_rows(tmp_path / "b.jsonl", ["a row"])
     assert "".join(texts_in(tmp_path)) == tiny.text() + "a row"
-    assert read(tmp_path).notes == [f"{tmp_path}: files not read: manifest.csv."]
+    assert read(tmp_path).notes == ["The data: files not read: 1."]
+    assert f"files not read: {tmp_path / 'manifest.csv'}" in read(tmp_path).description
 
 
 USER, ASSISTANT = {"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}
@@ -288,7 +289,7 @@ def test_without_a_template_the_fields_are_joined_and_that_is_said(tmp_path):
     splits = read(save_rows(tmp_path / "a.jsonl", rows), preprocessor=tokenizer)
     assert tokenizer.decode(splits.rows["fit"]["input_ids"][0]).startswith("Q0\n\nI\n\nA\n\nQ1")
     assert "no chat template" in splits.notes[0]
-    assert splits.notes[1].endswith("fields not used: x?.")
+    assert splits.notes[1].endswith("fields not used: 1.")
 
 
 def test_tools_and_their_calls_reach_the_template(tmp_path):
@@ -296,7 +297,7 @@ def test_tools_and_their_calls_reach_the_template(tmp_path):
     row = {"messages": [USER, {"role": "assistant", "tool_calls": [call]}]}
     row["tools"] = json.dumps([{"name": "adder"}])
     path, tokenizer = save_rows(tmp_path / "a.jsonl", [row] * 99), tiny.byte_level_tokenizer()
-    assert "template ignores: tool_calls, tools" in read(path).notes[0]
+    assert "template ignores: tool_calls, tools" in read(path).description
     tokenizer.chat_template = (
         "{{ tools[0].name }} {% for m in messages %}{{ m.content }}{% for c in m.tool_calls %}"
         " {{ c.function.name }}({{ c.function.arguments.x }}){% endfor %}{% endfor %}"
@@ -451,11 +452,11 @@ def test_what_is_read_is_logged_and_our_own_files_are_not_data(
     assert data_digest(str(tmp_path), file_digest, ()) == digest({"rows.jsonl": sha256})
     as_chats = project.compress()
     assert as_chats["original"]["perplexity"] != as_text["original"]["perplexity"]
-    assert f"{tmp_path}: fields not used: id." in as_chats["notes"]
+    assert "The data: fields not used: 1." in as_chats["notes"]
 
     monkeypatch.setattr(logging.getLogger("bitbudget"), "handlers", [caplog.handler])
     project.compress("dry_run=true")
-    for line in (f"files: {path}\n", "fields: prompt, completion", "chat template", "<s>user: "):
+    for line in (f"files: {path}\n", "fields: prompt, completion", "chat template"):
         assert line in caplog.text
 
 

@@ -202,7 +202,7 @@ def test_rows_of_a_data_set_on_the_hub_embed_their_pictures(llava, monkeypatch):
     ("row", "message"),
     [
         (chat(0, {"type": "image", "url": "https://example.invalid/a.png"}), "never fetched"),
-        (chat(0, {"type": "image", "path": "absent.png"}), "absent.png, which does not exist"),
+        (chat(0, {"type": "image", "path": "absent.png"}), "does not exist.*row 1 of"),
         (chat(0, {"type": "image", "path": "rows.jsonl"}), "Cannot read an image"),
         (chat(0, {"type": "image", "url": "data:image/png;base64,abcde"}), "damaged"),
         (chat(0, {"type": "image", "image": 7}), "neither a path"),

@@ -56,8 +56,11 @@ def render(
             messages = [m | {"content": _plain_text(m["content"], source)} for m in messages]
         text = tokenizer.apply_chat_template(messages, tools=tools, tokenize=False)
     except Exception as error:  # a template raises what it likes
+        # Only the template's own words are sure not to quote the row.
+        is_its_own = gist(error) in str(tokenizer.chat_template)
+        reason = gist(error) if is_its_own else type(error).__name__
         raise UserError(
-            f"A conversation in {source.name} does not suit the model's template ({gist(error)}). "
+            f"A conversation in {source.name} does not suit the model's template ({reason}). "
             "Each turn needs `role` and `content`, or `from` and `value`."
         ) from None
     source.record("template", "the model's chat template")

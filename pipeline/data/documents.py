@@ -2,6 +2,7 @@
 
 import random
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -32,6 +33,8 @@ _PICTURES = ("images", "image")
 _PIECE = 1 << 14  # characters of a long line that are read at a time
 _NOT_TEXT = {".zip", ".tar", ".bz2", ".xz", ".zst", ".xlsx", ".docx", ".pdf", ".pt", ".pkl"}
 _NOT_TEXT |= IMAGES | ARRAYS
+_NAME = re.compile(r"|[^\W\d][\w.-]{0,39}( [\w-]{1,20}){0,2}|unnamed: \d+")
+_IDENTIFIER = re.compile(r"|[a-z_][a-z0-9_]{0,39}")
 _PROSE_FILE = re.compile(r"(?!readme|licen[cs]e).*\.(txt|text|md|rst)(\.gz)?", re.IGNORECASE)
 
 
@@ -87,7 +90,7 @@ def _text_files(source: Source, takes_pictures: bool) -> list[Path]:
     if takes_pictures and tables:  # whose rows name the pictures
         unread = [file for file in unread if suffix(file) not in IMAGES]
     if unread:
-        source.note("files not read", *(file.name for file in unread))
+        source.note("files not read", *unread)
     return files
 
 
@@ -119,6 +122,17 @@ def _prose_column(fields: dict[str, Any]) -> str | None:
     return prose[0] if is_clear else None
 
 
+def _shown_names(fields: dict[str, Any], origin: str, source: Source) -> dict[str, str]:
+    """What messages call each column: its position, where its name may really be a row's text."""
+    if fields.keys() & _known_names(source):
+        are_names = all(map(_NAME.fullmatch, fields))
+    else:  # single words above several columns of prose are a header, even in a CSV file
+        prose = sum(isinstance(cell, str) and " " in cell for cell in fields.values())
+        has_keys = suffix(Path(origin)) not in (".csv", ".tsv")
+        are_names = all(map(_IDENTIFIER.fullmatch, fields)) and (has_keys or prose > 1)
+    return {name: name if are_names else f"column {n}" for n, name in enumerate(fields, 1)}
+
+
 def _table(
     rows: Iterator[tuple[str, Any]],
     source: Source,
@@ -127,7 +141,9 @@ def _table(
     vision: Vision | None,
 ) -> Iterator[Document]:
     asked, guessed = source.column.strip().lower() if source.column else None, None
+    numbers = Counter[str]()
     for origin, row in rows:
+        numbers[origin] += 1
         source.record("files", origin)
         fields = _fields(row) if isinstance(row, dict) else {asked or "text": row}
         if task == "token-classification" and (document := _tagged_words(fields, asked)):
@@ -136,18 +152,24 @@ def _table(
         column = asked
         if asked is None and not fields.keys() & _known_names(source):
             column = guessed = guessed or _prose_column(fields) or ""
+        shown = _shown_names(fields, origin, source)
         if column is not None and column not in fields:
+            names = list(shown.values())[:30]
             problem = f"Cannot tell which column of {origin} holds the text."
-            if column:
-                problem = f"A row of {origin} has no column {column!r}.{suggestion(column, fields)}"
-            names = encodable(", ".join(name[:40] for name in list(fields)[:30]))
-            raise UserError(f"{problem} Its columns are: {names}. Name one with data.column.")
+            if asked:
+                problem = f"A row of {origin} has no column {asked!r}.{suggestion(asked, names)}"
+            raise UserError(
+                f"{problem} Its columns are: {', '.join(names)}. Name one with data.column."
+            )
         filled = {k: v for k, v in fields.items() if _has_content(v)}
         unused = dict(filled)
-        document = _document(unused, column, task, tokenizer, source, vision, origin)
-        source.record("fields", *(name for name in filled if name not in unused))
+        try:
+            document = _document(unused, column, task, tokenizer, source, vision, origin)
+        except UserError as error:
+            raise UserError(f"{error} See row {numbers[origin]:,} of {origin}.") from None
+        source.record("fields", *(shown[name] for name in filled if name not in unused))
         if unused:
-            source.note("fields not used", *(name[:40] for name in unused))
+            source.note("fields not used", *(shown[name] for name in unused))
         if document.text.strip():
             yield _cleaned(document, source)
         else:

@@ -113,7 +113,7 @@ def padded_rows(
 
 def _classes(names: list[str], known: dict[str, int], source: Source) -> dict[str, Tensor]:
     if unknown := sorted({name[:40] for name in names if name not in known} - {"", "-1"}):
-        source.record("labels that the model lacks", *unknown)
-        source.note("accuracy leaves out the labels that the model lacks, which the log lists")
+        source.show(", ".join(unknown), "Unknown labels")
+        source.note("accuracy leaves out the labels that the model lacks, which a dry run lists")
     numbers = torch.tensor([known.get(name, IGNORED) for name in names])
     return {"labels": numbers} if (numbers >= 0).any() else {}

@@ -25,12 +25,18 @@ def hub_rows(path: str, decode_images: bool) -> Iterator[tuple[str, dict[str, An
         origin = f"{name}:{rows.config_name}:{split}@{revision or 'main'}"
         if rows.features and not decode_images:
             rows = rows.decode(False)  # audio and video would need libraries of their own
-        for row in rows:
-            yield origin, row
     except Exception as error:  # the hub client and its HTTP library raise many unrelated types
         reason = " ".join(str(error).partition("Example of usage")[0].split())
         raise UserError(
             f"The data {path} does not exist here, and the Hugging Face hub does not serve it "
             f"({reason}). Check the path, or write owner/name:configuration:split@revision. For a "
             "gated data set run `hf auth login`."
+        ) from None
+    try:
+        for row in rows:
+            yield origin, row
+    except Exception as error:  # its message may quote a row
+        raise UserError(
+            f"The rows of {origin} cannot be read ({type(error).__name__}). Check the connection, "
+            "or download the files and give their path."
         ) from None

@@ -22,11 +22,11 @@ def images(source: Source, seed: int) -> Iterator[Labelled]:
     if source.path is None:
         yield from _stand_ins(seed)
     elif pictures := [file for file in source.files if suffix(file) in IMAGES]:
-        if others := [file.name for file in source.files if suffix(file) not in IMAGES]:
+        if others := [file for file in source.files if suffix(file) not in IMAGES]:
             source.note("files not read", *others)
         random.Random(seed).shuffle(pictures)
         for file in pictures:
-            source.record("files", file)
+            source.record("files", file.name)  # its folder's name is a label
             label = file.parent.name if Path(source.path) in file.parent.parents else None
             yield open_image(file, file), label
     else:

@@ -118,7 +118,7 @@ def mixed_rows(
     if waiting and not any(texts.values()):
         source.note("the text without pictures is too short to fill a row, and is left out")
     if without := [split for split in counts if not pictured[split]]:
-        source.note("shuffle the rows, since these splits have no picture", *without)
+        source.note(f"shuffle the rows, since these splits have no picture: {', '.join(without)}")
     ids = {split: torch.tensor(own).long().view(-1, length) for split, own in texts.items()}
     return ids, pictured, used
 
@@ -133,8 +133,11 @@ def _picture_row(example: Example, encoder: PictureEncoder, source: Source) -> P
     except Exception as error:  # each processor raises what it likes
         if out_of_memory(error):
             raise
+        reason = gist(error)
+        if any(reason[at : at + 12] in repr(example.value) for at in range(len(reason) - 11)):
+            reason = type(error).__name__  # its message quotes the row
         raise UserError(
-            f"The model's processor refuses a row of {source.name} ({gist(error)}). Check the "
+            f"The model's processor refuses a row of {source.name} ({reason}). Check the "
             "row's pictures and placeholders, and data.processor."
         ) from None
     ids = batch["input_ids"][0]

@@ -139,7 +139,7 @@ def _located(address: str, origin: str, source: Source) -> Path | bytes:
     # The rows of a data set on the hub never name files of this machine.
     if "://" in address or not source.files:
         raise UserError(
-            f"{origin} names the picture {address[:200]}, and pictures are never fetched. Download "
+            f"{origin} gives a picture's address, and pictures are never fetched. Download "
             "the rows and their pictures, and name each picture by its path from the data file."
         )
     file = Path(origin).parent / address
@@ -147,7 +147,7 @@ def _located(address: str, origin: str, source: Source) -> Path | bytes:
         file.stat()
     except (OSError, ValueError):
         raise UserError(
-            f"{origin} names the picture {address[:200]}, which does not exist. Give its path "
+            f"{origin} names a picture that does not exist. Give its path "
             f"from {Path(origin).parent}, or a data: URI."
         ) from None
     source.picture_files.add(file)

@@ -26,8 +26,10 @@ class Source:
     path: str | None  # None for stand-ins
     files: list[Path]  # none for stand-ins, or for a data set on the hub
     column: str | None = None
+    title: str = "The data"  # what the notes call it
     facts: dict[str, dict[str, None]] = field(default_factory=lambda: defaultdict(dict))
     remarks: dict[str, dict[str, None]] = field(default_factory=lambda: defaultdict(dict))
+    quotes: dict[str, str] = field(default_factory=dict)
     picture_files: set[Path] = field(default_factory=set)  # that the rows read so far name
 
     @property
@@ -35,25 +37,26 @@ class Source:
         return self.path or "The stand-in data"
 
     def record(self, heading: str, *values: object) -> None:
-        """For the log."""
+        """For the log, which may name files and columns but never quotes the data."""
         self.facts[heading] |= dict.fromkeys(map(str, values))
 
     def note(self, remark: str, *names: object) -> None:
-        """For the log and the report, so it must not quote the data."""
+        """The remark is published, with the number of the names. Only the log gets those."""
         self.remarks[remark] |= dict.fromkeys(map(str, names))
 
-    def show(self, row: str) -> None:
-        if "first row" not in self.facts:
-            shortened = row if len(row) < 1000 else f"{row[:600]} … {row[-400:]}"
-            self.record("first row", repr(shortened))
+    def show(self, text: str, heading: str = "First row") -> None:
+        """For a dry run alone, so it may quote the data."""
+        shortened = text if len(text) < 1000 else f"{text[:600]} … {text[-400:]}"
+        self.quotes.setdefault(f"{heading} of {self.name}", shortened)
 
     def description(self) -> str:
-        lines = [f"  {heading}: {_listed(values)}" for heading, values in self.facts.items()]
+        listed = (self.facts | self.remarks).items()
+        lines = [f"  {heading}: {_listed(values)}" for heading, values in listed if values]
         return encodable("\n".join([f"Data: {self.name}", *lines]))
 
     def notes(self) -> list[str]:
         return [
-            encodable(f"{self.name}: {remark}{': ' if names else ''}{_listed(names)}.")
+            f"{self.title}: {remark}: {len(names):,}." if names else f"{self.title}: {remark}."
             for remark, names in self.remarks.items()
         ]
 
@@ -71,7 +74,7 @@ class Source:
             if file.samefile(other) or filecmp.cmp(file, other, shallow=False)
         }
         if 0 < len(copies) < len(self.files):
-            self.note("files kept for the report split", *sorted(file.name for file in copies))
+            self.note("files kept for the report split", *sorted(copies))
             self.files = [file for file in self.files if file not in copies]
 
 

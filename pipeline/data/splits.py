@@ -39,10 +39,11 @@ class DataOptions:
 @dataclass(frozen=True)
 class Splits:
     rows: dict[str, Rows]  # by split
-    notes: list[str]  # for the log and the report
-    description: str  # for the log alone, since it quotes the data
+    notes: list[str]  # they are published, so they hold no path, name or text of the data
+    description: str  # for the log alone, since it names files and columns
     pictures: dict[str, list[PictureRow]] = field(default_factory=dict)  # further rows, by split
     picture_files: tuple[Path, ...] = ()  # that the rows name
+    example: str = ""  # for a dry run alone, since it quotes the data
 
     def digest(self) -> str:
         """Of every row as the model gets it."""
@@ -60,6 +61,7 @@ def read_splits(
     counts = {"fit": options.samples, "search": options.search_samples}
     if options.report_path:
         report = open_source(options.report_path, options.column, options.exclude)
+        report.title = "The report data"
         sources.append(report)
         source.leave_out_copies(report.files)
     else:
@@ -82,7 +84,8 @@ def read_splits(
     notes = [note for source in sources for note in source.notes()]
     description = "\n".join(source.description() for source in sources)
     files = sorted({file for source in sources for file in source.picture_files})
-    return Splits(rows, notes, description, pictures, tuple(files))
+    quotes = (f"{what}: {text!r}" for source in sources for what, text in source.quotes.items())
+    return Splits(rows, notes, description, pictures, tuple(files), "\n".join(quotes))
 
 
 def read_report_split(
