@@ -51,18 +51,7 @@ class _Section(BaseModel):
 class Model(_Section):
     path: str | None
     revision: str | None
-    task: Literal[
-        "auto",
-        "causal-lm",
-        "seq2seq",
-        "text-classification",
-        "image-classification",
-        "token-classification",
-        "masked-lm",
-        "embedding",
-        "reranking",
-        "regression",
-    ]
+    task: str  # opening the model checks it, since a program can add tasks
 
 
 class Data(_Section):

@@ -8,6 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 from pipeline.models.cache import cache_bytes
 from pipeline.models.generation import cache_argument
 from pipeline.models.model import Model
+from pipeline.models.tasks import task_of
 
 QUICK = ("gemma4_text", "qwen3_5_text", "deepseek_v3")
 MAMBA2 = {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_chunk_size": 8}
@@ -49,7 +50,7 @@ def held_values(module, context):
 def test_the_cache_is_as_large_as_the_one_that_transformers_fills(family):
     config = AutoConfig.for_model(family, **families.DECODER | SHAPES[family])
     module = AutoModelForCausalLM.from_config(config).eval()
-    model = Model.from_module(module, "causal-lm")
+    model = Model.from_module(module, task_of(module, "causal-lm"))
     for context in (5, 20):  # within the window of 8, and past it
         attention, states = held_values(module, context)
         assert cache_bytes(model, context, 2) == 2 * attention + 4 * states > 0
@@ -57,5 +58,5 @@ def test_the_cache_is_as_large_as_the_one_that_transformers_fills(family):
 
 def test_a_vision_tower_has_no_cache(tmp_path):
     module = families.stock(families.save(tmp_path, "LlavaForConditionalGeneration"))
-    model = Model.from_module(module, "causal-lm")
+    model = Model.from_module(module, task_of(module, "causal-lm"))
     assert cache_bytes(model, 20, 1) == held_values(module, 20)[0]

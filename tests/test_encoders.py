@@ -161,7 +161,7 @@ def test_pooling_and_prompts_are_those_of_sentence_transformers(project, tmp_pat
     inputs = project.open("target=native")
     rows = {name: values[:2] for name, values in inputs.splits.rows["fit"].items()}
     states = families.stock(project.model)(**rows).last_hidden_state
-    ours = TASKS[inputs.model.task].select(states, rows, None).values
+    ours = inputs.model.task.select(states, rows, None).values
     judge = SentenceTransformer(str(project.model))
     theirs = np.stack([judge.encode_query(TEXTS[0]), judge.encode_document(TEXTS[1])])
     torch.testing.assert_close(ours, torch.tensor(theirs), atol=1e-5, rtol=0)

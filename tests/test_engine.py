@@ -58,7 +58,7 @@ def test_a_sweep_computes_what_the_stock_model_does(saved, streamed):
     assert model.notes == []
     assert list(visited.values()) == [1] * len(model.blocks)
     assert len(model.blocks) >= (0 if "ResNet" in family else 2)
-    assert bool(model.tail) == (model.task == "causal-lm")
+    assert bool(model.tail) == model.task.continues_text
 
 
 def test_gradients_do_not_depend_on_streaming(saved):
@@ -102,7 +102,7 @@ def test_a_plain_module_is_one_block(streamed, tmp_path):
     with torch.random.fork_rng():
         torch.manual_seed(0)
         module, batches = families.cnn(), [torch.randn(n, 3, 9, 9) for n in (4, 7, 2)]
-    model = Model.from_module(module, "classification")
+    model = Model.from_module(module, tasks.Classification())
     model.streamed = streamed
     logits, visited = swept(model, batches)
     torch.testing.assert_close(logits, [module(batch) for batch in batches])

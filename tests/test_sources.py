@@ -25,6 +25,7 @@ from pipeline.models.model import Model
 from pipeline.models.plain import plain_folder
 from pipeline.models.pretrained import open_checkpoint
 from pipeline.models.sources.float_gguf import GgufSource
+from pipeline.models.tasks import task_of
 from pipeline.stages.inputs import model_key
 from pipeline.targets.registry import TARGETS
 
@@ -197,7 +198,7 @@ def test_an_adapter_brings_its_vocabulary_and_chat_template(base, tmp_path, opti
 def test_an_adapter_brings_a_classifier(base, tmp_path):
     stock = transformers.AutoModelForSequenceClassification.from_pretrained(base, num_labels=5)
     adapted = train(stock, tmp_path / "adapter", task_type="SEQ_CLS", **ATTENTION)
-    assert assert_computes(tmp_path / "adapter", adapted, tmp_path).task == "classification"
+    assert assert_computes(tmp_path / "adapter", adapted, tmp_path).task.name == "classification"
 
 
 def test_a_pickled_adapter_beside_pickled_weights(base, trained, adapter, tmp_path):
@@ -595,7 +596,7 @@ def test_a_loaded_module_gets_a_plain_folder(tmp_path):
     from pipeline.api.inputs import add_companions
 
     stock = families.stock(families.save(tmp_path / "source", "mixtral"))
-    model = Model.from_module(stock, "causal-lm")
+    model = Model.from_module(stock, task_of(stock))
     add_companions(model, None)
     with plain_folder(model, tmp_path) as folder:
         written = load_file(folder / "model.safetensors")

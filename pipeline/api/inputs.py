@@ -44,7 +44,7 @@ def open_model(model: nn.Module | str | Path, task: str, batch: Any) -> Model:
         from pipeline.models.pretrained import open_checkpoint
 
         opened = open_checkpoint(find_checkpoint(str(Path(model).expanduser())))
-        if not (task in ("auto", "embedding") and opened.task.startswith("embedding")):
+        if not (task in ("auto", "embedding") and opened.task.embeds):
             opened.task = tasks.task_of(opened.module, task, batch)
         return opened
     if not isinstance(model, nn.Module):
@@ -74,7 +74,7 @@ def add_companions(model: Model, tokenizer: Any) -> None:
 
 
 def with_answers(model: Model, batches: list[Any]) -> list[Any]:
-    if model.task != "seq2seq" or not hasattr(model.module, "generate"):
+    if not model.task.needs_answers or not hasattr(model.module, "generate"):
         return batches
     module = model.rebuilt(model, torch.float32)
     return [tasks.with_answers(module, batch) for batch in batches]

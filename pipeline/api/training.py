@@ -42,7 +42,7 @@ def simulate(
         return simulated(model.source, model.encoded, model.export.target).to(model.source.home)
     if plan is None:
         raise UserError('simulate needs a plan, or a scheme such as "int3-channel-asym".')
-    source = Model.from_module(model, task if task == "auto" else tasks.task_of(model, task, None))
+    source = Model.from_module(model, tasks.task_of(model, task))
     if isinstance(plan, Plan):
         if strangers := plan.layers.keys() - {layer.name for layer in source.layers}:
             raise UserError(
@@ -85,8 +85,7 @@ def distil(
     if not (isinstance(steps, int) and 0 < steps < 2**32 and rate > 0):
         raise UserError(f"steps={steps} and rate={rate} must both be positive.")
     (source, _), batches = origin(model), take_batches(data, max_batches)
-    if source.task == "auto":  # a plain module's task shows only in its labels
-        source.task = tasks.task_of(source.module, "auto", batches[0])
+    source.task = source.task.for_batch(source.module, batches[0])
     with reporting_to(progress):
         return distillation.distil(
             model,

@@ -95,7 +95,7 @@ def calibrate(
 def _backward_pass(
     model: Model, batches: Sequence[Any], options: CalibrationOptions, fisher: Cache
 ) -> dict[str, dict[str, float]]:
-    network, task = Network(model, precision=options.precision), tasks.TASKS[model.task]
+    network, task = Network(model, precision=options.precision), model.task
     coupled = coupled_layers(model)
     squares = memory.zeros([(layer.rows, layer.rows) for layer in coupled])
     outputs = dict(zip(coupled, squares, strict=True))
@@ -107,7 +107,7 @@ def _backward_pass(
         if not logits.amax(-1).isfinite().all():
             refuse_damage(model, batch)
         probe = task.probe(logits, generator)
-        if model.task != "classification":
+        if not task.is_often_sure:
             return probe
         # A classifier is sure of most examples, so a few would decide everything. Their weights
         # are evened out to their square roots, and the divisor below restores the total.
@@ -165,7 +165,7 @@ class _Sums:
         self._rows = torch.zeros(layer.rows)
         self._lookups = torch.zeros(layer.cols, layer.cols) if layer.lookup else None
         self._sizes: dict[tuple[int, int], Tensor] = {}  # |g|² at each place, by call
-        self._pools = not tasks.TASKS[model.task].has_many_predictions
+        self._pools = not model.task.has_many_predictions
         self._pairs = torch.zeros(2)  # sums over one example's tokens s ≠ t: of g·g, and of |g||g|
         self._inputs: list[Tensor] = []  # [places, 4] for each call: min, max, mean, mean square
 

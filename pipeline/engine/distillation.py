@@ -61,7 +61,7 @@ def distil(
             else:
                 with teacher.running():
                     wanted = tasks.predict(teacher.module, source.task, on_device)[0].values
-                value = tasks.TASKS[source.task].divergence(wanted, predictions.values).mean()
+                value = source.task.divergence(wanted, predictions.values).mean()
             value.backward()
         losses.append(value.item())
         if math.isfinite(losses[-1]):

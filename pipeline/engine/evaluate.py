@@ -21,7 +21,7 @@ from pipeline.models.model import Model, Weights
 from pipeline.models.network import Network
 from pipeline.models.routing import routing_metrics
 from pipeline.models.taps import Product
-from pipeline.models.tasks import TASKS, is_predicted, picture_token, shows_pictures
+from pipeline.models.tasks import is_predicted, picture_token, shows_pictures
 
 _WORST_TOKENS, _CONTEXT_TOKENS = 10, 16
 _PROMPTS, _PROMPT_TOKENS, _NEW_TOKENS = 3, 16, 32
@@ -39,7 +39,7 @@ def evaluate(
     if not measured.kl.isfinite().all():
         raise UserError("The compressed model gives inf or NaN. Raise the budget, or skip layers.")
     metrics = size_metrics(model, size_bytes) | measured.summary()
-    metrics |= TASKS[model.task].figures(measured)
+    metrics |= model.task.figures(measured)
     metrics |= routing_metrics(reference.routes, routes)
     return metrics | _picture_metrics(reference, measured), measured
 

@@ -14,7 +14,7 @@ from pipeline.algorithms.rounding import encode, gptq_feedback
 from pipeline.formats.schemes import Encoded, Scheme
 from pipeline.models.model import Model
 from pipeline.models.products import Precision, fast_products
-from pipeline.models.tasks import TASKS
+from pipeline.models.tasks import CausalLanguageModel
 
 _TOKENS, _WIDEST, _CLASSES, _ROWS = 1024, 1024, 16_384, 128
 _ROUNDED_COLUMNS = 256  # which every scheme's blocks divide
@@ -64,7 +64,7 @@ def measure_costs(model: Model, precision: Precision, scheme: Scheme) -> Costs:
         fast_product=products[precision],
         product=products["fp32"],
         pointwise=each(x.numel(), lambda: x + functional.silu(functional.rms_norm(x, [width]))),
-        logit=each(logits.numel(), TASKS["causal-lm"].compare, logits, logits.flip(0), labels),
+        logit=each(logits.numel(), CausalLanguageModel().compare, logits, logits.flip(0), labels),
         gram=each(_TOKENS * width**2, gram, x),
         factorization=each(width**3, gptq_feedback, gram(x).cpu(), 1, None, device),
         rounding=each(sample.numel(), encode, sample, scheme, feedback),

@@ -17,7 +17,7 @@ from pipeline.models.model import Model, Weights
 from pipeline.models.network import Network, Opaque, spans
 from pipeline.models.routing import recording_routes
 from pipeline.models.taps import Product
-from pipeline.models.tasks import TASKS, Predictions, moved, predict
+from pipeline.models.tasks import Predictions, moved, predict
 from pipeline.targets.stored import Stored
 
 
@@ -44,7 +44,7 @@ class Reference:
 
     def gradient(self, original: Predictions, logits: Tensor, span: slice) -> Tensor:
         """Of the divergence, at some of another model's logits."""
-        return TASKS[self.network.model.task].gradient(self.logits(original, span), logits)
+        return self.network.model.task.gradient(self.logits(original, span), logits)
 
     @torch.no_grad()
     def compare(
@@ -71,7 +71,7 @@ class Reference:
     def _compared(
         self, predictions: Iterator[Predictions], head: Callable[[Tensor], Tensor], what: str
     ) -> Divergence:
-        task, parts = TASKS[self.network.model.task], []
+        task, parts = self.network.model.task, []
         for original in progress(self.predictions, what):
             changed, figures = next(predictions), []
             for span in spans(len(original.values)):

@@ -52,7 +52,7 @@ def smoothing_factors(
     """Factors by parameter, which change only the named `layers`; and notes on those left out."""
     if not layers:
         return {}, []
-    if model.task != "causal-lm" or not model.blocks:
+    if not model.task.continues_text or not model.blocks:
         return {}, ["Outliers are not smoothed: that needs a decoder with blocks."]
     factors: dict[str, Tensor] = {}
     smoothed: set[Layer] = set()

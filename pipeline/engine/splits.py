@@ -37,38 +37,27 @@ class Batches:
     gradient_batches: int  # how many of the first of `fit` the backward pass uses
 
 
-def data_task(model: Model) -> str:
-    """How the model's data is read. An encoder with no task takes a classifier's examples."""
+def read_data(model: Model, options: DataOptions) -> Splits:
+    """It reads no weights. The splits that a language model will sample are absent."""
     kind = getattr(model.module, "main_input_name", "")
     if kind not in ("input_ids", "pixel_values"):
         raise UserError(
             f"{model.name} takes {kind}, and only text and images are read from files. Pass "
             "batches of your own to `pipeline.compress`."
         )
+    data, config = model.task.data, model.config.get_text_config()
     if kind == "pixel_values":
-        return "image-classification"
-    if "TokenClassification" in type(model.module).__name__:
-        return "token-classification"
-    if model.task.startswith("embedding"):
-        return "embedding"
-    return "text-classification" if model.task in ("classification", "regression") else model.task
-
-
-def read_data(model: Model, options: DataOptions) -> Splits:
-    """It reads no weights. The splits that a language model will sample are absent."""
-    task, config = data_task(model), model.config.get_text_config()
-    if task == "image-classification":
         assert model.checkpoint
-        return read_splits(options, task, load_image_processor(model.checkpoint), model.config)
+        return read_splits(options, data, load_image_processor(model.checkpoint), model.config)
     positions = getattr(config, "max_position_embeddings", None)
     if positions and 0 < positions < options.length:
         raise UserError(f"The model takes {positions} tokens at most. Lower data.length.")
     tokenizer, splits = model.tokenizer, Splits({}, [], "Data: text that the model writes itself")
-    if options.path or task != "causal-lm":
+    if options.path or not model.task.continues_text:
         options = replace(options, prompts=model.prompts)
-        splits = read_splits(options, task, tokenizer, config, _vision(model))
+        splits = read_splits(options, data, tokenizer, config, _vision(model))
     elif options.report_path:
-        splits = read_report_split(options, task, tokenizer, config, _vision(model))
+        splits = read_report_split(options, data, tokenizer, config, _vision(model))
     ids = [rows["input_ids"] for rows in splits.rows.values()]
     ids += [row.ids for rows in splits.pictures.values() for row in rows]
     highest = max((int(own.max()) for own in ids if len(own)), default=0)
@@ -82,7 +71,7 @@ def read_data(model: Model, options: DataOptions) -> Splits:
 
 def _vision(model: Model) -> Vision | None:
     has_tower = any(layer.vision for layer in model.layers)
-    if not (model.checkpoint and has_tower and model.task == "causal-lm"):
+    if not (model.checkpoint and has_tower and model.task.continues_text):
         return None
     from pipeline.models.processor import load_processor  # other models need not wait for this
 
@@ -105,7 +94,7 @@ def require_pictures(splits: Splits) -> None:
 
 def lacks_answers(model: Model, splits: Splits) -> bool:
     """Whether a sequence-to-sequence model has to write some, for which all of it is held."""
-    return model.task == "seq2seq" and any("labels" not in rows for rows in splits.rows.values())
+    return model.task.needs_answers and any("labels" not in rows for rows in splits.rows.values())
 
 
 def workload(model: Model, splits: Splits, options: DataOptions, gradient_samples: int) -> Workload:
@@ -119,19 +108,19 @@ def workload(model: Model, splits: Splits, options: DataOptions, gradient_sample
         places = [max(len(row.ids), row.pixel_values // _PATCH_VALUES) for row in pictures]
         length = (fit["input_ids"].numel() + sum(places)) // options.samples
         batch = max(batch, *places)
-    first = min(gradient_samples, options.samples) if model.task == "causal-lm" else options.samples
+    first = min(gradient_samples, options.samples) if model.task.continues_text else options.samples
     sampled = 0 if fit else options.samples + options.search_samples + options.report_samples
     return Workload(batch, options.samples * length, first * length, sampled=sampled * length)
 
 
 def examples(model: Model, splits: Splits) -> list[Any]:
     """Two small batches to check the model on, and the smallest row with pictures."""
-    if model.task == "causal-lm":
+    if model.task.continues_text:
         texts = [{"input_ids": torch.arange(1, 1 + length)[None]} for length in (4, 3)]
         pictures = [row for rows in splits.pictures.values() for row in rows]
         return texts + _picture_batches(sorted(pictures, key=lambda row: row.pixel_values)[:1])
     rows = splits.rows["fit"]
-    if model.task == "seq2seq":
+    if model.task.needs_answers:
         rows = rows | {"labels": rows["input_ids"][:, :4].contiguous()}
     return batches_of(rows, 1)[:2]
 
@@ -148,7 +137,7 @@ def make_batches(
     for split in ("fit", "search", "report"):
         rows[split], pictures[split] = split_rows(model, splits, split, options, precision, cache)
     # A row of a language model has many predictions. Other models need all of their examples.
-    first = gradient_samples if model.task == "causal-lm" else options.samples
+    first = gradient_samples if model.task.continues_text else options.samples
     # The backward pass gets rows with pictures and rows without them in the data's proportion.
     shown = math.ceil(len(pictures["fit"]) * min(1, first / options.samples))
     start, rest = (
@@ -180,7 +169,7 @@ def split_rows(
                 model, split, count, options.length, options.seed, precision, cache
             )
         }
-    if model.task == "seq2seq" and "labels" not in rows:
+    if model.task.needs_answers and "labels" not in rows:
         rows = rows | _answers(model, rows, cache)
     return rows, _picture_batches(splits.pictures.get(split, []))
 

@@ -86,7 +86,7 @@ def _predicted(network: Network, batch: Any) -> Tensor:
 def _bodies(model: Model) -> list[str]:
     """The modules that hold blocks and not the head."""
     head = next((layer.head for layer in model.layers if layer.head), None)
-    if head is None or model.task == "seq2seq":  # whose labels would not fit other logits
+    if head is None or model.task.needs_answers:  # whose labels would not fit other logits
         return []
     parts = [block.name.split(".") for block in model.blocks]
     holders = {".".join(names[:depth]) for names in parts for depth in range(1, len(names) - 1)}

@@ -22,7 +22,7 @@ _STATE_WIDTHS = ("ssm_state_size", "head_k_dim", "head_dim")
 
 def cache_bytes(model: Model, context: int, value_bytes: int) -> int:
     """For one sequence of `context` tokens. A cached key or value takes `value_bytes`."""
-    if model.task != "causal-lm" or not hasattr(model.config, "get_text_config"):
+    if not model.task.continues_text or not hasattr(model.config, "get_text_config"):
         return 0
     config, total = model.config.get_text_config(), 0
     kinds, _ = get_layer_types_and_kwargs(config)

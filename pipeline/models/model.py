@@ -18,6 +18,7 @@ from pipeline.formats.inputs import InputQuantizer
 from pipeline.formats.schemes import FLOAT_SCHEMES, Encoded, FloatScheme
 from pipeline.models.checkpoint import Checkpoint, load_tokenizer
 from pipeline.models.layers import Block, Layer, expert_counts, find_blocks, find_layers, is_router
+from pipeline.models.tasks import Task
 
 
 class Weights(Protocol):
@@ -43,7 +44,7 @@ class Model:
         module: nn.Module,
         layers: Sequence[Layer],
         read: Callable[[str], Tensor],
-        task: str,
+        task: Task,
         checkpoint: Checkpoint | None = None,
     ) -> None:
         """`module` has its parameters on the meta device, in the types that `read` gives."""
@@ -81,7 +82,7 @@ class Model:
                 self.untouched[name] = FLOAT_SCHEMES[tensor.dtype]
 
     @classmethod
-    def from_module(cls, module: nn.Module, task: str) -> "Model":
+    def from_module(cls, module: nn.Module, task: Task) -> "Model":
         """The weights are copied, so the caller's module is never changed."""
         state = {name: t.detach().to("cpu", copy=True) for name, t in state_of(module).items()}
         empty = {name: parameter.detach().to("meta") for name, parameter in state.items()}

@@ -17,27 +17,21 @@ from pipeline.models.sentences import read_sentences
 from pipeline.models.sources.merge import Merge
 from pipeline.models.sources.pickles import unpickled
 from pipeline.models.sources.quantized import dequantized
-from pipeline.models.tasks import task_of
+from pipeline.models.tasks import CLASSIFIERS, Embedding, task_named, task_of
 from pipeline.models.weights import ShardReader
 
-_AUTO_CLASSES = {
-    "causal-lm": "MODEL_FOR_CAUSAL_LM_MAPPING",
-    "seq2seq": "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING",
-    "text-classification": "MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING",
-    "image-classification": "MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING",
-    "token-classification": "MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING",
-    "reranking": "MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING",
-    "masked-lm": "MODEL_FOR_MASKED_LM_MAPPING",
-    "embedding": "MODEL_MAPPING",
-}
 
-
-def open_checkpoint(checkpoint: Checkpoint, task: str = "auto") -> Model:
-    sentences = read_sentences(checkpoint.folder) if task in ("auto", "embedding") else None
-    task = "embedding" if sentences else task
-    checkpoint = _as_floats(checkpoint, task)
-    module = _skeleton(checkpoint, task)
-    if task == "embedding" and not any("pooler." in key for key in checkpoint.tensors):
+def open_checkpoint(checkpoint: Checkpoint, asked: str = "auto") -> Model:
+    """`asked` is a task's name, or one of `CLASSIFIERS`."""
+    sentences = read_sentences(checkpoint.folder) if asked in ("auto", Embedding.name) else None
+    asked = Embedding.name if sentences else asked
+    checkpoint = _as_floats(checkpoint, asked)
+    module = _skeleton(checkpoint, asked)
+    if sentences:
+        task = Embedding(sentences.pooling).for_model(module)
+    else:
+        task = task_of(module, "auto" if asked in CLASSIFIERS else asked)
+    if task.embeds and not any("pooler." in key for key in checkpoint.tensors):
         module.pooler = None  # the bare encoder has a place for one, which no embedding uses
     shards = ShardReader(checkpoint, module)
     shards.untie_different_tables()
@@ -62,11 +56,8 @@ def open_checkpoint(checkpoint: Checkpoint, task: str = "auto") -> Model:
         return shards.read(stored[name]) if name in stored else state[name]
 
     skeleton = with_tensors(module, {name: shards.empty[key] for name, key in stored.items()})
-    task = task if task in ("embedding", "reranking", "regression") else "auto"
-    task, layers = task_of(skeleton, task, None), list(find_layers(skeleton))
-    if sentences and sentences.pooling != "mean":
-        task += f"-{sentences.pooling}"
-    if task == "causal-lm":
+    layers = list(find_layers(skeleton))
+    if task.continues_text:
         layers = [layer for layer in layers if not _holds_positions(layer)]
     model = Model(skeleton, layers, read, task, checkpoint)
     model.size_bytes, model.unloaded = checkpoint.size_bytes, shards.unused
@@ -121,15 +112,16 @@ def _skeleton(checkpoint: Checkpoint, task: str) -> Any:
 def _class_name(config: Any, task: str, origin: str) -> str:
     """The class that saved the model, unless the task asks for another."""
     kind, saved = type(config), str((config.architectures or [""])[0])
-    if task in ("auto", "regression"):
+    auto_class = None if task == "auto" else CLASSIFIERS.get(task) or task_named(task).auto_class
+    if auto_class is None:
         is_encoder = config.is_encoder_decoder or kind in transformers.MODEL_FOR_MASKED_LM_MAPPING
         is_decoder = kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not is_encoder
         # A decoder that was saved without its head may still have one, tied to its embedding.
         if hasattr(transformers, saved) and not (is_decoder and saved.endswith("Model")):
             return saved
-        task = "causal-lm"
-    classes = getattr(transformers, _AUTO_CLASSES[task])
-    if task == "causal-lm" and kind not in classes:
+        return _class_name(config, "causal-lm", origin)
+    classes = getattr(transformers, auto_class)
+    if classes is transformers.MODEL_FOR_CAUSAL_LM_MAPPING and kind not in classes:
         classes = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     if kind not in classes:
         raise UserError(

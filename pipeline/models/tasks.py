@@ -1,6 +1,8 @@
 """Task: which of a model's outputs are predictions, and how far apart two of them are."""
 
+import copy
 import inspect
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -31,12 +33,75 @@ class Predictions:
     positions: int  # how many there were, with the padding
 
 
-class Classification:
-    divergence_name = "KL"  # what the figure that is stored as `kl` stands for
-    has_many_predictions = False  # in one example, each with a gradient of its own
+class Task(ABC):
+    """A new task is a subclass, and an entry in `TASKS`. Nothing compares its name."""
 
+    name: str  # as the store's keys and saved models hold it
+    divergence_name: str  # what the figure that is stored as `kl` stands for
+    auto_class: str | None = None  # transformers' mapping to its classes. None: the saved class
+    data = "text-classification"  # the kind of examples that `pipeline.data` reads or stands in
+    hub_tag: str | None = None  # the model card's `pipeline_tag`
+    has_many_predictions = False  # in one example, each with a gradient of its own
+    is_often_sure = False  # so that a few examples hold most of the curvature
+    writes_text = False
+    continues_text = False  # it predicts each next token, so it can write its own data
+    needs_answers = False  # its decoder is fed the labels
+    embeds = False  # it pools the states of a model that has no head
+    ranks = False  # it scores a query with a passage
+
+    @property
+    def reported_name(self) -> str:
+        """As metrics.json holds it."""
+        return self.name
+
+    def for_model(self, model: Any) -> "Task":
+        """The task with the kind of data that this model takes."""
+        task = copy.copy(self)
+        if getattr(model, "main_input_name", "") == "pixel_values":
+            task.data = "image-classification"
+        elif "TokenClassification" in type(model).__name__:
+            task.data = "token-classification"
+        return task
+
+    def for_batch(self, model: Any, batch: Any) -> "Task":
+        """The task, once there is a batch to look at."""
+        return self
+
+    @abstractmethod
     def select(self, values: Tensor, inputs: dict[str, Any], labels: Any) -> Predictions:
         """`values` are [examples, ..., width], and `inputs` the model's keyword arguments."""
+
+    @abstractmethod
+    def divergence(self, original: Tensor, changed: Tensor) -> Tensor:
+        """For each prediction."""
+
+    @abstractmethod
+    def gradient(self, original: Tensor, changed: Tensor) -> Tensor:
+        """Of `divergence`, with respect to `changed`."""
+
+    @abstractmethod
+    def probe(self, values: Tensor, generator: torch.Generator) -> Tensor:
+        """A random gradient whose covariance is the curvature of `divergence`."""
+
+    def compare(self, original: Tensor, changed: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
+        """The first fields of a `Divergence`."""
+        return self.divergence(original, changed), *torch.zeros(4, len(labels))
+
+    def classes(self, values: Tensor) -> float:
+        """A label must be less than this."""
+        return torch.inf
+
+    def figures(self, measured: Divergence) -> dict[str, float]:
+        """What the task's users look at, besides the divergence."""
+        return {}
+
+
+class Choice(Task):
+    """Each prediction is the logits of a choice among classes or tokens."""
+
+    divergence_name = "KL"
+
+    def select(self, values: Tensor, inputs: dict[str, Any], labels: Any) -> Predictions:
         if values.dim() == 1 or values.shape[-1] == 1:  # one logit, for two classes
             logit = values if values.dim() == 1 else values[..., 0]
             values = torch.stack([torch.zeros_like(logit), logit], -1)
@@ -50,7 +115,7 @@ class Classification:
         return (p.exp() * (p - q)).nan_to_num(0, torch.inf, 0).sum(-1) + 0 * q.amax(-1)
 
     def compare(self, original: Tensor, changed: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
-        """The first fields of a `Divergence`. With no label, the original's choice stands in."""
+        """With no label, the original's choice stands in."""
         p, q = original.log_softmax(-1), changed.log_softmax(-1)
         top, original_top = _argmax(q), _argmax(p)
         answers = labels.where(labels >= 0, original_top)[:, None]
@@ -61,26 +126,39 @@ class Classification:
         return kl, loss, original_loss, top, original_top
 
     def gradient(self, original: Tensor, changed: Tensor) -> Tensor:
-        """Of `divergence`, with respect to `changed`."""
         return changed.softmax(-1).sub_(original.softmax(-1))
 
     def probe(self, values: Tensor, generator: torch.Generator) -> Tensor:
-        """A random gradient whose covariance is the curvature of `divergence`."""
         p = values.softmax(-1)
         noise = p.sqrt().mul_(_signs(values, generator))
         return noise.sub_(p.mul_(noise.sum(-1, keepdim=True)))
 
     def classes(self, values: Tensor) -> float:
-        """A label must be less than this."""
         return values.shape[1]
 
     def figures(self, measured: Divergence) -> dict[str, float]:
-        """What the task's users look at, besides the divergence."""
         agreement = {"top1": float((measured.top == measured.original_top).float().mean())}
         return agreement | accuracies(measured.top, measured.original_top, measured.label)
 
 
-class MaskedLanguageModel(Classification):
+class Classification(Choice):
+    name = "classification"
+    is_often_sure = True
+
+    @property
+    def reported_name(self) -> str:
+        return self.data
+
+    def for_model(self, model: Any) -> Task:
+        task = super().for_model(model)
+        task.hub_tag = task.data
+        return task
+
+
+class MaskedLanguageModel(Choice):
+    name = data = "masked-lm"
+    auto_class = "MODEL_FOR_MASKED_LM_MAPPING"
+    hub_tag = "fill-mask"
     has_many_predictions = True
 
     def select(self, values: Tensor, inputs: dict[str, Any], labels: Any) -> Predictions:
@@ -88,14 +166,19 @@ class MaskedLanguageModel(Classification):
         return _unpadded(values, mask, labels)
 
 
-class _Writing(Classification):
-    has_many_predictions = True
+class _Writing(Choice):
+    has_many_predictions = writes_text = True
 
     def figures(self, measured: Divergence) -> dict[str, float]:
         return {"top1": super().figures(measured)["top1"]} | perplexities(measured)
 
 
 class CausalLanguageModel(_Writing):
+    name = data = "causal-lm"
+    auto_class = "MODEL_FOR_CAUSAL_LM_MAPPING"
+    hub_tag = "text-generation"
+    continues_text = True
+
     def select(self, values: Tensor, inputs: dict[str, Any], labels: Any) -> Predictions:
         ids, mask = inputs.get("input_ids"), inputs.get("attention_mask")
         real = torch.ones_like(values[..., 0], dtype=torch.bool) if mask is None else mask.bool()
@@ -104,12 +187,17 @@ class CausalLanguageModel(_Writing):
 
 
 class SequenceToSequence(_Writing):
+    name = data = "seq2seq"
+    auto_class = "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING"
+    needs_answers = True
+
     def select(self, values: Tensor, inputs: dict[str, Any], labels: Any) -> Predictions:
         mask = inputs.get("decoder_attention_mask") if labels is None else labels != IGNORED
         return _unpadded(values, mask, labels)
 
 
-class Regression(Classification):
+class Regression(Task):
+    name = "regression"
     divergence_name = "half the mean squared difference"
 
     def select(self, values: Tensor, inputs: dict[str, Any], labels: Any) -> Predictions:
@@ -122,26 +210,30 @@ class Regression(Classification):
         """Half the mean squared difference."""
         return 0.5 * (changed - original).square().mean(1)
 
-    def compare(self, original: Tensor, changed: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
-        return self.divergence(original, changed), *torch.zeros(4, len(labels))
-
     def gradient(self, original: Tensor, changed: Tensor) -> Tensor:
         return (changed - original) / changed.shape[1]
 
     def probe(self, values: Tensor, generator: torch.Generator) -> Tensor:
         return _signs(values, generator) / values.shape[1] ** 0.5
 
-    def classes(self, values: Tensor) -> float:
-        return torch.inf
 
-    def figures(self, measured: Divergence) -> dict[str, float]:
-        return {}
+class Undecided(Regression):
+    """Of a plain module that has met no data yet. Its task shows only in its labels."""
+
+    def for_batch(self, model: Any, batch: Any) -> Task:
+        labels = split(model, batch)[2]
+        has_classes = isinstance(labels, Tensor) and not labels.is_floating_point()
+        return (Classification() if has_classes else Regression()).for_model(model)
 
 
 class Reranking(Regression):
     """One score for a query and a passage. Label 1 says that it is relevant, as a score above 0."""
 
+    name = data = "reranking"
     divergence_name = "half the squared error of a score"
+    auto_class = "MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING"
+    hub_tag = "text-ranking"
+    ranks = True
 
     def select(self, values: Tensor, inputs: dict[str, Any], labels: Any) -> Predictions:
         is_class = isinstance(labels, Tensor) and not labels.is_floating_point()
@@ -159,12 +251,23 @@ class Reranking(Regression):
         } | accuracies((scores > 0).long(), (original > 0).long(), measured.label)
 
 
-@dataclass(frozen=True)
 class Embedding(Regression):
     """One vector of length 1 for a text. Labels are any classes that neighbours should share."""
 
-    pooling: str
+    name = data = "embedding"
     divergence_name = "1 − cosine"
+    auto_class = "MODEL_MAPPING"
+    hub_tag = "sentence-similarity"
+    embeds = True
+
+    def __init__(self, pooling: str = "mean") -> None:
+        self.pooling = pooling
+        if pooling != "mean":
+            self.name = f"embedding-{pooling}"
+
+    @property
+    def reported_name(self) -> str:
+        return Embedding.name
 
     def select(self, values: Tensor, inputs: dict[str, Any], labels: Any) -> Predictions:
         mask = inputs.get("attention_mask")
@@ -201,27 +304,35 @@ class Embedding(Regression):
         )
 
 
-TASKS = {
-    "causal-lm": CausalLanguageModel(),
-    "seq2seq": SequenceToSequence(),
-    "classification": Classification(),
-    "regression": Regression(),
-    "masked-lm": MaskedLanguageModel(),
-    "reranking": Reranking(),
-    "embedding": Embedding("mean"),
-    **{f"embedding-{pooling}": Embedding(pooling) for pooling in POOLINGS if pooling != "mean"},
+TASKS: dict[str, Task] = {
+    task.name: task
+    for task in (
+        CausalLanguageModel(),
+        SequenceToSequence(),
+        Classification(),
+        Regression(),
+        MaskedLanguageModel(),
+        Reranking(),
+        *map(Embedding, POOLINGS),
+    )
+}
+# These names choose transformers' class, whose outputs then decide the task.
+CLASSIFIERS = {
+    "text-classification": "MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING",
+    "image-classification": "MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING",
+    "token-classification": "MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING",
 }
 
 
-def predict(model: nn.Module, task: str, batch: Any, call: Any = None) -> tuple[Predictions, Any]:
+def predict(model: nn.Module, task: Task, batch: Any, call: Any = None) -> tuple[Predictions, Any]:
     """The predictions, and the output as it was returned. `call` stands in for the model."""
     args, kwargs, labels = split(model, batch)
-    if task == "seq2seq" and labels is not None:
+    if task.needs_answers and labels is not None:
         kwargs = kwargs | {"labels": labels}  # the decoder's input is made from them
     output = (call or model)(*args, **kwargs)
     inputs = {"input_ids": args[0], **kwargs} if args else kwargs
-    predictions = TASKS[task].select(values_of(output).float(), inputs, labels)
-    if task == "causal-lm" and shows_pictures(batch):
+    predictions = task.select(values_of(output).float(), inputs, labels)
+    if task.continues_text and shows_pictures(batch):
         text = is_predicted(model, batch, predictions.labels)
         values, targets, rows = predictions.values, predictions.labels, predictions.rows
         predictions = Predictions(values[text], targets[text], rows[text], predictions.positions)
@@ -283,26 +394,32 @@ def _signs(like: Tensor, generator: torch.Generator) -> Tensor:
     return bits.view(torch.int8).mul_(2).sub_(1).view(like.shape).to(like.device)
 
 
-def task_of(model: Any, task: str, batch: Any) -> str:
-    if task != "auto":
-        task = "classification" if task.endswith("-classification") else task
-        if task not in TASKS:
-            raise UserError(
-                f"Unknown task {task!r}.{suggestion(task, TASKS)} Use {', '.join(TASKS)}."
-            )
-        return task
+def task_named(name: str) -> Task:
+    if name in CLASSIFIERS:
+        return Classification()
+    if name not in TASKS:
+        names = [*TASKS, *CLASSIFIERS]
+        raise UserError(f"Unknown task {name!r}.{suggestion(name, names)} Use {', '.join(names)}.")
+    return TASKS[name]
+
+
+def task_of(model: Any, name: str = "auto", batch: Any = None) -> Task:
+    """The task of that name, or the one that the model's class or a batch's labels show."""
+    task = (_shown_by_class(model) if name == "auto" else task_named(name)).for_model(model)
+    return task if batch is None else task.for_batch(model, batch)
+
+
+def _shown_by_class(model: Any) -> Task:
     if hasattr(model, "can_generate") and model.can_generate():
-        return "seq2seq" if model.config.is_encoder_decoder else "causal-lm"
+        return SequenceToSequence() if model.config.is_encoder_decoder else CausalLanguageModel()
     if "MaskedLM" in type(model).__name__:
-        return "masked-lm"
+        return MaskedLanguageModel()
     if "Classification" in type(model).__name__:
         if getattr(getattr(model, "config", None), "num_labels", 2) > 1:
-            return "classification"
+            return Classification()
         ranks = "Sequence" in type(model).__name__ and model.config.problem_type != "regression"
-        return "reranking" if ranks else "regression"
-    labels = split(model, batch)[2]
-    classes = isinstance(labels, Tensor) and not labels.is_floating_point()
-    return "classification" if classes else "regression"
+        return Reranking() if ranks else Regression()
+    return Undecided()
 
 
 def split(model: nn.Module, batch: Any) -> tuple[tuple[Any, ...], dict[str, Any], Any]:

@@ -12,16 +12,6 @@ from pipeline.report.findings import Findings
 from pipeline.report.summary import family_table
 from pipeline.targets.gguf_metadata import licence
 
-_PIPELINE_TAGS = {
-    "causal-lm": "text-generation",
-    "embedding": "sentence-similarity",
-    "reranking": "text-ranking",
-    "masked-lm": "fill-mask",
-    **{
-        task: task
-        for task in ("text-classification", "token-classification", "image-classification")
-    },
-}
 _FORMAT_TAGS = {
     "llamacpp": "gguf",
     "transformers": "compressed-tensors",
@@ -68,7 +58,7 @@ def _card(findings: Findings, paragraphs: list[str]) -> str:
     header: dict[str, Any] = licence(findings.export.checkpoint.folder)
     if not Path(model).is_absolute():
         header |= {"base_model": "/".join(model.split("/")[:2]), "base_model_relation": "quantized"}
-    if tag := _PIPELINE_TAGS.get(findings.metrics["task"]):
+    if tag := findings.export.task.hub_tag:
         header["pipeline_tag"] = tag
     header["tags"] = ["bitbudget", "quantized", _FORMAT_TAGS.get(target, target)]
     front = "\n".join(

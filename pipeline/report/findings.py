@@ -10,6 +10,7 @@ import pandas as pd
 from pipeline.console import megabytes
 from pipeline.models.checkpoint import Checkpoint
 from pipeline.models.divergence import useless_warning
+from pipeline.models.tasks import Task
 from pipeline.report.figures import side_by_side
 
 
@@ -20,7 +21,7 @@ class Written:
     files: list[Path]  # the export. A runtime is given the first
     reports: list[Path]  # the plan and the table
     checkpoint: Checkpoint  # the original
-    task: str
+    task: Task
 
 
 @dataclass(frozen=True)

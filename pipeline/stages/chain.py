@@ -306,7 +306,7 @@ def evaluate_stage(
 ) -> Path:
     store, target, options = inputs.store, inputs.target, inputs.config.evaluate
     model, batches = calibrated.rounder.model, calibrated.batches.report
-    rows, speaks = tensors_digest(batches), model.task == "causal-lm"
+    rows, speaks = tensors_digest(batches), model.task.continues_text
     quotes = options.quote or not (inputs.data.path or inputs.data.report_path)
     reference = functools.cache(lambda: Reference.measure(model, batches))
 

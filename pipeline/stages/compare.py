@@ -16,7 +16,6 @@ from pipeline.engine.verify import verify
 from pipeline.errors import parsing
 from pipeline.files import read_json, write_json
 from pipeline.models.checkpoint import find_checkpoint
-from pipeline.models.tasks import TASKS
 from pipeline.report import comparison
 from pipeline.report.tracking import Tracker
 from pipeline.stages.inputs import Source, model_key, open_source, target_options
@@ -52,7 +51,7 @@ def run_compare(config: Config, paths: Sequence[str]) -> None:
     notes += [f"{path}: {note}" for path, own in scores.items() for note in own["notes"]]
     for note in notes:
         log.warning(note)
-    divergence = TASKS[model.task].divergence_name
+    divergence = model.task.divergence_name
     table = comparison.files_table(scores, model.size_bytes, model.parameters, divergence)
     manifest.write_text(page, comparison.render_files(model.name, table, scores, divergence, notes))
     print(f"\n{table.to_string(index=False)}\n\nChart: {page}", flush=True)
@@ -76,4 +75,4 @@ def score_file(
 
     contents = [store.content_digest(file) for file in (*files, *place.glob("config.json"))]
     sources = [model_key(model), tensors_digest(batches), *contents]
-    return read_json(store.build("scores", model.task, sources, build) / _SCORES)
+    return read_json(store.build("scores", model.task.name, sources, build) / _SCORES)

@@ -58,7 +58,7 @@ def conclude(
         contents |= {f"{REPORTS}/{size}/{name}": content for name, content in reports.items()}
         contents[f"{REPORTS}/{size}/{output.METRICS}"] = json_text(findings.metrics)
     contents["README.md"] = card.render_family(named)
-    if first.target.name == "llamacpp" and first.model.task == "causal-lm":
+    if first.target.name == "llamacpp" and first.model.task.continues_text:
         tokens = first.model.tokenizer.convert_ids_to_tokens(first.model.stop_tokens)
         contents["Modelfile"] = ollama.modelfile(named, list(filter(None, tokens)))
     assert first.model.checkpoint

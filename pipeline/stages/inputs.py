@@ -167,7 +167,7 @@ def model_key(model: Model) -> str:
     folder = model.checkpoint.folder
     files = [*folder.glob("README.md"), folder / "config.json", *model.checkpoint.companions]
     contents = {file.name: file_digest(file) for file in files}  # small, and maybe temporary
-    task = [] if model.task == "causal-lm" else [model.task]  # one class may serve several
+    task = [] if model.task.continues_text else [model.task.name]  # one class may serve several
     return digest(model.weights_id, type(model.module).__name__, contents, *task)
 
 
@@ -211,7 +211,7 @@ def _limits(config: Config, choices: Choices, like: Path | None) -> Limits:
     sizes = size_limits(choices, objective.max_bytes, objective.ratio, bits, "objective.")
     if like:
         sizes[f"objective.like={like.name}"] = sum(f.stat().st_size for f in weight_files(like))
-    if objective.max_perplexity_rise and model.task not in ("causal-lm", "seq2seq"):
+    if objective.max_perplexity_rise and not model.task.writes_text:
         raise UserError("This model has no perplexity. Use objective.max_kl.")
     if objective.memory_mb and not target.stays_packed:
         raise UserError(

@@ -13,12 +13,10 @@ from pipeline.allocate.plan import Plan
 from pipeline.allocate.table import Table
 from pipeline.config import Config, Stage
 from pipeline.console import log
-from pipeline.engine.splits import data_task
 from pipeline.errors import UserError
 from pipeline.files import json_text, read_json
 from pipeline.formats.lowbit import lowbit_warning
 from pipeline.models.cache import cache_bytes
-from pipeline.models.tasks import TASKS
 from pipeline.overrides import command_for
 from pipeline.report import card, page, summary
 from pipeline.report.findings import Findings, Written
@@ -202,7 +200,7 @@ def _metrics(inputs: Inputs, searched: dict[str, Any], evaluated: dict[str, Any]
         "gate": {"passed": not breaches, "breaches": breaches},
         "tasks": evaluated["tasks"],
         "runtime": evaluated["runtime"],
-        "task": model.task if model.task == "regression" else data_task(model),
-        "divergence": TASKS[model.task].divergence_name,
+        "task": model.task.reported_name,
+        "divergence": model.task.divergence_name,
         "sha256": evaluated["sha256"],
     }

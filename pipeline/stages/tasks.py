@@ -28,7 +28,7 @@ def key(options: Evaluate, store: Store) -> str | None:
 def check(options: Evaluate, model: Model) -> None:
     if not options.tasks:
         return
-    if model.task != "causal-lm":
+    if not model.task.continues_text:
         raise UserError("evaluate.tasks needs a causal language model. Leave it out.")
     if importlib.util.find_spec("lm_eval") is None:
         raise UserError("evaluate.tasks needs lm-eval. Run: pip install 'bitbudget[eval]'")

@@ -15,6 +15,7 @@ from pipeline.formats.fp4 import MXFP4
 from pipeline.formats.schemes import Encoded, Scheme
 from pipeline.models.layers import Layer
 from pipeline.models.model import Model
+from pipeline.models.tasks import Task
 from pipeline.targets.stored import Stored
 from pipeline.tensorfiles import TYPE_NAMES, Slot
 
@@ -103,14 +104,14 @@ class Target(ABC):
     def prepare(self) -> None:
         """Refuse a model that this runtime cannot serve, and note what the export will change."""
 
-    def _require_task(self, *tasks: str) -> None:
-        """For a stock runtime, which also needs the files beside the weights."""
+    def _require_task(self, *kinds: type[Task]) -> None:
+        """For a stock runtime, which also needs the files beside the weights. No kinds: any."""
         task, remedy = self.source.task, "Use target=native, which takes any model"
-        if not task.startswith(tasks):
-            encoders = "" if task in ("causal-lm", "seq2seq") else ", or target=onnx"
+        if kinds and not isinstance(task, kinds):
+            encoders = "" if task.writes_text else ", or target=onnx"
             raise UserError(
-                f"This is a model for {task}, and target={self.name} takes those for "
-                f"{', '.join(tasks)}. {remedy}{encoders}."
+                f"This is a model for {task.name}, and target={self.name} takes those for "
+                f"{', '.join(kind.name for kind in kinds)}. {remedy}{encoders}."
             )
         if self.source.checkpoint is None:
             raise UserError(f"target={self.name} needs the model's config and tokenizer. {remedy}.")

@@ -17,6 +17,7 @@ from pipeline.formats.registry import parse_scheme
 from pipeline.formats.schemes import Encoded, Scheme
 from pipeline.models.layers import Layer
 from pipeline.models.model import Model
+from pipeline.models.tasks import CausalLanguageModel
 from pipeline.targets.base import Encoder, Schemes, Tensors
 from pipeline.targets.compressed_config import quantization_config
 from pipeline.targets.compressed_folder import CompressedFolder
@@ -69,7 +70,7 @@ class Transformers(Sharded):
 
     def prepare(self) -> None:
         source = self.source
-        self._require_task("causal-lm")
+        self._require_task(CausalLanguageModel)
         assert source.checkpoint
         if any(layer.vision for layer in source.layers):
             self.snippet = self.snippet.replace(

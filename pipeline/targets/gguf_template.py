@@ -130,7 +130,7 @@ def _template(
     files = [*model.checkpoint.folder.glob("README.md"), *model.checkpoint.companions]
     contents = [model.weights_id, config_text(model), list(map(model.sha256, files))]
     origin = model.sha256(given.path) if given else converter and converter.identity
-    names = [part, model.task, type(model.module).__name__, Path(model.name).name]
+    names = [part, model.task.name, type(model.module).__name__, Path(model.name).name]
     folder = cache / digest(_VERSION, contents, origin, names)
     folder.mkdir(parents=True, exist_ok=True)
     made, traced = folder / f"{part}.gguf", folder / "trace.txt"
@@ -141,7 +141,7 @@ def _template(
             settings = {
                 "pre_tokenizer": _pre_tokenizer(model),
                 "has_heads": bool(prediction_heads(model)),
-                "ranks": model.task == "reranking",
+                "ranks": model.task.ranks,
             }
             with converter_input(model, folder) as source, atomic(made) as scratch:
                 converter.convert(model, source, scratch, part == "mmproj", **settings)

@@ -12,6 +12,7 @@ from pipeline.formats.ggml import GGML_SCHEMES
 from pipeline.formats.registry import NAMED_SCHEMES
 from pipeline.formats.schemes import FLOAT_SCHEMES, Scheme
 from pipeline.models.layers import Layer
+from pipeline.models.tasks import CausalLanguageModel, Embedding, Reranking
 from pipeline.targets.base import Encoder, Schemes, Target, Tensors
 from pipeline.targets.compressed_names import prediction_heads
 from pipeline.targets.gguf_architecture import ARCHITECTURES, Architecture
@@ -37,7 +38,7 @@ class LlamaCpp(Target):
 
     def prepare(self) -> None:
         source = self.source
-        self._require_task("causal-lm", "embedding", "reranking")
+        self._require_task(CausalLanguageModel, Embedding, Reranking)
         self.blueprints = self._builtin() if self._is_built_in() else self._from_templates()
         self._entries: dict[str, list[Entry]] = {}  # by parameter, those that hold it
         for entry in (entry for blueprint in self.blueprints for entry in blueprint.entries):
@@ -45,10 +46,10 @@ class LlamaCpp(Target):
                 self._entries.setdefault(piece.parameter, []).append(entry)
         if any(layer.vision for layer in source.layers):
             self.snippet = "sh\nllama-mtmd-cli -m model.gguf --mmproj mmproj.gguf --image my.png"
-        if source.task != "causal-lm":
-            mode = "--reranking" if source.task == "reranking" else "--embeddings"
+        if not source.task.continues_text:
+            mode = "--reranking" if source.task.ranks else "--embeddings"
             self.snippet = f"sh\nllama-server -m model.gguf {mode}"
-        if source.task == "reranking" and getattr(source.config, "type_vocab_size", 1) > 1:
+        if source.task.ranks and getattr(source.config, "type_vocab_size", 1) > 1:
             self.notes.append(
                 "llama.cpp gives the query and the passage one token type, unlike the original. "
                 "Its scores therefore differ from those measured here, even in floating point."
@@ -65,7 +66,7 @@ class LlamaCpp(Target):
         assert source.checkpoint
         is_gguf = source.checkpoint.gguf and not source.in_memory
         wants_template = options.template or options.converter or is_gguf
-        is_known = source.task == "causal-lm" and source.config.model_type in ARCHITECTURES
+        is_known = source.task.continues_text and source.config.model_type in ARCHITECTURES
         return is_known and not wants_template
 
     def _builtin(self) -> list[Blueprint]:

@@ -14,6 +14,7 @@ from pipeline.formats.affine import AFFINE_SCHEMES, AffineScheme
 from pipeline.formats.schemes import FLOAT_SCHEMES, Scheme
 from pipeline.models.layers import Layer
 from pipeline.models.model import by_parameter
+from pipeline.models.tasks import CausalLanguageModel
 from pipeline.targets.base import Encoder, Schemes, Tensors
 from pipeline.targets.mlx_config import older_keys, quantization
 from pipeline.targets.mlx_folder import ARRAYS, MlxFolder, MlxNames
@@ -45,7 +46,7 @@ class Mlx(Sharded):
 
     def prepare(self) -> None:
         source = self.source
-        self._require_task("causal-lm")
+        self._require_task(CausalLanguageModel)
         assert source.checkpoint
         if (family := source.config.model_type) not in FAMILIES:
             raise UserError(f"mlx-lm 0.32 has no {family} model. Use target=native.")

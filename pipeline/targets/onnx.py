@@ -47,18 +47,18 @@ class Onnx(Target):
 
     def prepare(self) -> None:
         source = self.source
-        if source.task in ("causal-lm", "seq2seq"):
+        if source.task.writes_text:
             raise UserError(
-                f"This is a model for {source.task}, and target=onnx takes encoders. Use "
+                f"This is a model for {source.task.name}, and target=onnx takes encoders. Use "
                 "target=native, which takes any model."
             )
-        self._require_task(source.task)
+        self._require_task()
         require_onnx()
         from pipeline.targets.onnx_writer import GraphWriter
 
         self._graph = GraphWriter(source, self._traced())
         self._layer_bytes = functools.cache(self._graph.layer_bytes)
-        if source.task.startswith("embedding"):
+        if source.task.embeds:
             self.snippet = (
                 "python\nfrom sentence_transformers import SentenceTransformer\n\n"
                 'model = SentenceTransformer("model", backend="onnx")'
@@ -85,7 +85,7 @@ class Onnx(Target):
     def identity(self) -> Any:
         source = self.source
         versions = [importlib.metadata.version(x) for x in ("torch", "transformers", "onnxscript")]
-        model = [type(source.module).__name__, source.task, source.config.to_dict()]
+        model = [type(source.module).__name__, source.task.name, source.config.to_dict()]
         return [
             _VERSION,
             versions,

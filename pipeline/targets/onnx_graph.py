@@ -47,7 +47,7 @@ def trace(model: Model) -> onnx.ModelProto:
         setattr(module.get_submodule(owner), attribute, counter)
     batch, length = torch.export.Dim.DYNAMIC, torch.export.Dim.DYNAMIC
     axes = {0: batch} if "pixel_values" in inputs else {0: batch, 1: length}
-    has_head = not (model.task.startswith("embedding") or type(module).__name__.endswith("Model"))
+    has_head = not (model.task.embeds or type(module).__name__.endswith("Model"))
     try:
         with silenced():
             program: Any = torch.onnx.export(
