@@ -5,12 +5,11 @@ import subprocess
 from dataclasses import replace
 
 import families
-import numpy as np
 import pytest
-import tiny
 import torch
 import transformers
 from conftest import program, quick
+from support.encoders import CLASSES, TEXTS, save_encoder
 from test_targets import SCHEMES, open_model, write
 
 import pipeline
@@ -26,38 +25,6 @@ from pipeline.targets.onnx_file import OnnxSession
 
 onnx = pytest.importorskip("onnx")
 onnxruntime = pytest.importorskip("onnxruntime")
-
-TEXTS = tiny.text(40).splitlines()
-CLASSES = {
-    "embedding": ("BertModel", {}),
-    "reranking": ("BertForSequenceClassification", {"id2label": {0: "LABEL_0"}}),
-    "token-classification": ("BertForTokenClassification", {}),
-    "masked-lm": ("BertForMaskedLM", {}),
-}
-
-
-def save_encoder(folder, task, pooling="mean"):
-    families.save(folder, CLASSES[task][0], **CLASSES[task][1])
-    for file in folder.glob("tokenizer*"):
-        file.unlink()
-    (folder / "chat_template.jinja").unlink()
-    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", ".", *dict.fromkeys(tiny.WORDS)]
-    words += [f"[unused{number}]" for number in range(families.VOCABULARY - len(words))]
-    transformers.BertTokenizer({word: i for i, word in enumerate(words)}).save_pretrained(folder)
-    if task == "embedding":
-        kinds = {"": "Transformer", "1_Pooling": "Pooling", "2_Normalize": "Normalize"}
-        modules = [
-            {"idx": i, "name": str(i), "path": path, "type": f"sentence_transformers.models.{kind}"}
-            for i, (path, kind) in enumerate(kinds.items())
-        ]
-        (folder / "1_Pooling").mkdir()
-        for name, content in {
-            "modules.json": modules,
-            "1_Pooling/config.json": {"embedding_dimension": 64, "pooling_mode": pooling},
-            "config_sentence_transformers.json": {"prompts": {"query": "which ", "document": ""}},
-        }.items():
-            (folder / name).write_text(json.dumps(content))
-    return folder
 
 
 def save_rows(folder, task):
@@ -151,20 +118,6 @@ def test_each_kind_of_product_adds_its_bias_once(scheme):
         return OnnxSession(as_file(graph).SerializeToString())(x=x)
 
     torch.testing.assert_close(run("x", "bias"), run("x") + bias)
-
-
-@pytest.mark.parametrize("pooling", quick(["mean", "cls", "max", "lasttoken"]))
-def test_pooling_and_prompts_are_those_of_sentence_transformers(project, tmp_path, pooling):
-    from sentence_transformers import SentenceTransformer
-
-    project.model = save_encoder(tmp_path / "source", "embedding", pooling)
-    inputs = project.open("target=native")
-    rows = {name: values[:2] for name, values in inputs.splits.rows["fit"].items()}
-    states = families.stock(project.model)(**rows).last_hidden_state
-    ours = inputs.model.task.select(states, rows, None).values
-    judge = SentenceTransformer(str(project.model))
-    theirs = np.stack([judge.encode_query(TEXTS[0]), judge.encode_document(TEXTS[1])])
-    torch.testing.assert_close(ours, torch.tensor(theirs), atol=1e-5, rtol=0)
 
 
 def test_a_pooled_tasks_hessian_counts_the_errors_that_its_tokens_share(project, tmp_path):

@@ -8,12 +8,14 @@ import transformers
 from accelerate import init_empty_weights
 from torch import Tensor, nn
 
+from pipeline.console import megabytes
 from pipeline.errors import UserError, gist
 from pipeline.models.checkpoint import Checkpoint
 from pipeline.models.folders import ADAPTER_CONFIG
 from pipeline.models.layers import Layer, find_layers
 from pipeline.models.model import Model, state_of, with_tensors
-from pipeline.models.sentences import read_sentences
+from pipeline.models.sentence_files import read_sentences
+from pipeline.models.sentences import Sentences, SentenceTokenizer
 from pipeline.models.sources.merge import Merge
 from pipeline.models.sources.pickles import unpickled
 from pipeline.models.sources.quantized import dequantized
@@ -23,12 +25,12 @@ from pipeline.models.weights import ShardReader
 
 def open_checkpoint(checkpoint: Checkpoint, asked: str = "auto") -> Model:
     """`asked` is a task's name, or one of `CLASSIFIERS`."""
-    sentences = read_sentences(checkpoint.folder) if asked in ("auto", Embedding.name) else None
+    sentences = _sentences(checkpoint, asked)
     asked = Embedding.name if sentences else asked
     checkpoint = _as_floats(checkpoint, asked)
     module = _skeleton(checkpoint, asked)
     if sentences:
-        task = Embedding(sentences.pooling).for_model(module)
+        task = Embedding(sentences).for_model(module)
     else:
         task = task_of(module, "auto" if asked in CLASSIFIERS else asked)
     if task.embeds and not any("pooler." in key for key in checkpoint.tensors):
@@ -63,13 +65,40 @@ def open_checkpoint(checkpoint: Checkpoint, asked: str = "auto") -> Model:
     model.size_bytes, model.unloaded = checkpoint.size_bytes, shards.unused
     model.notes += checkpoint.notes
     if sentences:
-        model.notes, model.prompts = model.notes + sentences.notes, sentences.prompts
+        _follow(model, sentences)
     for place in checkpoint.places:
         for config in sorted(place.glob(f"*/{ADAPTER_CONFIG}")):
             if config not in checkpoint.shards:
                 subfolder = config.parent.name
                 model.notes.append(f"The adapter in the subfolder {subfolder} is not applied.")
     return model
+
+
+def _sentences(checkpoint: Checkpoint, asked: str) -> Sentences | None:
+    """What the model's own files say, if it is opened for its embeddings."""
+    if asked != "auto" and not task_named(asked).embeds:
+        return None
+    sentences = read_sentences(checkpoint)
+    if sentences and asked not in ("auto", Embedding.name, Embedding(sentences).name):
+        raise UserError(
+            f"The files of {checkpoint.name} pool by {' and '.join(sentences.poolings)}, and an "
+            "export keeps them. Leave model.task to `auto`."
+        )
+    return sentences
+
+
+def _follow(model: Model, sentences: Sentences) -> None:
+    """Have the data read as the model's users would give it."""
+    positions = getattr(model.config, "max_position_embeddings", None)
+    model.tokenizer = SentenceTokenizer(model.tokenizer, sentences, positions)
+    model.prompts = list(dict.fromkeys(sentences.prompts.values()))
+    if weighted := [module for module in sentences.modules if module.state_dict()]:
+        size = sum(x.nbytes for module in weighted for x in module.state_dict().values())
+        model.notes.append(
+            f"The modules after the pooling ({', '.join(type(x).__name__ for x in weighted)}) are "
+            f"measured and kept unquantized, in their own files. Their {megabytes(size)} in "
+            "float32 are not counted in the size."
+        )
 
 
 def _as_floats(checkpoint: Checkpoint, task: str) -> Checkpoint:
@@ -123,6 +152,9 @@ def _class_name(config: Any, task: str, origin: str) -> str:
     classes = getattr(transformers, auto_class)
     if classes is transformers.MODEL_FOR_CAUSAL_LM_MAPPING and kind not in classes:
         classes = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    has_decoder = config.is_encoder_decoder or saved.endswith("EncoderModel")
+    if classes is transformers.MODEL_MAPPING and has_decoder:  # as T5, whose encoder alone embeds
+        classes = transformers.MODEL_FOR_TEXT_ENCODING_MAPPING
     if kind not in classes:
         raise UserError(
             f"transformers has no {task} class for {origin}, a {config.model_type} model. Check "

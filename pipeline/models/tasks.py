@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from pipeline.errors import UserError, suggestion
 from pipeline.models.divergence import Divergence, accuracies, nearest, perplexities, rank_agreement
-from pipeline.models.sentences import POOLINGS
+from pipeline.models.sentences import PROMPT_LENGTH, Sentences
 
 IGNORED = -100  # a label that is padding, or not known
 _LABEL_KEYS = ("labels", "label")
@@ -252,7 +252,7 @@ class Reranking(Regression):
 
 
 class Embedding(Regression):
-    """One vector of length 1 for a text. Labels are any classes that neighbours should share."""
+    """The direction of a text's vector. Labels are any classes that neighbours should share."""
 
     name = data = "embedding"
     divergence_name = "1 − cosine"
@@ -260,8 +260,9 @@ class Embedding(Regression):
     hub_tag = "sentence-similarity"
     embeds = True
 
-    def __init__(self, pooling: str = "mean") -> None:
-        self.pooling = pooling
+    def __init__(self, sentences: Sentences) -> None:
+        self.sentences = sentences
+        pooling = "+".join(sentences.poolings).removesuffix("_sqrt_len_tokens")  # one direction
         if pooling != "mean":
             self.name = f"embedding-{pooling}"
 
@@ -270,18 +271,8 @@ class Embedding(Regression):
         return Embedding.name
 
     def select(self, values: Tensor, inputs: dict[str, Any], labels: Any) -> Predictions:
-        mask = inputs.get("attention_mask")
-        real = torch.ones_like(values[..., 0], dtype=torch.bool) if mask is None else mask.bool()
-        rows = torch.arange(len(values), device=values.device)
-        if self.pooling == "mean":
-            pooled = (values * real[..., None]).sum(1)
-        elif self.pooling == "max":
-            pooled = values.masked_fill(~real[..., None], -torch.inf).amax(1)
-        elif self.pooling == "cls":
-            pooled = values[rows, real.int().argmax(1)]
-        else:
-            pooled = values[rows, real.cumsum(1).argmax(1)]
-        return _unpadded(nn.functional.normalize(pooled, dim=1), None, labels)
+        vectors = self.sentences.embed(values, inputs)
+        return _unpadded(nn.functional.normalize(vectors, dim=1), None, labels)
 
     def divergence(self, original: Tensor, changed: Tensor) -> Tensor:
         return 0.5 * (changed - original).square().sum(1)
@@ -313,7 +304,7 @@ TASKS: dict[str, Task] = {
         Regression(),
         MaskedLanguageModel(),
         Reranking(),
-        *map(Embedding, POOLINGS),
+        *(Embedding(Sentences((pooling,))) for pooling in ("mean", "cls", "max", "lasttoken")),
     )
 }
 # These names choose transformers' class, whose outputs then decide the task.
@@ -329,7 +320,7 @@ def predict(model: nn.Module, task: Task, batch: Any, call: Any = None) -> tuple
     args, kwargs, labels = split(model, batch)
     if task.needs_answers and labels is not None:
         kwargs = kwargs | {"labels": labels}  # the decoder's input is made from them
-    output = (call or model)(*args, **kwargs)
+    output = (call or model)(*args, **{k: v for k, v in kwargs.items() if k != PROMPT_LENGTH})
     inputs = {"input_ids": args[0], **kwargs} if args else kwargs
     predictions = task.select(values_of(output).float(), inputs, labels)
     if task.continues_text and shows_pictures(batch):

@@ -12,6 +12,8 @@ from pipeline.formats.ggml import GGML_SCHEMES
 from pipeline.formats.registry import NAMED_SCHEMES
 from pipeline.formats.schemes import FLOAT_SCHEMES, Scheme
 from pipeline.models.layers import Layer
+from pipeline.models.model import Model
+from pipeline.models.sentences import Normalize
 from pipeline.models.tasks import CausalLanguageModel, Embedding, Reranking
 from pipeline.targets.base import Encoder, Schemes, Target, Tensors
 from pipeline.targets.compressed_names import prediction_heads
@@ -39,6 +41,11 @@ class LlamaCpp(Target):
     def prepare(self) -> None:
         source = self.source
         self._require_task(CausalLanguageModel, Embedding, Reranking)
+        if lost := _not_in_gguf(source):
+            raise UserError(
+                f"A GGUF has no place for this model's {', '.join(lost)}, so llama.cpp would give "
+                "other embeddings. Use target=onnx or target=native, which keep them."
+            )
         self.blueprints = self._builtin() if self._is_built_in() else self._from_templates()
         self._entries: dict[str, list[Entry]] = {}  # by parameter, those that hold it
         for entry in (entry for blueprint in self.blueprints for entry in blueprint.entries):
@@ -209,6 +216,23 @@ class LlamaCpp(Target):
 
     def weight_files(self, path: Path) -> list[Path]:
         return [*parts_of(path), *([projector_of(path)] if self.blueprints[1:] else [])]
+
+
+def _not_in_gguf(source: Model) -> list[str]:
+    """llama.cpp pools every token in one of three ways, and can only normalize the result."""
+    if not isinstance(source.task, Embedding):
+        return []
+    sentences = source.task.sentences
+    lost = [f"{type(x).__name__} module" for x in sentences.modules if type(x) is not Normalize]
+    if (pooling := " and ".join(sentences.poolings)) not in ("mean", "cls", "lasttoken"):
+        lost.append(f"pooling by {pooling}")
+    settings = {
+        "include_prompt=false": not sentences.pools_prompt,
+        "truncate_dim": sentences.dimensions,
+        "do_lower_case": sentences.lower_case
+        and not getattr(source.tokenizer, "do_lower_case", False),
+    }
+    return lost + [name for name, is_set in settings.items() if is_set]
 
 
 def _kinds(layers: Iterable[Layer]) -> str:
