@@ -296,13 +296,14 @@ def test_tools_and_their_calls_reach_the_template(tmp_path):
     call = {"type": "function", "function": {"name": "add", "arguments": '{"x": 7}'}}
     row = {"messages": [USER, {"role": "assistant", "tool_calls": [call]}]}
     row["tools"] = json.dumps([{"name": "adder"}])
-    path, tokenizer = save_rows(tmp_path / "a.jsonl", [row] * 99), tiny.byte_level_tokenizer()
+    rows = [row | {"system": f"{number}"} for number in range(99)]
+    path, tokenizer = save_rows(tmp_path / "a.jsonl", rows), tiny.byte_level_tokenizer()
     assert "template ignores: tool_calls, tools" in read(path).description
     tokenizer.chat_template = (
         "{{ tools[0].name }} {% for m in messages %}{{ m.content }}{% for c in m.tool_calls %}"
         " {{ c.function.name }}({{ c.function.arguments.x }}){% endfor %}{% endfor %}"
     )
-    assert texts_in(path, tokenizer=tokenizer)[0] == "adder Q add(7)"
+    assert texts_in(path, tokenizer=tokenizer)[0] == "adder 0Q add(7)"
 
 
 @pytest.mark.parametrize(
@@ -394,7 +395,7 @@ def test_the_report_shares_no_text_however_it_is_named(tmp_path, ending, way):
         assert torch.equal(splits.rows[split]["input_ids"], alone.rows[split]["input_ids"])
         assert not numbers_in(splits.rows[split]) & numbers_in(splits.rows["report"])
     assert numbers_in(splits.rows["report"])
-    assert "report split" in splits.notes[0]
+    assert re.search("report split|search split also", splits.notes[0])
 
 
 def test_rewrapped_text_is_known_and_a_report_with_nothing_new_is_refused(tmp_path):
@@ -421,12 +422,12 @@ def test_images_and_arrays_are_shared_by_no_two_splits(tmp_path):
         assert len(rows.unique(dim=0)) == 12
 
 
-def test_repeated_rows_are_passed_over_or_else_owned_up_to(tmp_path):
+def test_repeated_rows_are_passed_over(tmp_path):
     rows = [f"#{n // 3}# the river and the stone in the garden" for n in range(300)]
     splits = read(save_rows(tmp_path / "a.jsonl", rows + rows))
     assert TOKENIZER.decode(splits.rows["fit"]["input_ids"].flatten()).count("#1#") == 1
-    assert not any("unseen" in note for note in splits.notes)
-    assert "not those of unseen" in read(save_rows(tmp_path / "a.jsonl", rows[:3] * 99)).notes[-1]
+    with pytest.raises(UserError, match=r"(?s)holds \d\d tokens.*repeats are passed over"):
+        read(save_rows(tmp_path / "a.jsonl", rows[:3] * 99))
 
 
 def test_the_report_split_can_have_data_of_its_own(project, tmp_path):

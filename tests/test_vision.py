@@ -207,7 +207,7 @@ def test_rows_of_a_data_set_on_the_hub_embed_their_pictures(llava, monkeypatch):
         (chat(0, {"type": "image", "url": "data:image/png;base64,abcde"}), "damaged"),
         (chat(0, {"type": "image", "image": 7}), "neither a path"),
         (chat(0, {"type": "image"}), "1 places for pictures in its turns, and 0"),
-        (shown(0), "fills 4 rows, and 8 are needed"),
+        (shown(0), "fills 1 rows, and 8 are needed"),
     ],
 )
 def test_a_bad_row_is_refused_with_its_cause(llava, tmp_path, row, message):

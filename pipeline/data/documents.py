@@ -2,6 +2,7 @@
 
 import random
 import re
+import string
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -13,7 +14,7 @@ from pipeline.data.hub import hub_rows
 from pipeline.data.pictures import Picture, Vision, is_picture, read_picture, with_parts
 from pipeline.data.places import ARRAYS, IMAGES, TABLES, suffix
 from pipeline.data.records import open_text, rows_of
-from pipeline.data.sources import Source, encodable
+from pipeline.data.sources import Example, Source, encodable
 from pipeline.errors import UserError, suggestion
 
 _CHATS = ("messages", "conversations", "conversation")
@@ -30,7 +31,8 @@ _WORDS, _TAGS = ("tokens", "words"), ("ner_tags", "tags", "labels", "label", "po
 _SYSTEMS = ("system", "system_prompt")
 _TOOLS = ("tools", "functions")
 _PICTURES = ("images", "image")
-_PIECE = 1 << 14  # characters of a long line that are read at a time
+PIECE = 1 << 14  # characters of a long text that are handled at a time
+_NO_SPACE = str.maketrans("", "", string.whitespace)
 _NOT_TEXT = {".zip", ".tar", ".bz2", ".xz", ".zst", ".xlsx", ".docx", ".pdf", ".pt", ".pkl"}
 _NOT_TEXT |= IMAGES | ARRAYS
 _NAME = re.compile(r"|[^\W\d][\w.-]{0,39}( [\w-]{1,20}){0,2}|unnamed: \d+")
@@ -47,6 +49,14 @@ class Document:
     whole: bool = True  # False for a line of running text, which keeps its own line end
     pictures: tuple[Picture, ...] = ()
     words: tuple[str, ...] = ()  # for a token classifier, whose label is then their tags
+
+
+def as_example(document: Document, value: Any) -> Example:
+    """What tells whether the document repeats another."""
+    text, pictures = document.text + (document.pair or ""), document.pictures
+    content = text.translate(_NO_SPACE) + "".join(picture.digest for picture in pictures)
+    exact = document.chat or bool(document.pair)
+    return Example(content, value, None, document.whole, pictures, text[:PIECE], exact)
 
 
 def documents(
@@ -66,7 +76,7 @@ def documents(
         source.record("files", file)
         with open_text(file) as text:
             line = "\n"
-            for line in iter(lambda: text.readline(_PIECE), ""):
+            for line in iter(lambda: text.readline(PIECE), ""):
                 yield Document(line, whole=False)
             if not line.endswith("\n"):
                 yield Document("\n", whole=False)

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import cycle
 from typing import Any
 
@@ -10,10 +11,12 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from pipeline.data.arrays import array_batches, holds_arrays
-from pipeline.data.documents import Document, documents
+from pipeline.data.documents import Document, as_example, documents
 from pipeline.data.encoders import IGNORED, as_pairs, as_sentences, class_numbers, masked, tagged
 from pipeline.data.images import images
+from pipeline.data.overlap import unseen
 from pipeline.data.sources import Example, Source
+from pipeline.data.text import TOKEN_CHARACTERS
 from pipeline.errors import UserError
 
 
@@ -25,8 +28,9 @@ def separate_examples(
     length: int,
     seed: int,
     prompts: Sequence[str] = (),
+    earlier: Sequence[Example] = (),
 ) -> Iterator[Example]:
-    """Each holds the tensors of one row."""
+    """Each holds the tensors of one row. No text of the `earlier` ones is read again."""
     main = "pixel_values" if task == "image-classification" else "input_ids"
     if holds_arrays(source):
         for batch in array_batches(source, main):
@@ -38,12 +42,26 @@ def separate_examples(
             pixels = preprocessor(image, return_tensors="pt").pixel_values[0]
             yield _example({main: pixels}, main, label)
     else:
-        texts = documents(source, task, preprocessor, seed)
+        side = preprocessor.truncation_side
+        texts: Iterator[Document] = (
+            _cut(document, length, side) for document in documents(source, task, preprocessor, seed)
+        )
+        if source.path:  # before a prompt or a made-up query makes two copies differ
+            read = (as_example(document, document) for document in texts)
+            texts = (example.value for example in unseen(read, source, earlier))
         if task == "reranking":
             texts = as_pairs(texts, source, seed)
         elif task == "embedding":
             texts = as_sentences(texts, prompts)
         yield from _tokenized(texts, source, task, preprocessor, config, length, seed)
+
+
+def _cut(document: Document, tokens: int, side: str) -> Document:
+    """Well past the tokens that are kept, since a tokenizer encodes all before it truncates."""
+    most = tokens * TOKEN_CHARACTERS
+    kept = slice(-most, None) if side == "left" else slice(most)
+    parts: Any = {k: v[kept] for k, v in vars(document).items() if isinstance(v, str | list)}
+    return replace(document, **parts, words=document.words[kept])
 
 
 def _example(tensors: dict[str, Tensor], main: str, label: Any = None) -> Example:
@@ -84,7 +102,8 @@ def _tokenized(
         answer = "" if document.label is None else f" -> {document.label}"
         source.show(tokenizer.decode(encoded["input_ids"]) + answer)
         tensors = {name: torch.tensor(ids, dtype=torch.long) for name, ids in encoded.items()}
-        yield _example(tensors, "input_ids", document.label)
+        example = _example(tensors, "input_ids", document.label)
+        yield replace(example, text=text + (pair or ""), exact=True)
 
 
 def padded_rows(

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pipeline.data.pictures import Picture
 from pipeline.data.sources import Example, Source
-from pipeline.data.text import FEWER_ROWS, start_token
+from pipeline.data.text import FEWER_ROWS, TOKEN_CHARACTERS, start_token
 from pipeline.errors import UserError, gist, out_of_memory, suggestion
 
 
@@ -77,7 +77,7 @@ def has_pictures(examples: Iterator[Example], tokenizer: Any, tokens: int) -> bo
     for example in examples:
         if example.pictures:
             return True
-        if (tokens := tokens - len(_token_ids(example, tokenizer))) <= 0:
+        if (tokens := tokens - len(_token_ids(example, tokenizer, tokens))) <= 0:
             break
     return False
 
@@ -102,7 +102,8 @@ def mixed_rows(
                     f"needed. A chat with pictures is one row. Give more, or {FEWER_ROWS}."
                 )
             if not example.pictures:
-                waiting += [token for token in _token_ids(example, tokenizer) if token not in start]
+                tokens = _token_ids(example, tokenizer, sum(counts.values()) * length)
+                waiting += [token for token in tokens if token not in start]
                 used.append(example)
             elif any(owners.get(picture.digest, split) != split for picture in example.pictures):
                 source.note("rows with a picture that an earlier split holds are left out")
@@ -123,8 +124,9 @@ def mixed_rows(
     return ids, pictured, used
 
 
-def _token_ids(example: Example, tokenizer: Any) -> list[int]:
-    return tokenizer(example.value, add_special_tokens=False, verbose=False).input_ids
+def _token_ids(example: Example, tokenizer: Any, needed: int) -> list[int]:
+    text = example.value[: needed * TOKEN_CHARACTERS]
+    return tokenizer(text, add_special_tokens=False, verbose=False).input_ids
 
 
 def _picture_row(example: Example, encoder: PictureEncoder, source: Source) -> PictureRow | None:

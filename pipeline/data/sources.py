@@ -19,6 +19,8 @@ class Example:
     label: Any = None
     whole: bool = True  # False for a line of running text, or a piece of a flat array of tokens
     pictures: tuple[Any, ...] = ()  # a `Picture` for each that a chat shows
+    text: str = ""  # in which passages are compared
+    exact: bool = False  # only its equal repeats it, since chats share templates and pairs a text
 
 
 @dataclass

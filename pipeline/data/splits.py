@@ -11,7 +11,7 @@ from torch import Tensor
 from pipeline.data.arrays import holds_arrays
 from pipeline.data.examples import padded_rows, separate_examples
 from pipeline.data.mixed import PictureEncoder, PictureRow, has_pictures, mixed_rows
-from pipeline.data.overlap import repeats_last, unseen
+from pipeline.data.overlap import unseen
 from pipeline.data.pictures import Vision
 from pipeline.data.sources import Example, Source, open_source
 from pipeline.data.text import FEWER_ROWS, causal_examples, packed_rows
@@ -66,17 +66,9 @@ def read_splits(
         source.leave_out_copies(report.files)
     else:
         counts["report"] = options.report_samples
-    rows, pictures, used = reader.take(
-        repeats_last(reader.examples(source), source), source, counts
-    )
-    contents = [example.content for example in used if example.whole]
-    if len(set(contents)) < len(contents):
-        source.note(
-            "there are too few different examples, so the splits repeat each other's, and figures "
-            "from them are not those of unseen data. Give more varied data"
-        )
+    rows, pictures, used = reader.take(reader.examples(source), source, counts)
     if options.report_path:
-        examples = unseen(reader.examples(report), used, report)
+        examples = reader.examples(report, used)
         own_rows, own_pictures, _ = reader.take(
             examples, report, {"report": options.report_samples}
         )
@@ -97,6 +89,15 @@ def read_report_split(
     return read_splits(alone, task, preprocessor, config, vision)
 
 
+def _require_words(splits: Mapping[str, Tensor], source: Source, tokenizer: Any) -> None:
+    for split, ids in splits.items():
+        if not any(map(str.isalnum, tokenizer.decode(ids.flatten(), skip_special_tokens=True))):
+            raise UserError(
+                f"The {split} split of {source.name} holds no words, only blank space or signs. "
+                "Give a file with text in it."
+            )
+
+
 @dataclass(frozen=True)
 class _Reader:
     options: DataOptions
@@ -105,12 +106,14 @@ class _Reader:
     config: Any
     vision: Vision | None
 
-    def examples(self, source: Source) -> Iterator[Example]:
+    def examples(self, source: Source, earlier: Sequence[Example] = ()) -> Iterator[Example]:
         length, seed = self.options.length, self.options.seed
         if self.task == "causal-lm":
-            return causal_examples(source, self.preprocessor, seed, self.vision)
-        model = (self.task, self.preprocessor, self.config)
-        return separate_examples(source, *model, length, seed, self.options.prompts)
+            examples = causal_examples(source, self.preprocessor, seed, self.vision)
+        else:
+            model, prompts = (self.task, self.preprocessor, self.config), self.options.prompts
+            examples = separate_examples(source, *model, length, seed, prompts, earlier)
+        return unseen(examples, source, earlier)
 
     def take(
         self, examples: Iterator[Example], source: Source, counts: dict[str, int]
@@ -132,8 +135,10 @@ class _Reader:
                 ids, used = packed_rows(
                     examples, source, self.preprocessor, total, self.options.length
                 )
-                parts = zip(counts, ids.split(list(counts.values())), strict=True)
-                return {split: {"input_ids": part.clone()} for split, part in parts}, {}, used
+                parts = dict(zip(counts, ids.split(list(counts.values())), strict=True))
+                if not holds_arrays(source):
+                    _require_words(parts, source, self.preprocessor)
+                return {split: {"input_ids": parts[split].clone()} for split in parts}, {}, used
             if len(used := list(islice(examples, total))) < total:
                 raise UserError(
                     f"{source.name} holds {len(used):,} examples, and {total:,} are needed. Give "

@@ -1,5 +1,6 @@
 """Rows of tokens for a causal language model."""
 
+import re
 from collections.abc import Iterator
 from itertools import accumulate
 from pathlib import Path
@@ -9,12 +10,14 @@ import torch
 from torch import Tensor
 
 from pipeline.data.arrays import array_batches, holds_arrays
-from pipeline.data.documents import documents
+from pipeline.data.documents import PIECE, Document, as_example, documents
 from pipeline.data.pictures import Vision
 from pipeline.data.sources import Example, Source, open_source
 from pipeline.errors import UserError
 
 _SPARE_TOKENS = 64  # so that the place where reading stopped cannot change a token that is used
+_SHORT_PIECE = re.compile(r".{0,255}(\s|.\Z)|.{256}", re.DOTALL)
+TOKEN_CHARACTERS = 64  # far more than the mean token of any text takes
 FEWER_ROWS = "lower data.samples, data.search_samples and data.report_samples"
 
 
@@ -30,11 +33,14 @@ def causal_examples(
     """Each holds a text or, from arrays, a list of token ids."""
     if not holds_arrays(source):
         for document in documents(source, "causal-lm", tokenizer, seed, vision):
-            text = document.text + ("\n\n" if document.whole and not document.chat else "")
-            if text.strip():
+            if document.text.strip():
                 source.show(document.text)
-            content = "".join([*text.split(), *(picture.digest for picture in document.pictures)])
-            yield Example(content, text, whole=document.whole, pictures=document.pictures)
+            text = document.text + ("\n\n" if document.whole and not document.chat else "")
+            if document.chat or (document.whole and len(text) <= PIECE):
+                yield as_example(document, text)
+            else:  # in short pieces, so that a repeat takes little else with it
+                for piece in _SHORT_PIECE.finditer(text):
+                    yield as_example(Document(piece[0], whole=False), piece[0])
         return
     for batch in array_batches(source, "input_ids"):
         ids = batch["input_ids"]
@@ -44,7 +50,8 @@ def causal_examples(
         for row, real in zip(torch.atleast_2d(ids), torch.atleast_2d(mask), strict=True):
             tokens = row[real].tolist()
             source.show(content := "".join(f"{token}," for token in tokens))
-            yield Example(content, tokens, whole=ids.dim() > 1 and len(ids) > 1)
+            whole = ids.dim() > 1 and len(ids) > 1
+            yield Example(content, tokens, whole=whole, text=content, exact=True)
 
 
 def packed_rows(
