@@ -188,7 +188,7 @@ def test_token_ids_are_read_from_arrays_and_pickles_are_not(tmp_path):
     ("name", "content", "message"),
     [
         ("a.csv", "left,right\na b,c d\n", "columns are: left, right"),
-        ("a.csv", "id,text\n1,a b\n2,a, b\n", "row 2.*must be quoted"),
+        ("a.csv", "id,text\n1,a b\n2,a, b\n", "line 3.*must be quoted"),
         ("a.jsonl", '{"text": "a b"}\n{"text": ', "Row 2"),
         ("a.json", "[" * 100_000, "nested too deeply"),
         ("a.json", '[{"text": "a b"}, {"text": "c d"}', "ends before"),
@@ -445,9 +445,8 @@ def test_what_is_read_is_logged_and_our_own_files_are_not_data(
 ):
     rows = [{"prompt": line, "completion": "A", "id": 1} for line in tiny.text().splitlines()]
     project.text, project.store = tmp_path, tmp_path / "store"
-    path = save_rows(tmp_path / "rows.txt", rows)
-    as_text = project.compress()
-    path = path.rename(tmp_path / "rows.jsonl")
+    path = save_rows(tmp_path / "rows.jsonl", rows)
+    as_text = project.compress("data.column=prompt")
     assert data_files(tmp_path) == [path]
     sha256 = hashlib.sha256(path.read_bytes()).hexdigest()
     assert data_digest(str(tmp_path), file_digest, ()) == digest({"rows.jsonl": sha256})

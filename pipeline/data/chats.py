@@ -1,20 +1,18 @@
 """Conversations in their common layouts, rendered by the model's own template."""
 
+import ast
 import contextlib
 import json
 from typing import Any
 
 from pipeline.data.pictures import is_picture
+from pipeline.data.records import is_turns
 from pipeline.data.sources import Source
 from pipeline.errors import UserError, gist
 
+_LITERAL_CHARACTERS = 1 << 20  # Python's parser takes far more memory than the text does
 _ROLES = {"human": "user", "observation": "tool"}
 _ROLES |= dict.fromkeys(("gpt", "bot", "model", "function_call"), "assistant")
-
-
-def is_turns(value: Any) -> bool:
-    first = value[0] if isinstance(value, list) and value else None
-    return isinstance(first, dict) and bool(first.keys() & {"role", "from", "content"})
 
 
 def turns_of(value: Any, role: str) -> list[Any]:
@@ -44,7 +42,10 @@ def as_text(value: Any) -> str:
 def render(
     turns: list[Any], tools: Any, tokenizer: Any, source: Source, parts: bool = False
 ) -> str:
-    """With `parts`, `tokenizer` is a processor, whose template takes each turn's list of parts."""
+    """With `parts`, `tokenizer` is a processor, whose template takes each turn's list of parts.
+
+    A conversation in which nobody says anything has no text.
+    """
     if not getattr(tokenizer, "chat_template", None):
         raise UserError(
             f"{source.name} holds conversations, but the model has no chat template. Use its "
@@ -54,7 +55,12 @@ def render(
         messages, tools = [_message(turn) for turn in turns], parsed(tools) or None
         if not parts:
             messages = [m | {"content": _plain_text(m["content"], source)} for m in messages]
+        if not any(map(_says_something, messages)):
+            source.note("conversations with nothing in a turn's `content` or `value` are left out")
+            return ""
         text = tokenizer.apply_chat_template(messages, tools=tools, tokenize=False)
+        others = [m | {"content": f"other {m['content']}"} for m in messages]
+        is_lost = not parts and text == tokenizer.apply_chat_template(others, tools, tokenize=False)
     except Exception as error:  # a template raises what it likes
         # Only the template's own words are sure not to quote the row.
         is_its_own = gist(error) in str(tokenizer.chat_template)
@@ -63,6 +69,11 @@ def render(
             f"A conversation in {source.name} does not suit the model's template ({reason}). "
             "Each turn needs `role` and `content`, or `from` and `value`."
         ) from None
+    if is_lost:
+        raise UserError(
+            f"The model's chat template leaves out all that the turns of {source.name} say. Check "
+            "their roles, or give plain text."
+        )
     source.record("template", "the model's chat template")
     given = {name for message in messages for name in message} - {"role", "content"}
     if tools:
@@ -74,7 +85,7 @@ def render(
 
 
 def _message(turn: dict[str, Any]) -> dict[str, Any]:
-    """Parquet gives each turn the keys of all the others, as nulls."""
+    """In the layout that templates take."""
     message = {name: value for name, value in turn.items() if value not in (None, [])}
     role = str(message.pop("from", None) or message["role"]).lower()
     content = message.pop("value", None) or message.get("content", "")
@@ -86,6 +97,13 @@ def _message(turn: dict[str, Any]) -> dict[str, Any]:
             function = call.get("function") or call
             function["arguments"] = parsed(function.get("arguments") or {})
     return message | {"role": _ROLES.get(role, role), "content": content}
+
+
+def _says_something(message: dict[str, Any]) -> bool:
+    content = message["content"]
+    parts = content if isinstance(content, list) else [{"text": content}]
+    has_content = any(is_picture(part) or part["text"].strip() for part in parts)
+    return message["role"] != "system" and (has_content or "tool_calls" in message)
 
 
 def _plain_text(content: Any, source: Source) -> str:
@@ -100,7 +118,12 @@ def _plain_text(content: Any, source: Source) -> str:
 
 
 def parsed(value: Any) -> Any:
-    """Templates take turns, tools and arguments as objects, which data sets often store as JSON."""
-    with contextlib.suppress(TypeError, ValueError):
-        return json.loads(value)
+    """Lists and objects are often stored as text: as JSON, or by pandas as Python prints them."""
+    if isinstance(value, list):
+        return list(map(parsed, value))
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        with contextlib.suppress(ValueError, RecursionError):
+            return json.loads(value)
+        with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            return ast.literal_eval(value[:_LITERAL_CHARACTERS])
     return value

@@ -3,17 +3,17 @@
 import random
 import re
 import string
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import islice, tee
 from pathlib import Path
 from typing import Any
 
-from pipeline.data.chats import as_text, history_turns, is_turns, parsed, render, turns_of
+from pipeline.data.chats import as_text, history_turns, parsed, render, turns_of
 from pipeline.data.hub import hub_rows
 from pipeline.data.pictures import Picture, Vision, is_picture, read_picture, with_parts
 from pipeline.data.places import ARRAYS, IMAGES, TABLES, suffix
-from pipeline.data.records import open_text, rows_of
+from pipeline.data.records import COLUMN_NAME, WORDS, holds_rows, is_turns, open_text, rows_of
 from pipeline.data.sources import Example, Source, encodable
 from pipeline.errors import UserError, suggestion
 
@@ -27,7 +27,7 @@ _INPUTS = (
 )
 _ANSWERS = ("output", "completion", "response", "answer", "chosen", "solution", "summary", "target")
 _LABELS = ("label", "labels", "target", "answer", "summary", "output")
-_WORDS, _TAGS = ("tokens", "words"), ("ner_tags", "tags", "labels", "label", "pos_tags")
+_TAGS = ("ner_tags", "tags", "labels", "label", "pos_tags")
 _SYSTEMS = ("system", "system_prompt")
 _TOOLS = ("tools", "functions")
 _PICTURES = ("images", "image")
@@ -35,7 +35,12 @@ PIECE = 1 << 14  # characters of a long text that are handled at a time
 _NO_SPACE = str.maketrans("", "", string.whitespace)
 _NOT_TEXT = {".zip", ".tar", ".bz2", ".xz", ".zst", ".xlsx", ".docx", ".pdf", ".pt", ".pkl"}
 _NOT_TEXT |= IMAGES | ARRAYS
-_NAME = re.compile(r"|[^\W\d][\w.-]{0,39}( [\w-]{1,20}){0,2}|unnamed: \d+")
+_SAMPLED_ROWS = 20  # that show which column holds prose
+_STORED_TURNS = re.compile(r"""\s*\[\s*\{\s*(['"])(role|from|content|value)\1\s*:""")
+# Two words, or a run of a script without spaces: Thai, Lao, Tibetan, Burmese, Khmer, CJK.
+_PROSE = re.compile(
+    r"[^\W\d]\S*\s.*[^\W\d]|[\u0e00-\u109f\u1780-\u17ff\u3000-\u9fff]{5}", re.DOTALL
+)
 _IDENTIFIER = re.compile(r"|[a-z_][a-z0-9_]{0,39}")
 _PROSE_FILE = re.compile(r"(?!readme|licen[cs]e).*\.(txt|text|md|rst)(\.gz)?", re.IGNORECASE)
 
@@ -67,9 +72,11 @@ def documents(
     elif not source.files:
         rows = hub_rows(source.path, decode_images=False)
         yield from _table(rows, source, task, tokenizer, vision)
+    names = (*_known_names(source), *WORDS)
     for file in _text_files(source, takes_pictures=vision is not None):
-        if suffix(file) in TABLES:
-            names = (*_known_names(source), *_WORDS)
+        # Among source files, a notebook or a settings file is no table.
+        may_be_misnamed = len(source.files) == 1 or _PROSE_FILE.fullmatch(file.name)
+        if suffix(file) in TABLES or (may_be_misnamed and holds_rows(file, names)):
             rows = ((str(file), row) for row in rows_of(file, names))
             yield from _table(rows, source, task, tokenizer, vision)
             continue
@@ -112,33 +119,38 @@ def _is_index(table: Path, prose: list[Path], source: Source) -> bool:
     fields = _fields(row)
     if {Path(str(cell)).name for cell in fields.values()} & {file.name for file in prose}:
         return True
-    return not (fields.keys() & _known_names(source) or _prose_column(fields))
+    return not (fields.keys() & _known_names(source) or _prose_column([fields]))
 
 
 def _fields(row: dict[Any, Any]) -> dict[str, Any]:
     fields = {str(name).strip().lower(): value for name, value in row.items()}
-    for name in fields.keys() & _CHATS:
-        if is_turns(turns := parsed(fields[name])):
+    for name, cell in fields.items():
+        may_be_turns = name in _CHATS or (isinstance(cell, str) and _STORED_TURNS.match(cell))
+        if may_be_turns and is_turns(turns := parsed(cell)):
             fields[name] = turns
     return fields
 
 
-def _prose_column(fields: dict[str, Any]) -> str | None:
-    prose = [
-        k for k, v in fields.items() if is_turns(v) or (isinstance(v, str) and " " in v.strip())
-    ]
-    # A name with a full stop or many words is no name: the file starts with its data.
-    is_clear = len(prose) == 1 and prose[0].count(" ") < 3 and not prose[0].endswith(".")
-    return prose[0] if is_clear else None
+def _prose_column(rows: list[dict[str, Any]]) -> str | None:
+    """The only column that holds prose in half of its cells, or the only column of all."""
+    prose = []
+    for name in rows[0]:
+        cells = [row[name] for row in rows if _has_content(row.get(name))]
+        texts = [cell[:200] for cell in cells if isinstance(cell, str)]
+        count = sum(map(is_turns, cells)) + sum(bool(_PROSE.search(text)) for text in texts)
+        is_alone = len(rows[0]) == 1 and any(map(str.isalpha, "".join(texts)))
+        if is_alone or 2 * count >= max(1, len(cells)):
+            prose.append(name)
+    return prose[0] if len(prose) == 1 else None
 
 
 def _shown_names(fields: dict[str, Any], origin: str, source: Source) -> dict[str, str]:
     """What messages call each column: its position, where its name may really be a row's text."""
     if fields.keys() & _known_names(source):
-        are_names = all(map(_NAME.fullmatch, fields))
+        are_names = all(map(COLUMN_NAME.fullmatch, fields))
     else:  # single words above several columns of prose are a header, even in a CSV file
         prose = sum(isinstance(cell, str) and " " in cell for cell in fields.values())
-        has_keys = suffix(Path(origin)) not in (".csv", ".tsv")
+        has_keys = not source.files or suffix(Path(origin)) in TABLES - {".csv", ".tsv"}
         are_names = all(map(_IDENTIFIER.fullmatch, fields)) and (has_keys or prose > 1)
     return {name: name if are_names else f"column {n}" for n, name in enumerate(fields, 1)}
 
@@ -151,9 +163,9 @@ def _table(
     vision: Vision | None,
 ) -> Iterator[Document]:
     asked, guessed = source.column.strip().lower() if source.column else None, None
-    numbers = Counter[str]()
-    for origin, row in rows:
-        numbers[origin] += 1
+    rows, ahead = tee(rows)
+    for number, (origin, row) in enumerate(rows, 1):
+        next(ahead, None)
         source.record("files", origin)
         fields = _fields(row) if isinstance(row, dict) else {asked or "text": row}
         if task == "token-classification" and (document := _tagged_words(fields, asked)):
@@ -161,22 +173,26 @@ def _table(
             continue
         column = asked
         if asked is None and not fields.keys() & _known_names(source):
-            column = guessed = guessed or _prose_column(fields) or ""
+            if guessed is None:
+                later = (_fields(r) for _, r in islice(ahead, _SAMPLED_ROWS) if isinstance(r, dict))
+                guessed = _prose_column([fields, *later])
+            column = guessed or ""
         shown = _shown_names(fields, origin, source)
         if column is not None and column not in fields:
-            names = list(shown.values())[:30]
-            problem = f"Cannot tell which column of {origin} holds the text."
+            names = [name for name in shown if shown[name] == name][:30]
+            problem = "Cannot tell which column holds the text."
             if asked:
-                problem = f"A row of {origin} has no column {asked!r}.{suggestion(asked, names)}"
+                problem = f"It has no column {asked!r}.{suggestion(asked, names)}"
+            listing = f" Its columns are: {', '.join(names)}." if names else ""
             raise UserError(
-                f"{problem} Its columns are: {', '.join(names)}. Name one with data.column."
+                f"Row {number:,} of {origin}: {problem}{listing} Name one with data.column."
             )
         filled = {k: v for k, v in fields.items() if _has_content(v)}
         unused = dict(filled)
         try:
             document = _document(unused, column, task, tokenizer, source, vision, origin)
         except UserError as error:
-            raise UserError(f"{error} See row {numbers[origin]:,} of {origin}.") from None
+            raise UserError(f"{error} See row {number:,} of {origin}.") from None
         source.record("fields", *(shown[name] for name in filled if name not in unused))
         if unused:
             source.note("fields not used", *(shown[name] for name in unused))
@@ -188,8 +204,8 @@ def _table(
 
 def _tagged_words(fields: dict[str, Any], column: str | None) -> Document | None:
     """Both are lists, which a CSV file holds as JSON."""
-    fields = {name: parsed(value) for name, value in fields.items()}
-    words = _take(fields, (column,) if column else _WORDS)
+    fields = {k: parsed(v) if isinstance(v, str) else v for k, v in fields.items()}
+    words = _take(fields, (column,) if column else WORDS)
     if not isinstance(words, list):
         return None
     words = tuple(encodable(str(word)) for word in words)
@@ -223,6 +239,12 @@ def _document(
     main = parts.get(column or "text")
     if isinstance(main[0] if isinstance(main, list) else main, int | float | bytes):
         raise UserError(f"{source.name} has numbers or bytes for a text. Check data.column.")
+    read = list(parts.values()) or [fields[name] for name in _ANSWERS if name in fields]
+    if read and all(map(_is_markup, read)):
+        raise UserError(
+            f"{source.name} has objects, or turns that cannot be parsed, where a text should be. "
+            "Save it as JSON Lines, with a text or a list of turns in each row."
+        )
     texts, answer, label = [as_text(part) for part in parts.values()], None, None
     if task == "seq2seq":
         label = _take(fields, _LABELS + _ANSWERS)
@@ -264,6 +286,12 @@ def _document(
     return Document("\n\n".join(texts), label=label)
 
 
+def _is_markup(part: Any) -> bool:
+    if isinstance(part, str):
+        return bool(_STORED_TURNS.match(part))
+    return not is_turns(part) and isinstance(part[0] if isinstance(part, list) else part, dict)
+
+
 def _processed_chat(
     turns: list[Any], fields: dict[str, Any], vision: Vision, source: Source, origin: str
 ) -> Document:
@@ -285,7 +313,9 @@ def _turns(prompt: list[Any], answer: Any, fields: dict[str, Any]) -> list[Any]:
     """The whole conversation. It takes the history and the system prompt out of `fields`."""
     reply = [] if answer is None else turns_of(answer, "assistant")
     repeats_prompt = len(reply) > 1 and reply[0].get("role") in ("system", "user")
-    turns = history_turns(fields.pop("history", [])) + (reply if repeats_prompt else prompt + reply)
+    turns = history_turns(parsed(fields.pop("history", []))) + (
+        reply if repeats_prompt else prompt + reply
+    )
     if turns[0].get("role") != "system" and (system := _take(fields, _SYSTEMS)):
         return turns_of(system, "system") + turns
     return turns

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from pipeline.data.places import HUB_NAME
+from pipeline.data.records import without_padding
 from pipeline.errors import UserError
 
 
@@ -34,7 +35,7 @@ def hub_rows(path: str, decode_images: bool) -> Iterator[tuple[str, dict[str, An
         ) from None
     try:
         for row in rows:
-            yield origin, row
+            yield origin, without_padding(row)
     except Exception as error:  # its message may quote a row
         raise UserError(
             f"The rows of {origin} cannot be read ({type(error).__name__}). Check the connection, "

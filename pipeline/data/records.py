@@ -1,7 +1,6 @@
 """The rows of a file, read lazily: a huge file costs only what is taken from it."""
 
 import contextlib
-import copy
 import csv
 import gzip
 import io
@@ -9,21 +8,27 @@ import json
 import re
 import zlib
 from collections.abc import Collection, Iterator
-from itertools import chain, islice, tee
+from itertools import islice
 from pathlib import Path
 from typing import IO, Any
+
+from pydantic_core import from_json
 
 from pipeline.data.places import suffix
 from pipeline.errors import UserError, gist
 
 MAX_ROW_CHARACTERS = 64_000_000
+COLUMN_NAME = re.compile(
+    r"|(?!\d)[^\s:@!?，。！？]{1,40}( [^\s:@!?]{1,20}){0,2}(?<!\.)|unnamed: \d+"
+)
+WORDS = ("tokens", "words")  # the fields that list the words of one text
 _CHUNK = 1 << 16
 _TITLE_LINES = 20  # within which a header must come
-_CELL_LINES = 1000  # of a quoted cell in TSV
-_NO_ROW = re.compile(r"[\s,;]*|sep=.\s*")  # blank, or Excel's hint
-_COLUMN_NAME = re.compile(r"|(?!\d)[^\s:]+( [^\s:]+){0,2}|unnamed: \d+")
 _WRAPPERS = ("data", "rows", "records", "items", "examples", "train")
-_LARGE_OBJECT = 1 << 20  # characters, past which wrapped rows are read one at a time
+_JSON_START = re.compile(r'[\s\[]*\{\s*"|\s*\[\s*"')
+_SPACE = re.compile(r"[\s\ufeff]*")
+# An escaped backslash or a whole pair, which are kept; or else half of a pair.
+_SURROGATE = re.compile(r"(\\\\|\\ud[89ab]..\\ud[c-f]..)|\\ud[89a-f]..", re.IGNORECASE)
 _AS_UTF8 = "Save it as UTF-8."
 
 
@@ -46,151 +51,217 @@ def open_text(path: Path) -> Iterator[IO[str]]:
         raise UserError(f"{path} is damaged ({error}). Copy or download it again.") from None
 
 
+def holds_rows(path: Path, names: Collection[str]) -> bool:
+    """Whether a file that is named as text is JSON, or a table with a column of these `names`."""
+    with open_text(path) as file:
+        head = file.read(_CHUNK // 16)
+    cells = [cell.strip('"') for cell in re.split("[,;\t|]", head.partition("\n")[0].lower())]
+    is_header = len(cells) > 1 and all(re.fullmatch(r"\w*", cell) for cell in cells)
+    return _is_json(head) or (is_header and any(cell in names for cell in cells))
+
+
+def _is_json(head: str) -> bool:
+    """Prose may start with JSON too, but goes on with something else."""
+    if not _JSON_START.match(head):
+        return False
+    try:
+        end = json.JSONDecoder().raw_decode(head.lstrip())[1]
+    except (ValueError, RecursionError):
+        return bool(_unfinished(head))
+    return head.lstrip()[end:].lstrip()[:1] in "[{"
+
+
 def rows_of(path: Path, names: Collection[str] = ()) -> Iterator[Any]:
     """Each a mapping, a text or a list of messages. `names` are those of fields that hold text."""
-    if suffix(path) in (".csv", ".tsv"):
-        yield from _separated_rows(path, names)
-    elif suffix(path) in (".json", ".jsonl", ".ndjson"):
-        for row in _json_rows(path, names):
-            if wrapper := _wrapper(row, names):
-                yield from row[wrapper]
-            elif row != {}:
-                yield row
-    else:
-        yield from _arrow_rows(path)
-
-
-def _wrapper(row: Any, names: Collection[str]) -> str | None:
-    """The key of the rows, in a value such as {"data": [rows]}."""
-    if not isinstance(row, dict) or any(name.lower() in names for name in row):
-        return None
-    return next((key for key in _WRAPPERS if isinstance(row.get(key), list)), None)
-
-
-def _json_rows(path: Path, names: Collection[str]) -> Iterator[Any]:
-    """One array, or any sequence of values, such as JSON Lines."""
-    decoder, text, at, rows, in_array = json.JSONDecoder(), "", 0, 0, None
+    if suffix(path) in (".parquet", ".arrow", ".feather", ".ipc"):
+        yield from map(without_padding, _arrow_rows(path))
+        return
     with open_text(path) as file:
-        ended = closed = wrapped = False
-        while True:
-            while at < len(text) and (
-                text[at].isspace() or text[at] in ("\ufeff,]" if in_array else "\ufeff")
-            ):
-                closed |= text[at] == "]"
-                at += 1
-            if closed and wrapped:
-                return
-            if in_array is None and at < len(text):
-                # A list at the start of a line of JSON Lines is a row: a conversation.
-                in_array = text[at] == "[" and not _is_conversation(decoder, text, at)
-                if in_array:
-                    at += 1
-                continue
-            try:
-                value, end = decoder.raw_decode(text, at)
-            except (ValueError, RecursionError) as error:
-                size = len(text) - at
-                if ended and not size:
-                    if in_array and not closed:
-                        raise UserError(
-                            f"{path} ends before its list does. Copy it again."
-                        ) from None
+        head = file.read(_CHUNK // 16)
+        file.seek(0)
+        if suffix(path) in (".json", ".jsonl", ".ndjson") or _is_json(head):
+            yield from (row for row in _json_rows(file, path, names) if row not in ({}, None))
+        else:
+            yield from _separated_rows(file, path, names)
+
+
+def is_turns(value: Any) -> bool:
+    first = value[0] if isinstance(value, list) and value else None
+    return isinstance(first, dict) and bool(first.keys() & {"role", "from", "content"})
+
+
+def _json_rows(file: IO[str], path: Path, names: Collection[str]) -> Iterator[Any]:
+    """The rows of each value in turn. A long list's first rows are taken before it is whole."""
+    decoder, text, at = json.JSONDecoder(), "", 0
+    count = taken = waiting = 0  # rows in all, rows of this value, characters since the last row
+    while True:
+        at += len(_SPACE.match(text, at)[0])  # type: ignore[index]
+        try:
+            value, at = decoder.raw_decode(text, at)
+            is_alone = count == taken and bool(_SPACE.fullmatch(text, at))
+            rows = (is_alone and _frame_rows(value, names)) or _listed_rows(value, names)
+            rows, taken = rows[taken:], 0
+        except RecursionError:
+            raise UserError(f"{path} is nested too deeply for JSON. Mend it.") from None
+        except ValueError as error:
+            rows = []
+            if len(text) - at >= _CHUNK:
+                rows = _listed_rows(_unfinished(text[at:]), names)[taken:-1]
+                taken += len(rows)
+            if not rows:
+                size = min(max(_CHUNK, len(text) - at), max(0, MAX_ROW_CHARACTERS - waiting))
+                if not (more := file.read(size)):
+                    if at < len(text):
+                        raise _bad_json(path, count + 1, error, too_long=not size) from None
                     return
-                if ended or size > MAX_ROW_CHARACTERS or isinstance(error, RecursionError):
-                    reason = getattr(error, "msg", "it is nested too deeply")
-                    raise UserError(
-                        f"Row {rows + 1} of {path} is not valid JSON ({reason}), or is past the "
-                        f"limit of {MAX_ROW_CHARACTERS:,} characters. Mend it."
-                    ) from None
-                is_large = not (in_array or rows) and size > _LARGE_OBJECT
-                if is_large and (start := _wrapped_rows_start(text, names)):
-                    at, in_array, wrapped = start, True, True
-                    continue
-                more = file.read(max(_CHUNK, size))
-                text, at, ended = text[at:] + more, 0, not more
+                text, at, waiting = text[at:] + more, 0, waiting + len(more)
                 continue
-            at, rows = end, rows + 1
-            yield value
+        count, waiting = count + len(rows), 0
+        yield from rows
 
 
-def _wrapped_rows_start(text: str, names: Collection[str]) -> int | None:
-    """Where the rows start in the first part of {"data": [rows]}."""
-    for match in islice(re.finditer(rf'"({"|".join(_WRAPPERS)})"\s*:\s*\[', text), 20):
-        with contextlib.suppress(ValueError):  # it closes only if the key is the outer object's
-            if _wrapper(json.loads(text[: match.end()] + "]}"), names):
-                return match.end()
+def _bad_json(path: Path, row: int, error: ValueError, too_long: bool) -> UserError:
+    if too_long:
+        return UserError(
+            f"Row {row:,} of {path} is not valid JSON, or is past the limit of "
+            f"{MAX_ROW_CHARACTERS:,} characters. Save it as JSON Lines, with shorter rows."
+        )
+    reason = getattr(error, "msg", "a number is too long")
+    if isinstance(error, json.JSONDecodeError) and not error.doc[error.pos :].strip():
+        reason = "the file ends before the value does"
+    return UserError(
+        f"Row {row:,} of {path}, or a later one, is not valid JSON ({reason}). Mend it."
+    )
+
+
+def _unfinished(text: str) -> Any:
+    """As much of a JSON value as the text holds, or None if it is not the start of one."""
+    with contextlib.suppress(ValueError):
+        return from_json(_SURROGATE.sub(lambda match: match[1] or "?", text), allow_partial=True)
     return None
 
 
-def _is_conversation(decoder: json.JSONDecoder, text: str, at: int) -> bool:
-    try:
-        first = decoder.raw_decode(text[at + 1 : at + _CHUNK].lstrip())[0]
-    except (ValueError, RecursionError):
-        return False
-    keys = set(first) if isinstance(first, dict) else set()
-    return keys >= {"role", "content"} or keys >= {"from", "value"}
+def _listed_rows(value: Any, names: Collection[str]) -> list[Any]:
+    """Those of [rows] or {"data": [rows]}. Any other value is a row, and so is a conversation."""
+    if isinstance(value, list):
+        keys = value[0].keys() if is_turns(value) else set()
+        return [value] if "role" in keys or keys >= {"from", "value"} else value
+    if isinstance(value, dict) and not any(name.lower() in names for name in value):
+        rows = next((value[key] for key in _WRAPPERS if isinstance(value.get(key), list)), [value])
+        if isinstance(columns := value.get("columns"), list):  # pandas' orient="split"
+            columns = list(map(str, columns))
+            return [dict(zip(columns, r, strict=False)) if isinstance(r, list) else r for r in rows]
+        return rows
+    return [value]
 
 
-def _separated_rows(path: Path, names: Collection[str]) -> Iterator[dict[str, str]]:
+def _frame_rows(value: Any, names: Collection[str]) -> list[Any] | None:
+    """The rows of a table that is saved as one object, by row or by column, as pandas does."""
+    if not isinstance(value, dict) or not value:
+        return None
+    cells, is_named = list(value.values()), any(name.lower() in names for name in value)
+    if all(map(str.isdigit, value)):
+        return cells
+    if all(isinstance(cell, dict) and cell.keys() == cells[0].keys() for cell in cells):
+        are_columns = all(len(set(map(type, c.values())) - {type(None)}) < 2 for c in cells)
+        if is_named or (are_columns and not any(key.lower() in names for key in cells[0])):
+            return [{name: value[name][index] for name in value} for index in cells[0]]
+        return cells if len(cells) > 1 else None
+    is_even = all(isinstance(cell, list) and len(cell) == len(cells[0]) for cell in cells)
+    if is_named and is_even and not any(map(is_turns, cells)) and not value.keys() & WORDS:
+        return [dict(zip(value, row, strict=True)) for row in zip(*cells, strict=True)]
+    return None
+
+
+def _separated_rows(file: IO[str], path: Path, names: Collection[str]) -> Iterator[dict[str, str]]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-    with open_text(path) as file:
-        lines = iter(lambda: file.readline(MAX_ROW_CHARACTERS), "")
-        top = list(islice(lines, _TITLE_LINES))
-        filled = [i for i, line in enumerate(top) if not _NO_ROW.fullmatch(line)]
-        if not filled:
-            return
-        delimiters = "\t,;|" if suffix(path) == ".tsv" else ",;\t|"
-        skipped = next((i for i in filled if _is_header(top[i:], delimiters, names)), filled[0])
-        delimiter = max(delimiters, key=top[skipped].count)
-        rest, number = chain(top[skipped:], lines), 0
-        options: Any = {"delimiter": delimiter, "strict": True, "skipinitialspace": True}
-        rows = _tab_rows(rest) if delimiter == "\t" else csv.reader(rest, **options)
+    top = list(islice(io.StringIO(file.read(_CHUNK)), 2 * _TITLE_LINES))
+    start, delimiter, header = _layout(top, "\t,;|" if suffix(path) == ".tsv" else ",;\t|", names)
+    columns = [name.strip() or f"column {number}" for number, name in enumerate(header, 1)]
+    if twice := next((n for n in names if [c.lower() for c in columns].count(n) > 1), None):
+        raise UserError(f"{path} has two columns named {twice}. Rename one.")
+    # Spreadsheets quote their cells. Other writers of TSV, or of a lone column, leave them bare.
+    dialects: list[Any] = [{"delimiter": delimiter, "skipinitialspace": True, "strict": True}]
+    if delimiter == "\t" or len(header) == 1:
+        dialects.append({"delimiter": "\t" if len(header) > 1 else "\x1f", "quotechar": None})
+    for dialect in dialects:  # the second goes on from the line that the first cannot read
+        file.seek(0)
+        reader, skipped = csv.reader(islice(_lines(file, path), start, None), **dialect), start
         try:
-            header = [name.strip() for name in next(rows)]
-            for row in rows:
+            for row in reader:
                 if any(cell.strip() for cell in row[len(header) :]):
-                    raise csv.Error(f"it has {len(row)} fields, and the header {len(header)}")
-                if any(cell.strip() for cell in row):
-                    number += 1
-                    yield dict(zip(header, row, strict=False))
+                    raise csv.Error(f"it has {len(row)} fields, and the table {len(header)}")
+                start = skipped + reader.line_num
+                if any(cell.strip() for cell in row) and row != header:
+                    yield dict(zip(columns, row + [""] * len(columns), strict=False))
+            return
         except csv.Error as error:
+            problem = str(error)
+    raise UserError(
+        f"Cannot read line {start + 1:,} of {path}: {problem}. The first line must name the "
+        "columns, and a field that holds the separator must be quoted."
+    )
+
+
+def _lines(file: IO[str], path: Path) -> Iterator[str]:
+    while line := file.readline(MAX_ROW_CHARACTERS + 1):
+        if len(line) > MAX_ROW_CHARACTERS:
             raise UserError(
-                f"Cannot read row {number + 1} of {path}: {error}. The first line must name the "
-                "columns, and a field that holds the separator must be quoted."
-            ) from None
+                f"A row of {path} is past the limit of {MAX_ROW_CHARACTERS:,} characters. Split it."
+            )
+        yield line
 
 
-def _is_header(lines: list[str], delimiters: str, names: Collection[str]) -> bool:
-    """Whether the first line names columns. A title is narrower than the table, or is a phrase."""
-    reader = csv.reader(lines, delimiter=max(delimiters, key=lines[0].count))
-    header, *rows = ([cell.strip(' "').lower() for cell in row] for row in reader)
-    if set(header) & set(names):
-        return True
-    following = next(filter(any, rows), [])
-    while header and not header[-1]:  # a spreadsheet pads its titles
-        header.pop()
-    if any(following[len(header) :]):
-        return False
-    if len(header) == 1:
-        return header[0].isidentifier() and not re.search(f"[{delimiters}]", "".join(following))
-    return all(_COLUMN_NAME.fullmatch(cell) for cell in header)
+def _layout(top: list[str], delimiters: str, names: Collection[str]) -> tuple[int, str, list[str]]:
+    """How many lines precede the rows, their separator, and the header, which may be all blank."""
+    headless = None  # the layout if no header follows the first line that is no title
+    for at, line in enumerate(top[:_TITLE_LINES]):
+        if re.fullmatch(r"[\s,;]*|sep=.\s*", line):  # blank, or Excel's hint
+            continue
+        delimiter = max(delimiters, key=re.sub('"[^"]*"', "", line).count)
+        reader = csv.reader(top[at:], delimiter=delimiter, skipinitialspace=True)
+        header, start = next(reader), at + reader.line_num
+        rows = [row for row in reader if any(row) and row != header]
+        cells = [cell.strip().lower() for cell in header]
+        # A cell that recurs in its column is a value, such as a label, and no name.
+        others = [*csv.reader(top[:at], delimiter=delimiter), *rows]
+        values = {(n, cell.strip().lower()) for row in others for n, cell in enumerate(row) if cell}
+        unique = [cell for n, cell in enumerate(cells) if (n, cell) not in values]
+        are_names = unique == cells and all(map(COLUMN_NAME.fullmatch, cells))
+        if set(unique) & set(names) and (are_names or not headless):
+            return start, delimiter, header
+        if _width(cells) == 1:  # so the line does not show the separator
+            is_title = any(_has_columns(top[start:], other) for other in delimiters)
+            are_names &= "".join(cells).isidentifier()
+        else:
+            is_title = bool(rows) and _width(rows[0]) > _width(cells)
+        if not (is_title or headless):
+            if are_names:
+                return start, delimiter, header
+            headless = at, delimiter, [""] * len(header)
+    return headless or (0, delimiters[0], [""])
 
 
-def _tab_rows(lines: Iterator[str]) -> Iterator[list[str]]:
-    """Spreadsheets quote a cell as in CSV. To most other writers a quote is just a character."""
-    (lines,), width = tee(lines, 1), None
-    while line := next(lines, ""):
-        row = line.rstrip("\n").split("\t")
-        if '"' in line:
-            ahead = chain([line], islice(copy.copy(lines), _CELL_LINES))
-            reader = csv.reader(ahead, delimiter="\t", strict=True)
-            with contextlib.suppress(csv.Error):
-                if len(quoted := next(reader)) == (width or len(quoted)):
-                    row = quoted
-                    for _ in range(reader.line_num - 1):  # the further lines of its cells
-                        next(lines)
-        width = width or len(row)
-        yield row
+def _width(row: list[str]) -> int:
+    """Without the empty cells that a spreadsheet pads a row with."""
+    return max((number for number, cell in enumerate(row, 1) if cell), default=0)
+
+
+def _has_columns(lines: list[str], delimiter: str) -> bool:
+    """Prose has commas too, but not equally many in most of its lines."""
+    widths = [len(row) for row in csv.reader(lines, delimiter=delimiter) if any(row)]
+    return any(2 * widths.count(width) > len(widths) for width in set(widths) - {1})
+
+
+def without_padding(row: dict[str, Any]) -> dict[str, Any]:
+    """Arrow gives each object in a column the keys of all the others, as nulls."""
+
+    def stripped(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: stripped(item) for key, item in value.items() if item is not None}
+        return list(map(stripped, value)) if isinstance(value, list) else value
+
+    return {name: stripped(cell) for name, cell in row.items()}
 
 
 def _arrow_rows(path: Path) -> Iterator[dict[str, Any]]:
@@ -209,6 +280,6 @@ def _arrow_rows(path: Path) -> Iterator[dict[str, Any]]:
                 batches = pa.ipc.open_stream(file)
             for batch in batches:
                 for start in range(0, len(batch), 64):
-                    yield from batch.slice(start, 64).to_pylist()
+                    yield from batch.slice(start, 64).to_pylist(maps_as_pydicts="lossy")
     except (pa.ArrowException, OSError) as error:
         raise UserError(f"{path} is damaged ({gist(error)}). Copy or download it again.") from None
