@@ -296,7 +296,7 @@ def test_a_model_with_no_processor_takes_only_text(models, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("form", "note"), [("path.jsonl", "takes no pictures"), ("llava.jsonl", "not used: image")]
+    ("form", "note"), [("path.jsonl", "takes no pictures"), ("llava.jsonl", "fields not used: 1")]
 )
 def test_a_text_model_says_that_it_leaves_pictures_out(shared, tmp_path, form, note):
     file = save_rows(tmp_path, [FORMS[form](number) for number in range(24)])
