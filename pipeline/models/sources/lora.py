@@ -1,11 +1,10 @@
-"""A LoRA adapter as peft saves it: its options, its tensors by role, and their arithmetic."""
+"""A LoRA adapter as peft saves it: its options, and its tensors by the module that they change."""
 
-import math
 import re
 from collections.abc import Mapping
 from typing import Any
 
-import torch
+from packaging.version import Version
 from torch import Tensor
 
 from pipeline.errors import UserError
@@ -14,33 +13,37 @@ from pipeline.models.checkpoint import Checkpoint
 from pipeline.models.folders import ADAPTER_CONFIG
 from pipeline.models.sources.pickles import unpickled
 
-TASKS = {"SEQ_CLS": "text-classification", "SEQ_2_SEQ_LM": "seq2seq"}
-_TASK_TYPES = (None, "CAUSAL_LM", "FEATURE_EXTRACTION", *TASKS)
-# The other ways to start change the base's weights too, which the adapter does not record.
-_STARTS = (True, False, "gaussian", "eva", "orthogonal")
-_FOLLOWED = {
-    "alpha_pattern", "auto_mapping", "base_model_name_or_path", "ensure_weight_tying",
-    "init_lora_weights", "lora_alpha", "modules_to_save", "peft_type", "r", "rank_pattern",
-    "revision", "target_parameters", "task_type", "trainable_token_indices", "use_dora",
-    "use_rslora",
+# For each of peft's task types, model.task. With `auto`, the class in config.json decides.
+TASKS = {
+    None: "auto",
+    "CAUSAL_LM": "auto",
+    "FEATURE_EXTRACTION": "auto",
+    "QUESTION_ANS": "auto",
+    "SEQ_2_SEQ_LM": "seq2seq",
+    "SEQ_CLS": "text-classification",
+    "TOKEN_CLS": "token-classification",
+}
+# The other ways to start change the base by chance or by data, which the adapter does not record.
+_STARTS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora", "olora", "pissa")
+# These decide how one layer is merged, so peft is given them.
+LAYER_OPTIONS = {
+    "alpha_pattern", "init_lora_weights", "kasa_config", "lora_alpha", "lora_bias", "r",
+    "rank_pattern", "use_bdlora", "use_dora", "use_rslora", "velora_config",
+}  # fmt: skip
+TARGET_OPTIONS = {"exclude_modules", "layers_pattern", "layers_to_transform", "target_modules"}
+_MODEL_OPTIONS = {
+    "auto_mapping", "base_model_name_or_path", "ensure_weight_tying", "modules_to_save",
+    "peft_type", "peft_version", "revision", "target_parameters", "task_type",
+    "trainable_token_indices",
 }  # fmt: skip
 # These matter only in training, or say what the tensors and the base's modules show anyway.
 _WITHOUT_EFFECT = {
-    "astra_config", "bias", "corda_config", "eva_config", "exclude_modules", "fan_in_fan_out",
-    "inference_mode", "layers_pattern", "layers_to_transform", "loftq_config", "lora_bias",
-    "lora_dropout", "lora_ga_config", "megatron_core", "merge_weights", "peft_version",
-    "qalora_group_size", "runtime_config", "target_modules",
+    "astra_config", "bias", "corda_config", "eva_config", "fan_in_fan_out", "inference_mode",
+    "loftq_config", "lora_dropout", "lora_ga_config", "megatron_core", "merge_weights",
+    "monteclora_config", "qalora_group_size", "runtime_config",
 }  # fmt: skip
-_ROLES = {
-    "lora_A.weight": "A",
-    "lora_embedding_A": "A",
-    "lora_B.weight": "B",
-    "lora_embedding_B": "B",
-    "lora_B.bias": "bias",
-    "lora_magnitude_vector": "magnitude",
-    "lora_magnitude_vector.weight": "magnitude",
-    "token_adapter.trainable_tokens_delta": "tokens",
-}
+OPTIONS = LAYER_OPTIONS | TARGET_OPTIONS | _MODEL_OPTIONS | _WITHOUT_EFFECT
+TOKENS = "token_adapter.trainable_tokens_delta"
 
 
 class Adapter:
@@ -48,12 +51,18 @@ class Adapter:
         self.files = unpickled(files)
         self.options: dict[str, Any] = read_json(files.folder / ADAPTER_CONFIG)
         self._refuse_other_kinds()
-        self.updates: dict[str, dict[str, str]] = {}  # a module's keys, by their roles
+        self.updates: dict[str, dict[str, str]] = {}  # a module's keys, as in "lora_A.weight"
+        self.tokens: dict[str, str] = {}  # the key of each table's trained rows
         self.whole: dict[str, str] = {}  # the key of each tensor that is saved in full
         for key in self.files.tensors:
             path = key.removeprefix("base_model.model.")
-            if suffix := next((s for s in _ROLES if path.endswith(f".{s}")), None):
-                self.updates.setdefault(path.removesuffix(f".{suffix}"), {})[_ROLES[suffix]] = key
+            path = path.replace(".lora_magnitude_vector.weight", ".lora_magnitude_vector")
+            if ".lora_monteclora_sampler." in path:  # noise, which only training adds
+                continue
+            if factor := re.fullmatch(r"(.+?)\.(lora_.+)", path):
+                self.updates.setdefault(factor[1], {})[factor[2]] = key
+            elif path.endswith(f".{TOKENS}"):
+                self.tokens[path.removesuffix(f".{TOKENS}")] = key
             else:
                 self.whole[path] = key
         if not self.files.tensors:
@@ -69,12 +78,10 @@ class Adapter:
         options = self.options if isinstance(self.options, dict) else {}
         if options.get("peft_type") != "LORA":
             raise self.refusal(f"its peft_type is {options.get('peft_type')}, and not LORA")
-        unknown = [
-            key for key in options if options[key] and key not in _FOLLOWED | _WITHOUT_EFFECT
-        ]
+        unknown = [key for key in options if options[key] and key not in OPTIONS]
         if options.get("init_lora_weights", True) not in _STARTS:
             unknown.append("init_lora_weights")
-        if options.get("task_type") not in _TASK_TYPES:
+        if options.get("task_type") not in tuple(TASKS):
             unknown.append("task_type")
         if unknown:
             raise self.refusal(f"{unknown[0]}={options[unknown[0]]} is not supported")
@@ -85,19 +92,26 @@ class Adapter:
     def shape(self, key: str) -> tuple[int, ...]:
         return self.files.tensors[key].shape
 
-    def rank(self, path: str) -> int:
-        return self._option(path, "rank_pattern", "r")
+    @property
+    def version(self) -> Version:
+        """Of the peft that saved it. Releases before 0.18 do not record theirs."""
+        return Version((self.options.get("peft_version") or "0.17").partition("@")[0])
 
-    def scale(self, path: str) -> float:
-        alpha, rank = self._option(path, "alpha_pattern", "lora_alpha"), self.rank(path)
-        return alpha / (math.sqrt(rank) if self.options.get("use_rslora") else rank)
+    @property
+    def ties_updates(self) -> bool:
+        """Whether `ensure_weight_tying` gives a table and its head the same low-rank update."""
+        scaled_apart = self.options.get("use_dora") or self.options.get("alpha_pattern")
+        return self.version >= Version("0.19") and not scaled_apart
 
-    def _option(self, path: str, patterns: str, otherwise: str) -> Any:
-        """The first pattern that matches the end of the module's path decides."""
-        for pattern, value in (self.options.get(patterns) or {}).items():
-            if re.fullmatch(rf"(.*\.)?({pattern})", path):
-                return value
-        return self.options.get(otherwise, 8)  # peft's default for both
+    def experts_inputs_first(self, is_transposed: bool) -> bool:
+        """Whether peft took fused experts for [experts, in, out]. Its releases differ in that."""
+        if self.version < Version("0.18.2.dev0"):
+            return True
+        if self.version == Version("0.19.0"):
+            return not is_transposed
+        if self.version >= Version("0.19.1"):
+            return is_transposed
+        raise self.refusal(f"peft {self.version} may have laid out its square experts either way")
 
     def token_rows(self, path: str) -> list[int]:
         rows = self.options["trainable_token_indices"]
@@ -110,26 +124,3 @@ class Adapter:
         names = [*(self.options.get("modules_to_save") or ()), "modules_to_save"]
         in_copy = any(f"{name}." in path for name in names)
         return in_copy and ".original_module." not in path
-
-
-def add_low_rank(
-    weight: Tensor, a: Tensor, b: Tensor, scale: float, magnitude: Tensor | None = None
-) -> Tensor:
-    """`weight` [out, in, ...] + scale · b a, in float32 and rounded once.
-
-    With DoRA (Liu et al., 2024) each row is then given the length in `magnitude`.
-    """
-    matrix = weight.flatten(1).to(torch.float32, copy=True)
-    matrix += (b.flatten(1).float() @ a.flatten(1).float()).mul_(scale)
-    if magnitude is not None:
-        matrix *= magnitude.float().view(-1, 1) / matrix.norm(dim=1, keepdim=True)
-    return matrix.to(weight.dtype).view(weight.shape)
-
-
-def add_to_experts(weights: Tensor, a: Tensor, b: Tensor, scale: float) -> Tensor:
-    """`weights` is [experts, out, in], `a` [experts · rank, in] and `b` [out, rank · experts]."""
-    merged, experts = torch.empty_like(weights), len(weights)
-    a, b = a.unflatten(0, (experts, -1)), b.unflatten(1, (-1, experts))
-    for expert in range(experts):
-        merged[expert] = add_low_rank(weights[expert], a[expert], b[..., expert], scale)
-    return merged

@@ -3,7 +3,6 @@
 The result computes what peft's model does with the adapter switched on.
 """
 
-import math
 import re
 import shutil
 from collections import defaultdict
@@ -13,14 +12,16 @@ from typing import Any
 
 import torch
 import transformers
-from torch import Tensor, nn
+from torch import Tensor
+from transformers.models.auto.modeling_auto import MODEL_FOR_QUESTION_ANSWERING_MAPPING_NAMES
 from transformers.pytorch_utils import Conv1D
 
 from pipeline.errors import parsing
 from pipeline.files import write_json
 from pipeline.models.checkpoint import Checkpoint, load_tokenizer, temporary_folder
 from pipeline.models.sources.computed import with_parameters
-from pipeline.models.sources.lora import TASKS, Adapter, add_low_rank, add_to_experts
+from pipeline.models.sources.lora import TASKS, Adapter
+from pipeline.models.sources.low_rank import FACTORS, Update, is_targeted
 from pipeline.models.weights import ShardReader
 from pipeline.tensorfiles import TYPES
 
@@ -34,7 +35,7 @@ class Merge:
     def __init__(self, base: Checkpoint) -> None:
         assert base.adapter
         self._base, self._adapter = base, Adapter(base.adapter)
-        self.task = TASKS.get(self._adapter.options.get("task_type") or "", "auto")
+        self.task = TASKS[self._adapter.options.get("task_type")]
         has_config = (base.adapter.folder / "config.json").is_file()
         self._settings = (base.adapter if has_config else base).settings
         if trained_as := self._trained_class():
@@ -54,6 +55,8 @@ class Merge:
 
     def _trained_class(self) -> str | None:
         """The class that peft recorded, if it has a head and fits the base or its text half."""
+        if self._adapter.options.get("task_type") == "QUESTION_ANS":
+            return MODEL_FOR_QUESTION_ANSWERING_MAPPING_NAMES.get(self._settings["model_type"])
         recorded = self._adapter.options.get("auto_mapping")
         name = str(recorded.get("base_model_class")) if isinstance(recorded, dict) else ""
         if "For" not in name or not hasattr(transformers, name):
@@ -75,9 +78,12 @@ class Merge:
 
         with parsing(f"The adapter {self._base.name}", "Save it again with peft."):
             self._collect_saved()
+            for path, key in self._adapter.tokens.items():
+                self._collect_tokens(_WRAPPERS.sub("", path), key)
             for path, keys in self._adapter.updates.items():
                 self._collect_update(path, keys)
-        self._untie()
+        twins = (self._names(name) for name in self._apart)  # each of which is then stored
+        self._untied = {name for names in twins if len(names) > 1 for name in names}
         checkpoint = self._with_changes()
         self._write_config()
         return checkpoint
@@ -130,32 +136,41 @@ class Merge:
             else:
                 self._saved |= dict.fromkeys(self._names(name), key)
         self._saved |= copies
-        self._apart |= copies.keys()
+        if not self._adapter.options.get("ensure_weight_tying"):
+            self._apart |= copies.keys()
+
+    def _collect_tokens(self, path: str, key: str) -> None:
+        adapter, rows = self._adapter, torch.tensor(self._adapter.token_rows(path))
+        for name in self._names(self._name(f"{path}.weight")):
+            self._changes[name].append(lambda w: w.index_copy(0, rows, adapter.tensor(key).to(w)))
 
     def _collect_update(self, path: str, keys: dict[str, str]) -> None:
-        adapter, owner = self._adapter, _WRAPPERS.sub("", path)
-        if keys.keys() == {"tokens"}:
-            rows, key = torch.tensor(adapter.token_rows(owner)), keys["tokens"]
-            for name in self._names(self._name(f"{owner}.weight")):
-                self._changes[name].append(
-                    lambda w: w.index_copy(0, rows, adapter.tensor(key).to(w))
-                )
-            return
-        needed = {"A", "B", "magnitude"} if adapter.options.get("use_dora") else {"A", "B"}
-        if keys.keys() - {"bias"} != needed:
-            raise adapter.refusal(f"the tensors of {path} are not those that its config asks for")
+        adapter, (layer, name) = self._adapter, self._target(path)
+        owner = name.rpartition(".")[0]
+        tied = adapter.options.get("ensure_weight_tying") and len(self._names(name)) > 1
+        is_parameter = layer != _WRAPPERS.sub("", path)
+        if not (is_parameter or tied or is_targeted(adapter, layer, owner)):
+            raise adapter.refusal(f"it has tensors for {layer}, which its config does not target")
+        module = self._module.get_submodule(owner) if name in self._state else None
+        inputs_first = self._inputs_first(path, module)
+        update = Update(adapter, layer, keys, None if is_parameter else module, inputs_first)
+        scale = update.check(self._empty(name))
+        self._changes[name].append(update)
+        if not (tied and adapter.ties_updates):
+            self._apart.add(name)
+        if bias_key := keys.get("lora_B.bias"):
+            self._changes[self._name(f"{layer}.bias")].append(
+                lambda bias: (bias + scale * adapter.tensor(bias_key).float()).to(bias)
+            )
+
+    def _target(self, path: str) -> tuple[str, str]:
+        """What peft calls the module or parameter at `path`, and our name for its weight."""
+        owner = _WRAPPERS.sub("", path)
         if parameters := self._targeted_parameters(owner):
             # peft wraps the module once for each parameter, the first one innermost.
-            owner = target = f"{owner}.{parameters[-1 - path.count('.base_layer')]}"
-        else:
-            target = f"{owner}.weight"
-        name, scale = self._name(target), adapter.scale(owner)
-        self._changes[name].append(self._low_rank(name, keys, adapter.rank(owner), scale))
-        self._apart.add(name)
-        if "bias" in keys:
-            self._changes[self._name(f"{owner}.bias")].append(
-                lambda bias: (bias + scale * adapter.tensor(keys["bias"]).float()).to(bias)
-            )
+            parameter = f"{owner}.{parameters[-1 - path.count('.base_layer')]}"
+            return parameter, self._name(parameter)
+        return owner, self._name(f"{owner}.weight")
 
     def _targeted_parameters(self, owner: str) -> list[str]:
         """Those of this module that `target_parameters` names."""
@@ -164,45 +179,22 @@ class Merge:
         names = {self._find(path) for path in paths if f".{path}".endswith(targets)}
         return [name.rpartition(".")[2] for name in self._state if name in names]
 
-    def _low_rank(self, name: str, keys: dict[str, str], rank: int, scale: float) -> Change:
-        adapter, shape = self._adapter, self._empty(name).shape
-        holder = (
-            self._module.get_submodule(name.rpartition(".")[0]) if name in self._state else None
-        )
-        a, b = adapter.shape(keys["A"]), adapter.shape(keys["B"])
-        fused = len(shape) == 3 and len(a) == 2
-        if fused:  # peft's releases differ in which side is the input, so the shapes decide
-            square = shape[1] == shape[2]
-            transposed = getattr(holder, "is_transposed", False) if square else b[0] == shape[2]
-            rank, sides = rank * shape[0], (shape[1], shape[2])
-        else:
-            transposed = isinstance(holder, Conv1D | nn.Embedding)
-            sides = (shape[0], math.prod(shape[1:]))
-        outputs, inputs = sides[::-1] if transposed else sides
-        if (a[0], math.prod(a[1:]), b[0], math.prod(b[1:])) != (rank, inputs, outputs, rank):
-            raise adapter.refusal(
-                f"its factors of shapes {b} and {a} do not make a rank-{rank} update of {name}, "
-                f"which has shape {tuple(shape)}"
-            )
-
-        def change(weight: Tensor) -> Tensor:
-            factors = {role: adapter.tensor(key) for role, key in keys.items()}
-            weight = weight.mT if transposed else weight
-            if fused:
-                weight = add_to_experts(weight, factors["A"], factors["B"], scale)
-            else:
-                magnitude = factors.get("magnitude")
-                weight = add_low_rank(weight, factors["A"], factors["B"], scale, magnitude)
-            return weight.mT if transposed else weight
-
-        return change
-
-    def _untie(self) -> None:
-        """A table that was trained apart from its twin stays apart, and each is stored."""
-        self._untied: set[str] = set()
-        if not self._adapter.options.get("ensure_weight_tying"):
-            twins = (self._names(name) for name in self._apart)
-            self._untied = {name for names in twins if len(names) > 1 for name in names}
+    def _inputs_first(self, path: str, module: Any) -> bool:
+        """Whether the adapter takes the weight's matrices for [in, out]."""
+        layer, name = self._target(path)
+        owner = _WRAPPERS.sub("", path)
+        if layer == owner:
+            return isinstance(module, Conv1D)
+        if self._empty(name).dim() != 3:
+            return False
+        # peft takes all of a module's fused experts alike, and any that are not square show how.
+        for depth in range(len(self._targeted_parameters(owner))):
+            sibling = owner + ".base_layer" * depth
+            shape = self._empty(self._target(sibling)[1]).shape
+            if len(shape) == 3 and shape[1] != shape[2]:
+                b = self._adapter.updates[sibling][FACTORS[1]]
+                return self._adapter.shape(b)[0] == shape[2]
+        return self._adapter.experts_inputs_first(getattr(module, "is_transposed", False))
 
     def _with_changes(self) -> Checkpoint:
         changed = dict.fromkeys([*self._saved, *self._changes, *sorted(self._untied)])
@@ -259,7 +251,7 @@ class Merge:
                 settings["id2label"] = {str(label): f"LABEL_{label}" for label in range(rows)}
                 settings.pop("label2id", None)
                 settings.pop("num_labels", None)
-        if self.task == "text-classification" and text.get("pad_token_id") is None:
+        if self.task.endswith("-classification") and text.get("pad_token_id") is None:
             text["pad_token_id"] = load_tokenizer(self.described).pad_token_id
         write_json(self.described.folder / "config.json", settings)
 
