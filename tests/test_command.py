@@ -19,7 +19,7 @@ def runs_in(store):
 
 @pytest.mark.parametrize(
     ("override", "message"),
-    [("objective.bitz=4", "objective.bits"), ("model.path=./no/such/folder", "neither a folder")],
+    [("objective.bitz=4", "objective.bits"), ("model.path=./no/such/folder", "no such folder")],
 )
 def test_a_mistake_gives_a_message_and_no_traceback(project, override, message):
     done = project.command(override)

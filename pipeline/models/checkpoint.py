@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError, safe_open
 
+from pipeline.console import shell_command
 from pipeline.errors import UserError, gist
 from pipeline.files import read_json
 from pipeline.models import folders
@@ -79,9 +80,7 @@ class Checkpoint:
         return sorted(self._companions().values())
 
     def copy_companions(self, folder: Path) -> None:
-        for name, companion in self._companions().items():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(companion, folder / name)
+        folders.copy_files(self._companions(), folder)
 
     def _companions(self) -> dict[Path, Path]:
         if self.adapter:
@@ -96,12 +95,15 @@ def temporary_folder(owner: object) -> Path:
     return folder
 
 
-def find_checkpoint(name: str, revision: str | None = None) -> Checkpoint:
-    place, commit = folders.locate(name, revision)
+def find_checkpoint(
+    name: str, revision: str | None = None, *, headers_only: bool = False
+) -> Checkpoint:
+    """With `headers_only`, no weights are fetched from the hub, and those left out read as 0."""
+    place, commit = folders.locate(name, revision, headers_only=headers_only)
     if place.is_file():
         return _find_gguf(name, place, commit)
     if (place / folders.ADAPTER_CONFIG).exists():
-        return _find_adapter(name, place, commit)
+        return _find_adapter(name, place, commit, headers_only)
     return _find_weights(name, place, commit)
 
 
@@ -131,10 +133,11 @@ def _find_weights(name: str, folder: Path, commit: str | None) -> Checkpoint:
     return Checkpoint(name, folder, commit, shards, _headers(shards), places=(folder,))
 
 
-def _find_adapter(name: str, folder: Path, commit: str | None) -> Checkpoint:
+def _find_adapter(name: str, folder: Path, commit: str | None, headers_only: bool) -> Checkpoint:
     """The base model, with the adapter that is to be merged into it."""
     weights = folders.adapter_file(folder)
     if weights is None:
+        _refuse_mlx_adapter(name, folder)
         raise UserError(
             f"{name} has {folders.ADAPTER_CONFIG}, but no adapter_model.safetensors or .bin. Save "
             "the adapter again or, if it is merged already, move that file away."
@@ -145,7 +148,7 @@ def _find_adapter(name: str, folder: Path, commit: str | None) -> Checkpoint:
         base, base_name = _find_weights(name, folder, commit), None
         origin = "the weights that lie beside it"
     else:
-        base = _find_base(adapter)
+        base = _find_base(adapter, headers_only)
         base_name = base.name if base.revision else None
         origin = f"{base_name} at {base.revision}" if base_name else "its local base"
     return replace(
@@ -160,7 +163,18 @@ def _find_adapter(name: str, folder: Path, commit: str | None) -> Checkpoint:
     )
 
 
-def _find_base(adapter: Checkpoint) -> Checkpoint:
+def _refuse_mlx_adapter(name: str, folder: Path) -> None:
+    options = read_json(folder / folders.ADAPTER_CONFIG)
+    if isinstance(options, dict) and "lora_parameters" in options:
+        words = ["mlx_lm.fuse", "--model", str(options.get("model", "BASE"))]
+        words += ["--adapter-path", str(folder), "--save-path", "fused", "--dequantize"]
+        raise UserError(
+            f"{name} is an adapter of mlx-lm, and only peft's can be merged. Merge it with "
+            f"`{shell_command(words)}`, and set model.path=./fused."
+        )
+
+
+def _find_base(adapter: Checkpoint, headers_only: bool) -> Checkpoint:
     path = adapter.folder / folders.ADAPTER_CONFIG
     options = read_json(path)
     remedy = f"Set base_model_name_or_path in {path} to the base model's folder or hub name."
@@ -170,7 +184,7 @@ def _find_base(adapter: Checkpoint) -> Checkpoint:
     if not Path(name).exists() and (adapter.folder / name).is_dir():
         name = str(adapter.folder / name)
     try:
-        folder, commit = folders.locate(name, options.get("revision"), "Its base ")
+        folder, commit = folders.locate(name, options.get("revision"), "Its base ", headers_only)
         if (folder / folders.ADAPTER_CONFIG).exists():
             raise UserError(f"Its base {name} holds an adapter too. Merge that one with peft.")
         return _find_weights(name, folder, commit)
