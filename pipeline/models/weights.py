@@ -6,6 +6,7 @@ rules that `from_pretrained` follows are applied here, to one parameter when it 
 
 import copy
 import functools
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -39,6 +40,7 @@ class ShardReader:
             if name in state:
                 self._sources.setdefault(name, []).append((key, pattern))
             else:
+                self._refuse_if_misplaced(key, name)
                 self.unused.append(key)
         # A converter that splits a tensor makes several parameters, and is filed under the first.
         self._first: dict[str, str] = {}
@@ -48,6 +50,28 @@ class ShardReader:
                 self._first[name], self.empty[name] = first, tensor
         # Fused experts are asked for once each, so the last conversion is kept.
         self._converted = functools.lru_cache(1)(lambda key: self._convert(key, checkpoint.load))
+
+    def _refuse_if_misplaced(self, key: str, name: str) -> None:
+        """Another head or an old mask may be left out, but no part of a layer that is used."""
+        ignored = getattr(self._module, "_keys_to_ignore_on_load_unexpected", None) or ()
+        if any(re.search(pattern, key) or re.search(pattern, name) for pattern in ignored):
+            return
+        parent, path, in_block = self._module, name.split("."), False
+        if path[0] not in dict(parent.named_children()):  # saved with a head, or without one
+            parent = parent.base_model
+            path = name.removeprefix(f"{self._module.base_model_prefix}.").split(".")
+        while len(path) > 1 and path[0] in dict(parent.named_children()):
+            in_block |= isinstance(parent, nn.ModuleList)
+            parent = parent.get_submodule(path.pop(0))
+        in_layer = isinstance(getattr(parent, "weight", None), nn.Parameter)
+        is_private = path[-1].startswith("_")  # a leftover of the code that trained it
+        if (in_layer and not is_private) or (in_block and path[-1] == "weight"):
+            raise UserError(
+                f"{self._checkpoint.name} has {key}, for which its config.json gives "
+                f"{type(self._module).__name__} no place. Use the config that belongs to these "
+                "weights. If the tensor is not needed, load the model in transformers and save it "
+                "again."
+            )
 
     def read(self, name: str) -> Tensor:
         return self._converted(self._first[name])[name]

@@ -1,4 +1,4 @@
-"""FP8 and MXFP4 checkpoints, which are the only originals of some models, decoded to floats."""
+"""Quantized checkpoints that are some models' only originals or adapters' bases, as floats."""
 
 import math
 import re
@@ -10,28 +10,58 @@ import torch
 from torch import Tensor
 
 from pipeline.errors import UserError, parsing
+from pipeline.files import read_json
 from pipeline.models.checkpoint import Checkpoint, StoredTensor
+from pipeline.models.folders import MODELOPT_CONFIG
+from pipeline.models.sources.bitsandbytes import decoded_bitsandbytes
 from pipeline.tensorfiles import TYPE_NAMES
 
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # the fourth bit is the sign
 _FP8 = ("F8_E4M3", "F8_E5M2")
+_MODELOPT_FP8 = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "MXFP8")
+_TYPE_OF_METHOD = {"mxfp4": "MXFP4", "bitsandbytes": "bitsandbytes' integers"}  # else FP8
 # What rounds activations and the attention cache. The zero points of symmetric grids are zeros.
 _NOT_FOR_WEIGHTS = re.compile(
     r"[._](input|activation)_scale(_ub)?$|\.(output|q|k|v|kv|prob)_scale$|\.qscale_act$|_zero_point$"
+    r"|_proj\.[kv]_bias$"
 )
 
 
 def dequantized(checkpoint: Checkpoint, config: Any) -> Checkpoint:
     """The weights come out in the config's float type, as they do in transformers."""
-    sections = (config, config.get_text_config(decoder=True))
-    settings = next(filter(None, (getattr(c, "quantization_config", None) for c in sections)), None)
-    if not settings:
-        return checkpoint
-    with parsing(checkpoint.folder / "config.json", "Mend its quantization_config."):
+    with parsing(f"The config of {checkpoint.name}", "Mend its quantization_config."):
+        settings = _settings(checkpoint, config)
+        if not settings:
+            return checkpoint
         _refuse_other_methods(checkpoint, settings)
-    method, block = settings["quant_method"], settings.get("weight_block_size") or _block(settings)
+    method = settings["quant_method"]
     dtype = config.dtype if config.dtype in (torch.float16, torch.float32) else torch.bfloat16
+    if method == "bitsandbytes":
+        checkpoint = decoded_bitsandbytes(checkpoint, dtype)
+    else:
+        checkpoint = _decoded_floats(checkpoint, settings, dtype)
+    note = (
+        f"The source is already rounded to {_TYPE_OF_METHOD.get(method, 'FP8')}. Its decoded "
+        "weights count as the original, so the figures leave out what that rounding lost."
+    )
+    return replace(checkpoint, notes=(*checkpoint.notes, note), mxfp4=method == "mxfp4")
 
+
+def _settings(checkpoint: Checkpoint, config: Any) -> Mapping[str, Any] | None:
+    """ModelOpt writes a file of its own, and its older releases name no method in the config."""
+    sections = (config, config.get_text_config(decoder=True))
+    settings = next(filter(None, (getattr(c, "quantization_config", None) for c in sections)), {})
+    if "quant_method" in settings:
+        return settings
+    if (path := checkpoint.folder / MODELOPT_CONFIG).is_file():
+        settings = read_json(path)["quantization"]
+    return settings | {"quant_method": "modelopt"} if "quant_algo" in settings else settings
+
+
+def _decoded_floats(
+    checkpoint: Checkpoint, settings: Mapping[str, Any], dtype: torch.dtype
+) -> Checkpoint:
+    method, block = settings["quant_method"], settings.get("weight_block_size") or _block(settings)
     parts = _parts(checkpoint, method)
     consumed = {key for pair in parts.values() for key in pair}
     tensors = {
@@ -52,16 +82,13 @@ def dequantized(checkpoint: Checkpoint, config: Any) -> Checkpoint:
                     stored[key] = decode(codes.flatten(2), scales, None, dtype).mT.contiguous()
                 elif method == "fbgemm_fp8" and codes.dim() == 3:  # [experts, cols, rows]
                     stored[key] = decode(codes, scales.reshape(len(codes), 1, -1), None, dtype)
+                elif method == "modelopt":
+                    stored[key] = decode(codes, _modelopt_grid(scales, codes), block, dtype)
                 else:
                     stored[key] = decode(codes, scales, block, dtype)
         return stored
 
-    note = (
-        f"The source is already rounded to {'MXFP4' if method == 'mxfp4' else 'FP8'}. Its decoded "
-        "weights count as the original, so the figures leave out what that rounding lost."
-    )
-    notes = (*checkpoint.notes, note)
-    return replace(checkpoint, tensors=tensors, reader=load, notes=notes, mxfp4=method == "mxfp4")
+    return replace(checkpoint, tensors=tensors, reader=load)
 
 
 def decode(
@@ -91,6 +118,13 @@ def decode(
     return weights
 
 
+def _modelopt_grid(scales: Tensor, codes: Tensor) -> Tensor:
+    """Its scales of blocks are [rows, 1, cols, 1], and its experts' may be one for each column."""
+    if scales.dim() == 4:
+        return scales[:, 0, :, 0]
+    return scales[:, None] if codes.dim() == 3 and scales.shape[1:] == codes.shape[2:] else scales
+
+
 def _unpack_fp4(codes: Tensor) -> Tensor:
     levels, pairs = torch.tensor(_E2M1), codes.view(torch.uint8)
     nibbles = torch.stack([pairs & 15, pairs >> 4], -1).flatten(-2)
@@ -115,13 +149,18 @@ def _parts(checkpoint: Checkpoint, method: str) -> dict[str, tuple[str, str]]:
             name = key.removesuffix("_blocks")
             candidates = [f"{name}_scales"]
         elif stored.dtype in (*_FP8, "I8"):  # some FP8 checkpoints have their experts in FP4
-            candidates = [f"{key}_scale_inv", f"{key}_scale"]
+            candidates = [f"{key}_scale_inv", f"{key}_scale", f"{key}_weight_scale"]
             candidates += [f"{module}.scale", f"{module}.qscale_weight"]
         else:
             continue
         scales = next((scale for scale in candidates if scale in checkpoint.tensors), None)
         if scales is None:
             raise UserError(f"{checkpoint.name} lacks {candidates[0]}. Download or copy it again.")
+        if len(checkpoint.tensors[scales].shape) > 4:  # ModelOpt's blocks in fused experts
+            raise UserError(
+                f"{checkpoint.name} has {scales} in a layout that cannot be decoded. Start from "
+                "the original model."
+            )
         parts[name] = (key, scales)
     used = {scales for _, scales in parts.values()}
     for key in checkpoint.tensors.keys() - used:
@@ -145,8 +184,12 @@ def _block(settings: Mapping[str, Any]) -> list[int] | None:
 
 def _refuse_other_methods(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> None:
     method = settings.get("quant_method")
-    if method in ("fp8", "mxfp8", "fbgemm_fp8", "mxfp4"):
+    if method in ("fp8", "mxfp8", "fbgemm_fp8", "mxfp4", "bitsandbytes"):
         return
+    if method == "modelopt":
+        method = f"ModelOpt's {settings['quant_algo']}"
+        if settings["quant_algo"] in (*_MODELOPT_FP8, None):  # None: only its attention cache
+            return
     if method == "compressed-tensors":
         kinds = {
             (weights.get("type"), weights.get("num_bits"), weights.get("symmetric", True))
@@ -161,6 +204,6 @@ def _refuse_other_methods(checkpoint: Checkpoint, settings: Mapping[str, Any]) -
             "base_model_name_or_path in its adapter_config.json to the original model."
         )
     raise UserError(
-        f"{checkpoint.name} is already quantized ({method}), and only plain FP8 and MXFP4 can be "
-        "decoded. Start from the original model."
+        f"{checkpoint.name} is already quantized ({method}), and only plain FP8, MXFP4 and "
+        "bitsandbytes can be decoded. Start from the original model."
     )
