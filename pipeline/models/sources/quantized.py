@@ -50,7 +50,8 @@ def dequantized(checkpoint: Checkpoint, config: Any) -> Checkpoint:
 def _settings(checkpoint: Checkpoint, config: Any) -> Mapping[str, Any] | None:
     """ModelOpt writes a file of its own, and its older releases name no method in the config."""
     sections = (config, config.get_text_config(decoder=True))
-    settings = next(filter(None, (getattr(c, "quantization_config", None) for c in sections)), {})
+    given = (getattr(section, "quantization_config", None) for section in sections)
+    settings: dict[str, Any] = next(filter(None, given), {})
     if "quant_method" in settings:
         return settings
     if (path := checkpoint.folder / MODELOPT_CONFIG).is_file():
