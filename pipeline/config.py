@@ -21,7 +21,7 @@ from pydantic import (
 
 from pipeline.allocate.hardware import Hardware
 from pipeline.errors import UserError, suggestion
-from pipeline.sizes import MAX_TRAIN_RATE, check_numbers, parse_size
+from pipeline.sizes import MAX_TRAIN_RATE, Megabytes, check_numbers, parse_size, with_units
 
 _PACKAGE = Path(__file__).resolve().parent
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
@@ -34,6 +34,11 @@ def _listed(value: Any) -> Any:
 
 
 Size = Annotated[PositiveInt, BeforeValidator(parse_size)]
+Tokens = Annotated[PositiveInt, with_units({"k": 1024, "m": 1024**2})]
+Bits = Annotated[
+    PositiveFloat | Annotated[list[PositiveFloat], Field(min_length=1)],
+    with_units({"bit": 1, "bits": 1, "bpw": 1}),
+]
 Names = Annotated[list[str], BeforeValidator(_listed)]
 Stage = Literal["calibrate", "sensitivity", "search", "quantize", "evaluate"]
 
@@ -59,7 +64,7 @@ class Data(_Section):
     report_path: str | None
     column: str | None
     samples: PositiveInt
-    length: Annotated[int, Field(ge=4)]
+    length: Annotated[Tokens, Field(ge=4)]
     gradient_samples: PositiveInt
     search_samples: Annotated[int, Field(ge=2)]  # a standard error needs two rows
     report_samples: Annotated[int, Field(ge=2)]
@@ -68,13 +73,13 @@ class Data(_Section):
 
 class Objective(_Section):
     max_bytes: Size | None
-    ratio: PositiveFloat | None
-    bits: PositiveFloat | Annotated[list[PositiveFloat], Field(min_length=1)] | None
+    ratio: Annotated[PositiveFloat, with_units({"x": 1})] | None
+    bits: Bits | None
     like: str | None = None
-    memory_mb: PositiveFloat | None
-    context: PositiveInt
+    memory_mb: Megabytes | None
+    context: Tokens
     max_kl: PositiveFloat | None
-    max_perplexity_rise: PositiveFloat | None
+    max_perplexity_rise: Annotated[PositiveFloat, with_units({"%": 0.01})] | None
     cost_weight: PositiveFloat | None
 
 
@@ -267,7 +272,10 @@ def unknown_key(key: str) -> str:
     valid = list(keys())
     siblings = [k for k in valid if k.rpartition(".")[0] == section]
     siblings = siblings or [k for k in valid if "." not in k]
-    return f"Unknown key {key}.{suggestion(key, valid)} Valid keys: {', '.join(siblings)}."
+    name = key.rpartition(".")[2]  # it may be right, and only its section wrong or left out
+    elsewhere = [k for k in valid if k.rpartition(".")[2] in (name, f"{name}_mb")]
+    hint = f" Did you mean {' or '.join(elsewhere)}?" if elsewhere else suggestion(key, valid)
+    return f"Unknown key {key}.{hint} Valid keys: {', '.join(siblings)}."
 
 
 def _explained(problems: list[Any]) -> str:

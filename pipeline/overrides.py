@@ -27,6 +27,16 @@ from pipeline.errors import UserError, suggestion
 _ADDED_GROUPS = ("model", "data", "hardware", "experiment")  # absent from the defaults list
 _OWN_FOLDER = ("-cd", "--config-dir", "hydra.searchpath")  # each adds choices to the groups
 _OPEN_MAPS = ("search.pins.", "hardware.ns_per_weight.")
+_TARGET_ALIASES = {  # the format that a target writes, or another name for its runtime
+    **dict.fromkeys(("gguf", "llama.cpp", "llama-cpp", "llama_cpp", "ollama"), "llamacpp"),
+    **dict.fromkeys(("hf", "huggingface", "compressed-tensors"), "transformers"),
+    **dict.fromkeys(("mlx-lm", "mlx_lm"), "mlx"),
+    "onnxruntime": "onnx",
+}
+_OTHER_CHOICES = {
+    "model": " Any other model goes in model.path=NAME_OR_FOLDER.",
+    "data": " Your own data goes in data.path=FILE_OR_FOLDER.",
+}
 _LOCAL_KEYS = (
     "output",
     "store",
@@ -61,17 +71,21 @@ def _tidy(argument: str, own_folder: bool) -> str:
     key = written.lstrip("+~")
     if key.startswith("hydra"):
         return argument
+    if key == "target":
+        value = ",".join(map(_target_name, value.split(",")))
     if key in (*_ADDED_GROUPS, "target"):
         for choice in value.strip("[]").split(","):
             if not own_folder and "(" not in value and choice not in options(key):
-                other = " Any other model goes in model.path=NAME_OR_FOLDER." * (key == "model")
                 raise UserError(
                     f"Unknown {key} {choice!r}.{suggestion(choice, options(key))} "
-                    f"Choose from {', '.join(options(key))}.{other}"
+                    f"Choose from {', '.join(options(key))}.{_OTHER_CHOICES.get(key, '')}"
                 )
         return f"{'+' * (key in _ADDED_GROUPS)}{key}={value}"
     if key not in keys() and not key.startswith(_OPEN_MAPS):
         raise UserError(unknown_key(key))
+    inner = [name for name in keys() if name.startswith(f"{key}.")]
+    if inner and not value.startswith("{"):
+        raise UserError(f"{key} is a section. Set one of its keys: {', '.join(inner)}.")
     if key in (
         *PATH_KEYS,
         "repeat",
@@ -87,6 +101,11 @@ def _tidy(argument: str, own_folder: bool) -> str:
         raise UserError(f"Cannot read {argument}. If the value is text, write {example}.") from None
     # These keys exist only in some choices of their group; `++` sets them either way.
     return f"++{argument}" if written.startswith(("hardware.", "target.")) else argument
+
+
+def _target_name(written: str) -> str:
+    name = _TARGET_ALIASES.get(written.lower(), written.lower())
+    return name if name in options("target") else written
 
 
 def _is_text(argument: str) -> bool:

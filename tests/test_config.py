@@ -45,12 +45,38 @@ def test_sizes(written, size):
 
 
 @pytest.mark.parametrize(
+    ("typed", "plain"),
+    [
+        ("objective.memory_mb=12GB", "objective.memory_mb=12000"),
+        ("objective.memory_mb=1.5 g", "objective.memory_mb=1500"),
+        ("hardware.memory_mb=2GiB", "hardware.memory_mb=2147.483648"),
+        ("objective.context=8k", "objective.context=8192"),
+        ("data.length=2K", "data.length=2048"),
+        ("objective.ratio=3.5x", "objective.ratio=3.5"),
+        ("objective.bits=[4bit,4.5bpw]", "objective.bits=[4,4.5]"),
+        ("objective.max_perplexity_rise=2%", "objective.max_perplexity_rise=0.02"),
+        ("target=gguf", "target=llamacpp"),
+        ("target=llama.cpp", "target=llamacpp"),
+        ("target=vLLM", "target=vllm"),
+    ],
+)
+def test_values_are_taken_as_people_type_them(typed, plain):
+    assert config("+model=llama", typed) == config("+model=llama", plain)
+
+
+@pytest.mark.parametrize(
     ("override", "message"),
     [
         ("objective.bitz=5", r"Did you mean objective\.bits\?.*objective\.max_bytes"),
         ("+serach.trials=5", r"Did you mean search\.trials"),
         ("+model=lama", "Did you mean llama.*gpt2, llama"),
-        ("target=gguf", "llamacpp, mlx, native, onnx, transformers, vllm"),
+        ("target=tflite", "llamacpp, mlx, native, onnx, transformers, vllm"),
+        ("bits=4", r"Did you mean objective\.bits"),
+        ("objective.memory=12GB", r"Did you mean objective\.memory_mb"),
+        ("memory=12GB", r"memory\.limit"),
+        ("data=my.txt", r"data\.path"),
+        ("objective.memory_mb=12XB", "such as 90MB"),
+        ("objective.context=8q", r"objective\.context=8q.*integer"),
         ("objective.bits=-1", "greater than 0"),
         ("objective.bits=nan", "finite"),
         ("objective.max_bytes=big", "such as 90MB"),
