@@ -5,7 +5,7 @@ import hashlib
 import json
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -55,16 +55,22 @@ def write_json(path: Path, value: Any) -> None:
     write_text(path, json_text(value))
 
 
-def save_state(path: Path, state: dict[str, Any]) -> None:
-    """Write JSON that names its format, to a path of the user's. It replaces only its own kind."""
+def check_replaceable(path: Path, name: str, read: Callable[[], object]) -> None:
+    """At a path of the user's, we replace only a file of the format `name`, which `read` takes."""
     if path.is_dir() or (path.exists() and path.stat().st_size):  # tempfile makes empty files
         try:
-            check_format(read_json(path), state["format"], state["version"], path)
+            read()
         except UserError:
             raise UserError(
-                f"{path} exists, and is not a {state['format']} file that this release can "
-                "read. Move it away, or choose another path."
+                f"{path} exists, and is not a {name} file that this release can read. Move it "
+                "away, or choose another path."
             ) from None
+
+
+def save_state(path: Path, state: dict[str, Any]) -> None:
+    """Write JSON that names its format, to a path of the user's."""
+    name, version = state["format"], state["version"]
+    check_replaceable(path, name, lambda: check_format(read_json(path), name, version, path))
     write_json(path, state)
 
 

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from pipeline.errors import UserError, parsing
-from pipeline.files import check_format
+from pipeline.files import check_format, check_replaceable
 from pipeline.gradients import adaptive
 from pipeline.gradients.base import Compressor, cast, check_count, flat_values, is_finite
 from pipeline.gradients.dense import Uncompressed
@@ -25,7 +25,7 @@ from pipeline.gradients.layers import Codecs
 from pipeline.gradients.registry import compressor as make_compressor
 from pipeline.gradients.statistics import Statistics
 from pipeline.gradients.wire import Wire
-from pipeline.tensorfiles import load_with_header, save_tensors
+from pipeline.tensorfiles import load_with_header, read_header, save_tensors
 
 FORMAT, VERSION = "bitbudget-hook", 1
 _LARGEST_STATE = ("powersgd", {"rank": 16})  # of the adaptive candidates
@@ -227,8 +227,9 @@ class HookState:
 
     def save(self, folder: str | Path) -> None:
         """Write this rank's file into a folder that the ranks may share."""
-        header = self.state_dict()
-        save_tensors(self._file(folder), header.pop("tensors"), header)
+        path, header = self._file(folder), self.state_dict()
+        check_replaceable(path, FORMAT, lambda: read_header(path, FORMAT, VERSION))
+        save_tensors(path, header.pop("tensors"), header)
 
     def load(self, folder: str | Path) -> None:
         tensors, header = load_with_header(self._file(folder), FORMAT, VERSION)
