@@ -9,6 +9,7 @@ from pipeline.errors import UserError
 from pipeline.files import check_format, digest, read_json, save_state
 from pipeline.formats.registry import parse_scheme
 from pipeline.formats.schemes import Scheme
+from pipeline.targets.publishing import public_name
 
 FORMAT, VERSION = "bitbudget-plan", 1
 
@@ -33,7 +34,8 @@ class Plan:
 
     def to_json(self) -> dict[str, Any]:
         schemes = {"layers": names(self.layers), "untouched": names(self.untouched)}
-        return {"format": FORMAT, "version": VERSION, **vars(self), **schemes}
+        public = vars(self) | {"model": public_name(self.model)}  # plans go into exports
+        return {"format": FORMAT, "version": VERSION, **public, **schemes}
 
     def save(self, path: str | Path) -> None:
         save_state(Path(path), self.to_json())

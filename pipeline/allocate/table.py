@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 
 from pipeline.errors import UserError
 from pipeline.files import atomic, check_format
+from pipeline.targets.publishing import public_name
 
 FORMAT, VERSION = "bitbudget-sensitivity", 1
 COLUMNS = (
@@ -46,7 +47,12 @@ class Table:
         return self.frame.groupby("layer")[column].first().to_dict()
 
     def save(self, path: Path) -> None:
-        header = {"format": FORMAT, "version": VERSION, **vars(self)}
+        header = {
+            "format": FORMAT,
+            "version": VERSION,
+            **vars(self),
+            "model": public_name(self.model),
+        }
         del header["frame"]
         table = pa.Table.from_pandas(self.frame, preserve_index=False)
         metadata = table.schema.metadata | {b"bitbudget": json.dumps(header)}

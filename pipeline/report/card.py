@@ -3,14 +3,14 @@
 import json
 import re
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from pipeline.report.findings import Findings
 from pipeline.report.summary import family_table
-from pipeline.targets.gguf_metadata import licence
+from pipeline.targets.lineage import lineage_of
+from pipeline.targets.publishing import is_hub_name, public_name
 
 _FORMAT_TAGS = {
     "llamacpp": "gguf",
@@ -55,18 +55,25 @@ def render_family(family: Mapping[str, Findings]) -> str:
 
 def _card(findings: Findings, paragraphs: list[str]) -> str:
     model, target = findings.provenance["model"], findings.config["target"]["name"]
-    header: dict[str, Any] = licence(findings.export.checkpoint.folder)
-    if not Path(model).is_absolute():
+    checkpoint = findings.export.checkpoint
+    lineage = lineage_of(checkpoint)
+    header: dict[str, Any] = {key: text.split(",")[0] for key, text in lineage.licence.items()}
+    terms, bases = "The original model's licence applies.", list(filter(is_hub_name, lineage.bases))
+    if checkpoint.revision:
         header |= {"base_model": "/".join(model.split("/")[:2]), "base_model_relation": "quantized"}
+    elif checkpoint.adapter and bases:
+        header |= {"base_model": bases[0], "base_model_relation": "finetune"}
+    if checkpoint.adapter:
+        base = _text(bases[0]) if bases else "its base model"
+        terms = f"This is an adapter merged into {base}. The licences of both apply."
     if tag := findings.export.task.hub_tag:
         header["pipeline_tag"] = tag
     header["tags"] = ["bitbudget", "quantized", _FORMAT_TAGS.get(target, target)]
     front = "\n".join(
         ["---", *(f"{key}: {json.dumps(value)}" for key, value in header.items()), "---"]
     )
-    name = Path(model).name if Path(model).is_absolute() else model
-    title = f"# {_text(name)}, compressed with bitbudget"
-    return "\n\n".join([front, title, *paragraphs, "The original model's licence applies."]) + "\n"
+    title = f"# {_text(public_name(model))}, compressed with bitbudget"
+    return "\n\n".join([front, title, *paragraphs, terms]) + "\n"
 
 
 def _failures(findings: Findings) -> list[str]:
@@ -86,20 +93,11 @@ def _method(findings: Findings) -> str:
 
 
 def _notes(findings: Findings) -> list[str]:
-    data, model = findings.config["data"], findings.provenance["model"]
-    return [_text(_without_paths(note, data, model)) for note in findings.metrics["notes"]]
+    return list(map(_text, findings.public().metrics["notes"]))
 
 
 def _table(table: pd.DataFrame) -> str:
     return "\n".join(map(_row, (table.columns, ["---"] * table.shape[1], *table.values)))
-
-
-def _without_paths(note: str, data: dict[str, Any], model: str) -> str:
-    """A note on how data was read starts with its path."""
-    for key, name in (("path", "The data"), ("report_path", "The report data")):
-        if data[key] and note.startswith(f"{data[key]}: "):
-            return name + note.removeprefix(data[key])
-    return note.replace(model, Path(model).name)
 
 
 def _row(cells: Iterable[str]) -> str:

@@ -1,17 +1,24 @@
 """Everything that a finished run has to tell, as plain values."""
 
-from dataclasses import dataclass
+import copy
+import functools
+import operator
+import shlex
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from pipeline.console import megabytes
+from pipeline.console import megabytes, shell_command
 from pipeline.models.checkpoint import Checkpoint
 from pipeline.models.divergence import useless_warning
 from pipeline.models.tasks import Task
 from pipeline.report.figures import side_by_side
+from pipeline.targets.publishing import public_name
+
+_PRIVATE = ("data.path", "data.report_path", "data.column", "cluster.", "tracking.")
 
 
 @dataclass(frozen=True)
@@ -37,6 +44,25 @@ class Findings:
     provenance: dict[str, str]
     seconds: dict[str, float]  # by stage
     export: Written
+
+    def public(self) -> "Findings":
+        """For what gets shared. A setting that names a place or the data is shown by its key."""
+        model, config = self.provenance["model"], copy.deepcopy(self.config)
+        hidden = {}
+        for key, value in flatten(self.config).items():
+            if isinstance(value, str) and (key.startswith(_PRIVATE) or Path(value).is_absolute()):
+                hidden[key] = key.upper().replace(".", "_")
+                *sections, name = key.split(".")
+                functools.reduce(operator.getitem, sections, config)[name] = hidden[key]
+        words = [word.partition("=") for word in shlex.split(self.command)]
+        notes = [note.replace(model, public_name(model)) for note in self.metrics["notes"]]
+        return replace(
+            self,
+            config=config,
+            command=shell_command([key + sign + hidden.get(key, old) for key, sign, old in words]),
+            provenance=self.provenance | {"model": public_name(model)},
+            metrics=self.metrics | {"notes": notes},
+        )
 
     def scalars(self) -> dict[str, float]:
         """The metrics that are numbers, under flat names."""

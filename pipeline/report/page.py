@@ -27,7 +27,8 @@ def fill(template: str, **values: Any) -> str:
     return environment.get_template(template).render(**values)
 
 
-def render(findings: Findings) -> str:
+def render(findings: Findings, with_paths: bool = False) -> str:
+    findings = findings if with_paths else findings.public()
     layers, blocks, search = findings.layers, findings.by_block(), findings.search
     trials = [
         {

@@ -12,6 +12,7 @@ from pipeline.data.places import data_files
 from pipeline.errors import UserError
 from pipeline.files import digest, read_json, write_json
 from pipeline.models.checkpoint import Checkpoint
+from pipeline.targets.gguf_converter import template_files
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 
@@ -33,7 +34,6 @@ class Memo:
             config.sensitivity.table,
             config.search.plan,
             config.evaluate.task_folder,
-            config.target.template,
             config.objective.like,
         )
         places = [Path(path) for path in given if path]
@@ -41,10 +41,15 @@ class Memo:
         model = [checkpoint.folder / "config.json", *checkpoint.shards, *checkpoint.companions]
         tracking = os.environ.get("MLFLOW_TRACKING_URI")
         versions = [importlib.metadata.version(name) for name in ("torch", "transformers", "numba")]
-        model += checkpoint.folder.glob("README.md")
+        for owner in filter(None, (checkpoint, checkpoint.adapter)):
+            model += owner.folder.glob("README.md")
+        if config.target.name == "llamacpp" or config.objective.like:
+            template = config.target.template or checkpoint.gguf
+            model += template_files(config.target.converter, template)
         never_data = (store, Path(config.output), *checkpoint.places)
         files = [f for place in places if place.exists() for f in data_files(place, never_data)]
-        inputs = _stamps([*files, *model, *sorted(_PACKAGE.rglob("*.py"))])
+        code = sorted([*_PACKAGE.rglob("*.py"), *_PACKAGE.rglob("*.j2")])
+        inputs = _stamps([*files, *model, *code])
         self._path = (
             store / "finished" / f"{digest(config.model_dump(), inputs, versions, tracking)}.json"
         )

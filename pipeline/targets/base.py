@@ -16,6 +16,7 @@ from pipeline.formats.schemes import Encoded, Scheme
 from pipeline.models.layers import Layer
 from pipeline.models.model import Model
 from pipeline.models.tasks import Task
+from pipeline.targets.publishing import remove_local_names
 from pipeline.targets.stored import Stored
 from pipeline.tensorfiles import TYPE_NAMES, Slot
 
@@ -198,6 +199,8 @@ class Target(ABC):
             self._write(path, schemes, encoder, lambda name: rounded_bias(name, given(name)))
         else:
             self._write(path, schemes, encoder, given)
+        if path.is_dir():
+            remove_local_names(path)
 
     @abstractmethod
     def _write(self, path: Path, schemes: Schemes, encoder: Encoder, tensors: Tensors) -> None: ...

@@ -78,19 +78,21 @@ class Converter:
     folder: Path
 
     @cached_property
-    def _sources(self) -> dict[str, Path]:
-        patterns = (_SCRIPT, "conversion/*.py", "gguf-py/gguf/*.py")
-        paths = sorted(path for pattern in patterns for path in self.folder.glob(pattern))
-        return {path.relative_to(self.folder).as_posix(): path for path in paths}
+    def files(self) -> list[Path]:
+        """Its code, and the chat templates and vocabularies that it puts into a file."""
+        parts = [self.folder / part for part in (*_PARTS, *_VOCABULARIES)]
+        paths = [*parts, *(path for part in parts for path in part.rglob("*"))]
+        return sorted(path for path in paths if path.is_file() and path.suffix != ".pyc")
 
     @cached_property
     def identity(self) -> str:
-        files = {**self._sources, "launcher": _LAUNCHER}
-        return digest({name: file_digest(path) for name, path in files.items()})
+        files = {path.relative_to(self.folder).as_posix(): path for path in self.files}
+        return digest({k: file_digest(path) for k, path in (files | {"": _LAUNCHER}).items()})
 
     def mentions(self, name: str) -> bool:
         """Whether its source names that class or architecture. This is quick, unlike running it."""
-        return any(f'"{name}"'.encode() in path.read_bytes() for path in self._sources.values())
+        sources = (path for path in self.files if path.suffix == ".py")
+        return any(f'"{name}"'.encode() in path.read_bytes() for path in sources)
 
     def convert(
         self, model: "Model", folder: Path, output: Path, tower: bool, **settings: object
@@ -123,6 +125,14 @@ def find_converter(given: str | None) -> Converter | None:
             f"it out and run `{FETCH}`."
         )
     return None
+
+
+def template_files(converter: str | None, template: str | Path | None) -> list[Path]:
+    """All that a template may be taken from or made by, so that a change to any is noticed."""
+    files = Converter(Path(converter) if converter else fetched_folder()).files
+    if template:
+        files += [Path(template), *sorted(Path(template).parent.glob("mmproj*.gguf"))]
+    return [path for path in files if path.is_file()]
 
 
 def unknown_family(model: "Model", part: str = "") -> UserError:

@@ -141,6 +141,18 @@ def record(value: str | int) -> bytes:
     return struct.pack("<II", gguf.GGUFValueType.UINT32, value)
 
 
+def strings_of(stored: bytes) -> list[str]:
+    """Those of a record that is a string or an array of them."""
+    string, array = gguf.GGUFValueType.STRING, gguf.GGUFValueType.ARRAY
+    heads = {struct.pack("<I", string): 4, struct.pack("<II", array, string): 16}  # and their ends
+    at = next((end for head, end in heads.items() if stored.startswith(head)), len(stored))
+    strings = []
+    while at < len(stored):
+        start, at = at + 8, at + 8 + int.from_bytes(stored[at : at + 8], "little")
+        strings.append(stored[start:at].decode(errors="replace"))
+    return strings
+
+
 def header(records: Records, tensors: Sequence[TensorInfo]) -> bytes:
     """All that comes before the first tensor's data. Its size does not depend on the types."""
     parts = [struct.pack("<IIQQ", gguf.GGUF_MAGIC, gguf.GGUF_VERSION, len(tensors), len(records))]

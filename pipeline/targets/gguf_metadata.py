@@ -1,15 +1,17 @@
 """A GGUF's `general.*` keys: how the model is to be sampled, and where it comes from."""
 
+import json
 import re
 from pathlib import Path
-from typing import Any
 
 import gguf
-import yaml
 
 from pipeline.errors import parsing
 from pipeline.files import read_json
 from pipeline.models.checkpoint import Checkpoint
+from pipeline.targets.gguf_file import CONFIG_KEY, Container, Records, record, strings_of
+from pipeline.targets.lineage import Lineage, lineage_of, recorded_lineage
+from pipeline.targets.publishing import holds_path, public_settings
 
 # llama.cpp's own order, except that temperature comes before the cuts, as in transformers.
 _SAMPLERS = "penalties;dry;temperature;top_n_sigma;top_k;typ_p;top_p;min_p;xtc"
@@ -25,7 +27,9 @@ _NEUTRAL = {
     **dict.fromkeys(["typical_p", "length_penalty", "encoder_repetition_penalty"], 1),
     **dict.fromkeys(["forced_bos_token_id", "forced_eos_token_id"], None),
 }
-_PUBLIC = re.compile(r"https?://\S+|\w[\w.-]*(/\w[\w.-]*)?")  # an address or a hub name: no path
+_KEYS = gguf.Keys.General
+# The first two are written anew. The others name the data that was trained or calibrated on.
+_NOT_COPIED = ("general.license", "general.base_model.", "general.dataset", "quantize.imatrix.")
 
 
 def read_metadata(
@@ -33,8 +37,7 @@ def read_metadata(
 ) -> tuple[gguf.Metadata, list[str]]:
     """The metadata, and notes on what it leaves out. An empty string in it is not written."""
     metadata = gguf.Metadata(name="", size_label=gguf.size_label(parameters, 0, 0, 0))
-    notes = _read_card(metadata, checkpoint.folder)
-    notes += _read_sampling(metadata, checkpoint.folder, context)
+    notes = [*lineage_of(checkpoint).notes, *_read_sampling(metadata, checkpoint.folder, context)]
     name, renamed = re.subn(r"(?i)(phi)-?3", r"\1_3", Path(checkpoint.name).name)
     if renamed:
         metadata.name = name
@@ -42,29 +45,40 @@ def read_metadata(
     return metadata, notes
 
 
-def licence(folder: Path) -> dict[str, Any]:
-    """As the front matter of the model's card gives it."""
-    _read_card(metadata := gguf.Metadata(), folder)
-    keys = ("license", "license_name", "license_link")
-    return {key: value.split(",")[0] for key in keys if (value := getattr(metadata, key))}
+def public_records(records: Records, checkpoint: Checkpoint, template: Container | None) -> Records:
+    """With the true licence and base, and nothing of the machine or the data that made the model.
+
+    What a `template` says counts where the model's own card is silent.
+    """
+    own, fallback = lineage_of(checkpoint), Lineage()
+    if template and not checkpoint.adapter:  # an adapter's template tells of the base alone
+        fallback = recorded_lineage(template)
+    bases = own.bases or fallback.bases
+    public = {
+        key: value
+        for key, value in records.items()
+        if not key.startswith(_NOT_COPIED) and not _names_a_path(key, value)
+    }
+    if not checkpoint.revision:  # the converter takes it from the folder above a local model's
+        public.pop(_KEYS.ORGANIZATION, None)
+    if stored := public.get(CONFIG_KEY):
+        settings = public_settings(json.loads(stored[len(record("")) :]))
+        public[CONFIG_KEY] = record(json.dumps(settings, separators=(",", ":")))
+    for key, text in (own.licence or fallback.licence).items():
+        public[f"general.{key.replace('_', '.')}"] = record(text)
+    if bases:
+        public[_KEYS.BASE_MODEL_COUNT] = record(len(bases))
+    described = gguf.Metadata.apply_metadata_heuristic(gguf.Metadata(), {"base_model": bases})
+    for number, base in enumerate(described.base_models or []):
+        public |= {f"general.base_model.{number}.{k}": record(text) for k, text in base.items()}
+    return public
 
 
-def _read_card(metadata: gguf.Metadata, folder: Path) -> list[str]:
-    try:
-        card = gguf.Metadata.load_model_card(folder)
-    except (yaml.YAMLError, ValueError, OSError, RecursionError):
-        return ["README.md is not UTF-8 with valid YAML, so the file has no licence or base model."]
-    metadata.license = ",".join(_strings(card.get("license")))
-    metadata.license_name = ",".join(_strings(card.get("license_name")))
-    metadata.license_link = ",".join(filter(_PUBLIC.fullmatch, _strings(card.get("license_link"))))
-    if bases := list(filter(_PUBLIC.fullmatch, _strings(card.get("base_model")))):
-        gguf.Metadata.apply_metadata_heuristic(metadata, {"base_model": bases})
-    return []
-
-
-def _strings(value: object) -> list[str]:
-    values = value if isinstance(value, list) else [value]
-    return [text for text in values if isinstance(text, str)]
+def _names_a_path(key: str, value: bytes) -> bool:
+    """A tokenizer's tokens and a classifier's labels may look like paths, and are none."""
+    if key.startswith(("tokenizer.", "bitbudget.")) or key.endswith("_labels"):
+        return False
+    return any(map(holds_path, strings_of(value)))
 
 
 def _read_sampling(metadata: gguf.Metadata, folder: Path, context: int) -> list[str]:

@@ -36,6 +36,7 @@ from pipeline.targets.gguf_pieces import TRACE_KEY, Piece, named_piece, parse_tr
 from pipeline.targets.gguf_trace import differing, trace
 from pipeline.targets.gguf_vocabulary import Vocabulary
 from pipeline.targets.gguf_writer import Blueprint, Entry
+from pipeline.targets.lineage import lineage_of
 
 _VERSION = 1  # of the code that makes and traces a template: raise it when the result changes
 # What llama-quant.cpp never quantizes: routers, convolutions, tables of positions and the like.
@@ -72,7 +73,8 @@ def template_blueprints(model: Model, options: TargetOptions) -> tuple[list[Blue
         weakref.finalize(model, shutil.rmtree, scratch, ignore_errors=True)
     templates = [_template(model, part, given.get(part), converter, scratch) for part in parts]
     partial = _partly_traced(model, [piece for t in templates for piece in t.pieces])
-    notes: list[str] = []
+    assert model.checkpoint
+    notes = list(lineage_of(model.checkpoint).notes)
     return [_blueprint(model, t, partial, has_tower, notes) for t in templates], notes
 
 
@@ -237,7 +239,7 @@ def _blueprint(
         CONFIG_KEY: record(config_text(model)),
         TRACE_KEY: record(trace_text(template.pieces, **facts)),
     }
-    return Blueprint(model, records, entries, template.origin)
+    return Blueprint(model, records, entries, file, template.origin)
 
 
 def _takes_blocks(file: Container, name: str) -> bool:

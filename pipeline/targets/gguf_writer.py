@@ -1,5 +1,6 @@
 """One GGUF file to be written: what it costs under a plan, and the writing of it."""
 
+import hashlib
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
@@ -19,6 +20,7 @@ from pipeline.models.model import Model, by_parameter
 from pipeline.targets.base import Encoder, Schemes, Tensors
 from pipeline.targets.gguf_file import (
     FLOAT_TYPES,
+    Container,
     Records,
     aligned,
     block_of,
@@ -26,6 +28,7 @@ from pipeline.targets.gguf_file import (
     record,
     size_bytes,
 )
+from pipeline.targets.gguf_metadata import public_records
 from pipeline.targets.gguf_pieces import TRANSFORMS, Piece
 
 # The presets that are not named after their commonest type.
@@ -53,10 +56,18 @@ class Entry:
 
 class Blueprint:
     def __init__(
-        self, model: Model, records: Records, entries: Sequence[Entry], origin: str = ""
+        self,
+        model: Model,
+        records: Records,
+        entries: Sequence[Entry],
+        template: Container | None = None,
+        origin: str = "",
     ) -> None:
-        """`origin` is a digest of what the template was made from, if there is one."""
-        self.records, self.entries, self.origin = records, entries, origin
+        """`origin` is a digest of what the `template` was made from."""
+        assert model.checkpoint
+        self.records, self.entries = public_records(records, model.checkpoint, template), entries
+        # Besides the model and the plan, these two decide the file's bytes.
+        self.origin = origin + hashlib.sha256(header(self.records, [])).hexdigest()
         self._groups = by_parameter(model.layers)
         self.layers: dict[str, list[Layer]] = {}  # by entry, those with rows in it
         # By layer, each entry that it is in and the values that it has there.
@@ -72,7 +83,7 @@ class Blueprint:
         sizes = [
             size_bytes(e.kind, e.values) for e in entries if e.kind and not self.layers[e.name]
         ]
-        self.fixed_bytes = len(header(records, infos)) + sum(map(aligned, sizes))
+        self.fixed_bytes = len(header(self.records, infos)) + sum(map(aligned, sizes))
 
     def _count(self, entry: Entry) -> Counter[Layer]:
         counts: Counter[Layer] = Counter()
