@@ -13,7 +13,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from pipeline import console, profile, store
+from pipeline import __version__, console, profile, store
 from pipeline.config import CONF, parse_config, resolved
 from pipeline.errors import UserError, exit_code_of, suggestion
 from pipeline.overrides import config_from, quoted, tidy
@@ -24,7 +24,7 @@ def _job(composed: DictConfig) -> None:
     """One run, or one job of a sweep, perhaps in a worker process."""
     console.configure()
     about = HydraConfig.get()
-    in_sweep = about.mode == RunMode.MULTIRUN
+    in_sweep, overrides = about.mode == RunMode.MULTIRUN, list(about.overrides.task)
 
     def work() -> None:
         config = parse_config(resolved(composed), Path(about.runtime.cwd))
@@ -32,14 +32,15 @@ def _job(composed: DictConfig) -> None:
 
         if in_sweep:
             launcher: Any = about.launcher
-            overrides = list(about.overrides.task)
             sweep.run_one(config, about.job.num, overrides, launcher.get("n_jobs", 1), run_job)
         else:
             run_job(config)
 
-    code = exit_code_of(work)
     if in_sweep:
-        sweep.record_exit(about.job.num, code)
+        code, reason = sweep.job_outcome(work)
+        sweep.record_exit(about.job.num, overrides, code, reason)
+    else:
+        code = exit_code_of(work)
     if code and (not in_sweep or code == 130):
         sys.exit(code)
 
@@ -90,6 +91,9 @@ SUBCOMMANDS: dict[str, Callable[[list[str]], None]] = {
 
 def _command() -> None:
     first, *rest = sys.argv[1:] or ["-"]
+    if "--version" in (first, *rest):
+        print(f"bitbudget {__version__}")
+        return
     if first in SUBCOMMANDS:
         SUBCOMMANDS[first](rest)
         return

@@ -12,17 +12,30 @@ from collections.abc import Callable, Iterable, Iterator
 _NO_MEMORY = re.compile(
     r"(can't|cannot) allocate memory|(out of|not enough) memory|bad_alloc", re.I
 )
+# SQLite, numpy, safetensors, Arrow and other processes pass on a full disk in words only.
+_NO_SPACE = re.compile(
+    r"no space left on device|not enough space on the disk|disk quota exceeded|file too large|"
+    r"database or disk is full|disk I/O error|\d+ requested and \d+ written",
+    re.I,
+)
 _WRONG_TENSOR = re.compile(r"\b(shapes?|sizes?|dimensions?|dtypes?|implemented for)\b", re.I)
 _LESS_MEMORY = (
     "Lower data.samples or data.length, or set memory.limit to what is really free, so that a "
     "language model is streamed. If it was a GPU's memory, device=cpu also helps."
 )
+_MORE_SPACE = "Check the free space of the disks that hold `store`, `output` and the caches."
 
 
 class UserError(ValueError):
     """Bad input. The message names the cause and the remedy."""
 
     exit_code = 2
+
+
+class MachineError(UserError):
+    """The input is good, but the machine lacks something, such as room on a disk."""
+
+    exit_code = 1
 
 
 class GateError(UserError):
@@ -49,6 +62,13 @@ def out_of_memory(error: BaseException | None) -> bool:
     if reported or isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
         return True
     return out_of_memory(error.__context__)
+
+
+def out_of_space(error: BaseException | None) -> BaseException | None:
+    """The first error that tells of a full disk: this one, or one that it was raised over."""
+    if error is None:
+        return None
+    return out_of_space(error.__context__) or (error if _NO_SPACE.search(str(error)) else None)
 
 
 @contextlib.contextmanager
@@ -89,7 +109,11 @@ def _noticing_interrupts() -> Iterator[None]:
 
 
 def exit_code_of(work: Callable[[], object]) -> int:
-    """Do the work, and turn what is not a bug into a message and an exit code."""
+    return outcome_of(work)[0]
+
+
+def outcome_of(work: Callable[[], object]) -> tuple[int, str]:
+    """Do the work, and turn what is not a bug into an exit code and a message, which it prints."""
     again = "Finished work is in the store: the same command resumes."
     try:
         with _noticing_interrupts():
@@ -97,6 +121,8 @@ def exit_code_of(work: Callable[[], object]) -> int:
     except Exception as error:
         if out_of_memory(error):
             message, code = f"error: out of memory ({gist(error)}). {_LESS_MEMORY} {again}", 1
+        elif cause := out_of_space(error):
+            message, code = f"error: a write failed ({gist(cause)}). {_MORE_SPACE} {again}", 1
         elif isinstance(error, UserError):
             message, code = f"error: {error}", error.exit_code
         elif isinstance(error, OSError):
@@ -106,6 +132,6 @@ def exit_code_of(work: Callable[[], object]) -> int:
     except KeyboardInterrupt:
         message, code = f"Interrupted. {again}", 130
     else:
-        return 0
+        return 0, ""
     print(message, file=sys.stderr)
-    return code
+    return code, message

@@ -8,7 +8,7 @@ import time
 import pytest
 from mlflow import MlflowClient
 
-from pipeline import machine
+from pipeline import __version__, machine
 from pipeline.report.tracking import Tracker
 
 
@@ -72,11 +72,28 @@ def test_a_sweep_shares_stages_and_nests_its_runs(project, tmp_path, parallel):
     children = [
         run for run in runs if run.data.tags.get("mlflow.parentRunId") == parent.info.run_id
     ]
+    (failed,) = [run for run in children if run.info.status == "FAILED"]
+    assert failed.data.params["objective.bits"] == "1"
+    assert failed.data.tags["mlflow.note.content"] in done.stderr
+    children.remove(failed)
     assert len(children) == 2
     cores = machine.cores()
     assert {run.data.params["threads"] for run in children} == {
         str(max(1, cores // (1 + parallel)))
     }
+
+
+@pytest.mark.slow
+def test_a_sweep_whose_jobs_all_fail_is_logged(project, tmp_path):
+    project.store = tmp_path / "store"
+    assert project.command("objective.bits=1,-1", flags=["-m"]).returncode == 2
+    runs = {run.info.run_name: run for run in runs_in(project.store)}
+    assert [run.info.status for run in runs.values()] == ["FAILED"] * 3
+    assert "greater than 0" in runs["job 1"].data.tags["mlflow.note.content"]
+
+
+def test_the_version_is_ours(project):
+    assert project.command(flags=["--version"]).stdout == f"bitbudget {__version__}\n"
 
 
 @pytest.mark.slow

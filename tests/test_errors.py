@@ -1,5 +1,9 @@
 """Failures are called what they are, and numbers that would overflow are refused."""
 
+import errno
+import os
+import sqlite3
+
 import numpy as np
 import pytest
 import torch
@@ -40,6 +44,27 @@ def test_running_out_of_memory_is_a_message_with_remedies(allocate, capsys):
     assert message.startswith("error: out of memory")
     assert "memory.limit" in message
     assert "damaged" not in message
+
+
+@pytest.mark.parametrize(
+    "cause",
+    [
+        OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)),
+        OSError(errno.EDQUOT, os.strerror(errno.EDQUOT)),
+        sqlite3.OperationalError("database or disk is full"),
+        RuntimeError("Error while serializing: I/O error: No space left on device (os error 28)"),
+    ],
+    ids=["full", "quota", "sqlite", "safetensors"],
+)
+def test_a_full_disk_is_not_blamed_on_the_input(cause, capsys):
+    def work():
+        try:
+            raise cause
+        except Exception:
+            raise UserError("Cannot load the tokenizer.") from None
+
+    assert exit_code_of(work) == 1
+    assert str(cause) in capsys.readouterr().err
 
 
 def test_a_bug_keeps_its_traceback():

@@ -3,6 +3,7 @@
 import contextlib
 import re
 import shlex
+import signal
 import socket
 import sqlite3
 import subprocess
@@ -13,7 +14,7 @@ import pytest
 from mlflow import MlflowClient
 from mlflow.store.db import utils
 
-from pipeline.errors import UserError
+from pipeline.errors import UserError, exit_code_of
 from pipeline.report.tracking import Tracker
 
 CURVE = [{"step": 1, "loss": 0.5}]
@@ -104,3 +105,38 @@ def test_a_damaged_database_is_kept(tmp_path):
     with pytest.raises(UserError, match="rename it"):
         Tracker(tmp_path, "curves").check()
     assert (tmp_path / "mlflow.db").read_text() == "not a database" * 100
+
+
+def test_a_disk_that_fills_up_under_mlflow_is_no_bad_input(tracker, capsys):
+    resource = pytest.importorskip("resource")
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, before[1]))
+    try:
+        code = exit_code_of(lambda: tracker.log_curve("second", {}, CURVE))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert code == 1
+    assert "free space" in capsys.readouterr().err
+
+
+KILLED_WHILE_LOGGING = """
+import os, pathlib, signal, sys
+from mlflow import MlflowClient
+from pipeline.report.tracking import Tracker
+
+MlflowClient.log_batch = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+Tracker(pathlib.Path(sys.argv[1]), "killed").log_curve("ours", {}, [])
+"""
+
+
+@pytest.mark.slow
+def test_the_next_run_closes_one_that_was_killed_while_logging(project, tracker):
+    done = subprocess.run([sys.executable, "-c", KILLED_WHILE_LOGGING, project.store])
+    assert done.returncode == -signal.SIGKILL
+    (left,) = runs(tracker, "killed")
+    MlflowClient(tracker.uri).create_run(left.info.experiment_id, run_name="someone else's")
+    tracker.check()
+    found = {run.info.run_name: run for run in runs(tracker, "killed")}
+    assert (left.info.status, found["ours"].info.status) == ("RUNNING", "KILLED")
+    assert "killed" in found["ours"].data.tags["mlflow.note.content"]
+    assert found["someone else's"].info.status == "RUNNING"

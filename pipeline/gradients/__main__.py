@@ -9,9 +9,9 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 from pydantic import ValidationError
 
-from pipeline import console
+from pipeline import __version__, console
 from pipeline.config import CONF, resolved
-from pipeline.errors import UserError, exit_code_of
+from pipeline.errors import MachineError, UserError, exit_code_of
 from pipeline.gradients.experiment import Experiment, run_rank
 from pipeline.gradients.hook import check_compressor
 from pipeline.gradients.training import on_ranks
@@ -38,7 +38,8 @@ def _start(composed: DictConfig) -> None:
     try:
         on_ranks(config.ranks, run_rank, config.model_copy(update=changes))
     except ProcessExitedException as error:
-        raise UserError(f"Rank {error.error_index} stopped, for the reason above.") from None
+        kind = UserError if error.exit_code == UserError.exit_code else MachineError
+        raise kind(f"Rank {error.error_index} stopped, for the reason above.") from None
 
 
 def _job(composed: DictConfig) -> None:
@@ -48,4 +49,7 @@ def _job(composed: DictConfig) -> None:
 
 if __name__ == "__main__":
     console.configure()
-    hydra.main(str(CONF), "gradients", version_base="1.3")(_job)()
+    if "--version" in sys.argv:
+        print(f"bitbudget {__version__}")
+    else:
+        hydra.main(str(CONF), "gradients", version_base="1.3")(_job)()

@@ -15,9 +15,8 @@ _STATUS = {0: "ok", 3: "past a limit"}
 
 
 def table(receipts: list[dict[str, Any]]) -> pd.DataFrame:
-    settings = [receipt.get("overrides", []) for receipt in receipts]
-    known = [set(words) for words in settings if words]  # a job with a bad config has none
-    common = set.intersection(*known) if known else set()
+    settings = [receipt["overrides"] for receipt in receipts]
+    common = set.intersection(*map(set, settings))
     rows = [
         {
             "job": receipt["job"],

@@ -10,6 +10,7 @@ import sqlite3
 import sys
 import tempfile
 import time
+import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ from filelock import FileLock
 
 from pipeline.console import log, shell_command
 from pipeline.errors import UserError
-from pipeline.files import atomic, digest, json_text
+from pipeline.files import atomic, digest, json_text, read_json, write_json
 from pipeline.report import page
 from pipeline.report.findings import Findings, flatten
 
@@ -33,6 +34,8 @@ _LAYER_METRICS = ("bits", "sensitivity", "weight_error", "output_error", "scale_
 # MLflow's own settings retry a dead server for four minutes. The user's settings win over these.
 _BRIEF = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1", "MLFLOW_HTTP_REQUEST_TIMEOUT": "10"}
 _PATIENT = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "3", "MLFLOW_HTTP_REQUEST_TIMEOUT": "30"}
+_KILLED = "The process was killed, or lost MLflow, while it was logging this run."
+_NOTE, _WRITER = "mlflow.note.content", "bitbudget.writer"  # the UI shows the first as description
 _NOT_LOGGED = "The results are whole, but not logged. The same command logs them once MLflow works."
 
 
@@ -49,6 +52,7 @@ class Tracker:
         self._own_uri = os.environ.get("MLFLOW_TRACKING_URI")
         self._database = store / "mlflow.db"
         self.uri = self._own_uri or _sqlite_uri(self._database)
+        self._open_run = store / f"mlflow-open-{digest(self._own_uri)}.json"  # while one is logged
 
     def check(self) -> None:
         """Refuse, before the work, what would keep a run from being logged. It makes no run."""
@@ -91,19 +95,21 @@ class Tracker:
         model = Path(findings.provenance["model"]).name
         name = f"{model} {config['target']['name']} {findings.metrics['bits']:.2f} bits"
         tags = {**findings.provenance, "gate": "passed" if passed else "failed"}
-        tags["mlflow.note.content"] = findings.verdict()
+        tags[_NOTE] = findings.verdict()
+        if breaches := findings.metrics["gate"]["breaches"]:
+            tags[_NOTE] += f" It fails the quality gate: {'; '.join(breaches)}."
         record = {"format": "bitbudget-run", "version": 1, "config": config}
         record |= {"command": findings.command, "provenance": findings.provenance}
         series = [point for point in _series(findings) if math.isfinite(point[1])]
         with (
             self._client(_NOT_LOGGED) as (client, experiment),
-            _new_run(client, experiment, name, int(started * 1000), tags) as run_id,
+            self._new_run(client, experiment, name, int(started * 1000), tags) as run_id,
         ):
             _log_batch(client, run_id, series, config)
             for file in findings.export.reports:
                 client.log_artifact(run_id, str(file))
             client.log_text(run_id, json_text(findings.metrics), "metrics.json")
-            client.log_text(run_id, page.render(findings), "report.html")
+            client.log_text(run_id, page.render(findings, with_paths=True), "report.html")
             if with_model:
                 from pipeline.report import pyfunc
 
@@ -133,7 +139,7 @@ class Tracker:
     def log_family(self, children: Sequence[str], started: float) -> str:
         with (
             self._client(_NOT_LOGGED) as (client, experiment),
-            _new_run(
+            self._new_run(
                 client, experiment, f"family of {len(children)} sizes", int(started * 1000)
             ) as run_id,
         ):
@@ -158,7 +164,7 @@ class Tracker:
         name = f"{Path(model).name}: {len(scores)} files compared"
         with (
             self._client(_NOT_LOGGED) as (client, experiment),
-            _new_run(client, experiment, name, int(started * 1000)) as run_id,
+            self._new_run(client, experiment, name, int(started * 1000)) as run_id,
         ):
             _log_batch(
                 client, run_id, series, {key: config[key] for key in ("model", "data", "seed")}
@@ -168,12 +174,26 @@ class Tracker:
             client.set_terminated(run_id)
         return run_id
 
-    def log_sweep(self, children: Sequence[str], table: pd.DataFrame, chart: Path) -> str:
+    def log_failure(self, job: int, overrides: Sequence[str], reason: str) -> str:
+        """A job of a sweep that ended with no result."""
+        settings = dict(word.lstrip("+").partition("=")[::2] for word in overrides)
+        with (
+            self._client("The failed jobs are not logged.") as (client, experiment),
+            self._new_run(client, experiment, f"job {job}", tags={_NOTE: reason[:4000]}) as run_id,
+        ):
+            _log_batch(client, run_id, [], settings)
+            client.set_terminated(run_id, "FAILED")
+        return run_id
+
+    def log_sweep(self, children: Sequence[str], table: pd.DataFrame, chart: Path | None) -> str:
         with self._client(_NOT_LOGGED) as (client, experiment):
             started = min(client.get_run(child).info.start_time for child in children)
-            with _new_run(client, experiment, f"sweep of {len(table)} jobs", started) as run_id:
+            with self._new_run(
+                client, experiment, f"sweep of {len(table)} jobs", started
+            ) as run_id:
                 client.log_table(run_id, table, "comparison.json")
-                client.log_artifact(run_id, str(chart))
+                if chart:
+                    client.log_artifact(run_id, str(chart))
                 for child in children:
                     client.set_tag(child, "mlflow.parentRunId", run_id)
                 passed = (table.status == "ok").all()
@@ -192,7 +212,7 @@ class Tracker:
         ]
         with (
             self._client("The figures above are not logged.") as (client, experiment),
-            _new_run(client, experiment, name) as run_id,
+            self._new_run(client, experiment, name) as run_id,
         ):
             _log_batch(client, run_id, series, config)
             client.set_terminated(run_id)
@@ -223,6 +243,7 @@ class Tracker:
                 if not self._own_uri:
                     _create_database(self._database)
                 client = MlflowClient(self.uri)
+                self._close_killed_run(client)
                 yield client, self._experiment_id(client)
             except UserError as error:
                 raise UserError(f"{error} {outcome}") from None
@@ -233,6 +254,40 @@ class Tracker:
                 raise UserError(
                     f"MLflow failed: {self._reason(error)}\n{outcome} {remedy}"
                 ) from None
+
+    @contextlib.contextmanager
+    def _new_run(
+        self,
+        client: Any,
+        experiment: str,
+        name: str,
+        started_ms: int | None = None,
+        tags: dict[str, str] | None = None,
+    ) -> Iterator[str]:
+        """A run that cannot be logged whole is deleted, if MLflow still answers."""
+        # The record comes before the run has an id, so that no kill can fall between the two.
+        writer = uuid.uuid4().hex
+        write_json(self._open_run, {"experiment": experiment, "writer": writer})
+        tags = {**(tags or {}), _WRITER: writer}
+        run_id = client.create_run(experiment, started_ms, tags, name).info.run_id
+        try:
+            yield run_id
+        except BaseException:
+            with contextlib.suppress(Exception):
+                client.delete_run(run_id)
+            raise
+        self._open_run.unlink()
+
+    def _close_killed_run(self, client: Any) -> None:
+        """Runs are logged under the store's lock, so one that is open now has lost its process."""
+        if not self._open_run.exists():
+            return
+        record = read_json(self._open_run)
+        query = f"tags.`{_WRITER}` = '{record['writer']}' and attributes.status = 'RUNNING'"
+        for run in client.search_runs([record["experiment"]], query):
+            client.set_tag(run.info.run_id, _NOTE, _KILLED)
+            client.set_terminated(run.info.run_id, "KILLED")
+        self._open_run.unlink()
 
     def _experiment_id(self, client: Any) -> str:
         experiment = client.get_experiment_by_name(self._experiment)
@@ -303,20 +358,6 @@ def _default_environment(defaults: dict[str, str]) -> Iterator[None]:
     finally:
         for name in unset:
             del os.environ[name]
-
-
-@contextlib.contextmanager
-def _new_run(
-    client: Any, experiment: str, name: str, started_ms: int | None = None, tags: Any = None
-) -> Iterator[str]:
-    """A run that cannot be logged whole is deleted, if MLflow still answers."""
-    run_id = client.create_run(experiment, started_ms, tags, name).info.run_id
-    try:
-        yield run_id
-    except BaseException:
-        with contextlib.suppress(Exception):
-            client.delete_run(run_id)
-        raise
 
 
 def _log_batch(client: Any, run_id: str, series: Iterable[Point], config: dict[str, Any]) -> None:

@@ -7,6 +7,7 @@ import contextlib
 import io
 import os
 import sys
+import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from typing import Any
 from pipeline import manifest
 from pipeline.config import Config
 from pipeline.console import log
-from pipeline.errors import exit_code_of
+from pipeline.errors import gist, outcome_of
 from pipeline.files import read_json, write_json
 from pipeline.machine import cores
 from pipeline.stages import cluster
@@ -38,12 +39,12 @@ def run_one(
         "output": str(Path(config.output) / str(number)),
         "threads": config.threads or max(1, cores() // sharers),
     }
-    receipt: Receipt = {"overrides": overrides, "output": own["output"], "store": config.store}
-    receipt["experiment"] = config.tracking.experiment
+    receipt: Receipt = {"overrides": overrides, "output": own["output"]}
     log.info(f"job {number}: {' '.join(overrides)}")
     folder, config = Path(config.output), config.model_copy(update=own)
     try:
         if config.stop_after == "evaluate" and not config.dry_run:
+            receipt |= {"store": config.store, "experiment": config.tracking.experiment}
             manifest.check(folder, _COMPARISON, [_COMPARISON])
         if config.cluster.address:
             cluster.check(config)
@@ -55,30 +56,43 @@ def run_one(
         write_json(_receipt(number), receipt)
 
 
+def job_outcome(work: Callable[[], object]) -> tuple[int, str]:
+    """The exit code, and the reason for it. Even a job that hits a bug gets logged."""
+    try:
+        return outcome_of(work)
+    except Exception as error:
+        traceback.print_exc()
+        return 1, f"{type(error).__name__}: {gist(error)}"
+
+
 def _remote(
     config: Config, run_job: Callable[..., None], receipt: Receipt
-) -> tuple[Receipt, int, str]:
-    """Also returns the exit code, and what the job had to say."""
+) -> tuple[Receipt, tuple[int, str], str]:
+    """Also returns the outcome, and what the job had to say."""
     with contextlib.redirect_stderr(io.StringIO()) as said:
-        code = exit_code_of(lambda: run_job(config, 1, receipt))
-    return receipt, code, said.getvalue()
+        outcome = job_outcome(lambda: run_job(config, 1, receipt))
+    return receipt, outcome, said.getvalue()
 
 
-def record_exit(number: int, code: int) -> None:
+def record_exit(number: int, overrides: list[str], code: int, reason: str) -> None:
     receipt = read_json(_receipt(number)) if _receipt(number).exists() else {}
-    write_json(_receipt(number), receipt | {"job": number, "exit_code": code})
+    # MLflow gets these, and this one may have been refused for holding a password.
+    overrides = [word for word in overrides if "cluster.studies=" not in word]
+    receipt |= {"job": number, "overrides": overrides, "exit_code": code, "reason": reason}
+    write_json(_receipt(number), receipt)
 
 
 def conclude(folder: Path) -> None:
     """Compare the jobs under one MLflow parent. A failed job fails the sweep, after the rest."""
     outcomes = cluster.gather(list(_on_cluster.values()), "jobs") if _on_cluster else []
-    for number, (receipt, code, said) in zip(_on_cluster, outcomes, strict=True):
+    for number, (receipt, outcome, said) in zip(_on_cluster, outcomes, strict=True):
         log.info(f"job {number}:\n{said.strip()}")
         write_json(_receipt(number), receipt)
-        record_exit(number, code)
+        record_exit(number, receipt["overrides"], *outcome)
     receipts = sorted(map(read_json, folder.glob("*.json")), key=lambda receipt: receipt["job"])
-    if finished := [receipt for receipt in receipts if "metrics" in receipt]:
-        _compare(receipts, finished[0])
+    finished = [receipt for receipt in receipts if "metrics" in receipt]
+    if tracked := finished or [receipt for receipt in receipts if "store" in receipt]:
+        _compare(receipts, tracked[0])
     if failed := [receipt for receipt in receipts if receipt["exit_code"]]:
         jobs = ", ".join(f"job {receipt['job']}" for receipt in failed)
         log.error(f"{len(failed)} of {len(receipts)} jobs failed: {jobs}. The reasons are above.")
@@ -93,11 +107,16 @@ def _compare(receipts: list[Receipt], first: Receipt) -> None:
     from pipeline.report import comparison
     from pipeline.report.tracking import Tracker
 
-    table = comparison.table(receipts)
-    path = Path(first["output"]).parent / _COMPARISON
-    manifest.write_text(path, comparison.render(table))
-    print(f"\n{table.to_string(index=False, na_rep='')}\n\nComparison: {path}", flush=True)
-    tracker = Tracker(Path(first["store"]), first["experiment"])
-    logged = [receipt for receipt in receipts if "run_id" in receipt]
-    if children := [receipt["run_id"] for receipt in logged if receipt["store"] == first["store"]]:
+    table, path = comparison.table(receipts), None
+    if "metrics" in first:
+        path = Path(first["output"]).parent / _COMPARISON
+        manifest.write_text(path, comparison.render(table))
+        print(f"\n{table.to_string(index=False, na_rep='')}\n\nComparison: {path}", flush=True)
+    tracker, children = Tracker(Path(first["store"]), first["experiment"]), []
+    for job in receipts:
+        if "run_id" in job and job["store"] == first["store"]:
+            children.append(job["run_id"])
+        elif "run_id" not in job and job["exit_code"]:
+            children.append(tracker.log_failure(job["job"], job["overrides"], job["reason"]))
+    if children:
         print(f"MLflow run {tracker.log_sweep(children, table, path)}. {tracker.how_to_open()}")
