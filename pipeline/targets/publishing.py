@@ -67,15 +67,16 @@ def _clean_config(path: Path) -> bool:
 
 def _clean_sentencepiece(path: Path) -> bool:
     """Its trainer records the files that it read and wrote, and may keep sentences from them."""
-    from google.protobuf.message import DecodeError
-    from sentencepiece.sentencepiece_model_pb2 import ModelProto
+    from sentencepiece import sentencepiece_model_pb2
 
+    messages: Any = sentencepiece_model_pb2  # which makes its classes as it is imported
     try:
-        whole = ModelProto.FromString(path.read_bytes())
-    except DecodeError:  # tiktoken's files have the same name
+        whole = messages.ModelProto.FromString(path.read_bytes())
+    except Exception:  # protobuf's own type: tiktoken's files have the same name
         return False
     # The sentences are in self_test_data, which later releases keep as a field with no name.
-    model = ModelProto(**{f.name: v for f, v in whole.ListFields() if f.name != "self_test_data"})
+    parts = {f.name: part for f, part in whole.ListFields() if f.name != "self_test_data"}
+    model = messages.ModelProto(**parts)
     for field, _ in model.trainer_spec.ListFields():
         if field.name in ("input", "model_prefix", "seed_sentencepieces_file"):
             model.trainer_spec.ClearField(field.name)
