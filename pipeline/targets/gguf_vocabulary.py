@@ -17,23 +17,18 @@ from tokenizers import Tokenizer
 
 from pipeline.errors import UserError
 from pipeline.models.model import Model
+from pipeline.models.sources.gguf_splits import GPT2, LLAMA3, QWEN2, STOP_TEXTS, split_by_case
 from pipeline.targets.gguf_file import STOP_KEYS
 
-_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
-_REST = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_TEKKEN = (
-    rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*|"
-    r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
+_TEKKEN = split_by_case(_UPPER, _LOWER, r"\p{N}")
 # (the patterns that split a text, in turn; whether a whole word in the vocabulary skips merging)
 PRE_TOKENIZERS = {
-    ((_GPT2,), False): "gpt-2",
-    ((r"\p{N}", _GPT2), False): "smollm",
-    ((_WORDS + r"\p{N}{1,3}" + _REST,), True): "llama-bpe",
-    ((_WORDS + r"\p{N}{1,3}" + _REST,), False): "smaug-bpe",
-    ((_WORDS + r"\p{N}" + _REST,), False): "qwen2",
+    ((GPT2,), False): "gpt-2",
+    ((r"\p{N}", GPT2), False): "smollm",
+    ((LLAMA3,), True): "llama-bpe",
+    ((LLAMA3,), False): "smaug-bpe",
+    ((QWEN2,), False): "qwen2",
     ((_TEKKEN,), True): "tekken",
 }
 _NO_SPACE = {
@@ -41,13 +36,6 @@ _NO_SPACE = {
     "always": "puts none where there is one already",
 }
 _BYTE = re.compile(r"<0x[0-9A-F]{2}>")
-# llama.cpp also ends a generation at any token with one of these texts.
-_STOP_TEXTS = re.compile(
-    r"<\|(eot_id|eom_id|im_end|end|endoftext|end_of_text|return|calls?|flush)\|>|</s>|_?<EOT>|"
-    r"\[EO[ST]\]|<(eos|end_of_turn|end_of_utterance|turn\||\|tool_response)>|"
-    r"<\uff5cend▁of▁sentence\uff5c>|"
-    r"<\|(fim_repo|repo_name|file_sep)\|>|<(fim-repo|REPO|reponame)>"
-)
 _FIM_PAD_TEXTS = re.compile(r"<\|fim_pad\|>|<fim[-_]pad>|<PAD>|\[PAD\]")  # if that key is empty
 
 
@@ -138,7 +126,7 @@ class Vocabulary:
         valid = range(len(self.tokens))
         ids = {kind: token for kind, token in ids.items() if token in valid}
         stops = [token for token in dict.fromkeys(self.source.stop_tokens) if token in valid]
-        by_text = {i for i, text in enumerate(self.tokens) if _STOP_TEXTS.fullmatch(text)}
+        by_text = {i for i, text in enumerate(self.tokens) if STOP_TEXTS.fullmatch(text)}
         # The keys go first to the tokens that llama.cpp would not know by their text.
         waiting = sorted((i for i in stops if i != ids.get("eos")), key=lambda i: i in by_text)
         ids.update(zip([key for key in STOP_KEYS if key not in ids], waiting, strict=False))
@@ -203,7 +191,7 @@ class Vocabulary:
         for step in self.splitters:
             if step["type"] == "ByteLevel" and not step["add_prefix_space"]:
                 if step["use_regex"]:
-                    patterns.append(_GPT2)
+                    patterns.append(GPT2)
             elif step["type"] == "Digits" and step["individual_digits"]:
                 patterns.append(r"\p{N}")
             elif step["type"] == "Split" and step["behavior"] == "Isolated" and not step["invert"]:

@@ -1,0 +1,98 @@
+"""Runs llama.cpp's programs and its converter, and edits the files that they read."""
+
+import json
+import os
+import subprocess
+import sys
+
+import gguf
+import numpy as np
+import pytest
+import torch
+from conftest import program
+
+from pipeline.targets import gguf_launcher
+from pipeline.targets.gguf_converter import FETCH, fetched_folder, find_converter
+from pipeline.targets.gguf_file import Container
+
+
+def call(name, model, *arguments):
+    command = [program(name), "-m", model, *arguments]
+    done = subprocess.run(list(map(str, command)), capture_output=True, stdin=subprocess.DEVNULL)
+    assert done.returncode == 0, done.stderr.decode(errors="replace")[-3000:]
+    return done.stdout.decode(errors="replace")
+
+
+def log_probabilities(model, text, length, chunks, tmp_path, *options):
+    """llama.cpp's tokens, and its predictions in the second half of each chunk."""
+    (tmp_path / "judged.txt").write_text(text, "utf-8")
+    saved = tmp_path / "logits.bin"
+    sizes = ("-c", length, "-b", length, "--chunks", chunks, "-t", 1, "-fa", "off", *options)
+    call(
+        "llama-perplexity", model, "-f", tmp_path / "judged.txt", "--save-all-logits", saved, *sizes
+    )
+    _, vocab, _ = np.fromfile(saved, np.int32, 3, offset=8)
+    ids = np.fromfile(saved, np.int32, chunks * length, offset=20).reshape(chunks, length)
+    file = Container(model)
+    if file.field("tokenizer.ggml.add_bos_token"):  # it saves the text's token, and runs this one
+        ids[:, 0] = file.field("tokenizer.ggml.bos_token_id")
+    # Each position: a float32 step, a float32 least value, then one uint16 for each token.
+    rows = np.fromfile(saved, np.uint16, offset=20 + ids.nbytes).reshape(chunks, -1, vocab + 4)
+    step, least = np.split(rows[..., :4].copy().view(np.float32), 2, axis=-1)
+    return torch.tensor(ids).long(), torch.tensor(least + step * rows[..., 4:])
+
+
+def second_half(logits):
+    return logits[:, logits.shape[1] // 2 : -1].log_softmax(-1).detach()
+
+
+def kl(p, q):
+    return float((p.exp() * (p - q)).sum(-1).mean())
+
+
+def tokenize(model, text, tmp_path):
+    (tmp_path / "sample.txt").write_bytes(text.encode())
+    options = ("-f", tmp_path / "sample.txt", "--ids", "--log-disable", "--no-escape")
+    return json.loads(call("llama-tokenize", model, *options))
+
+
+def converter():
+    """The pinned converter's folder. CI must have it."""
+    if find_converter(None):
+        return str(fetched_folder())
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"run `{FETCH}` first")
+
+
+def convert_to_f32(folder, path, *options):
+    """Through our launcher, since the converter knows no tiny tokenizer by its hash."""
+    settings = json.dumps({"pre_tokenizer": "gpt-2", "has_heads": False, "ranks": False})
+    script = f"{converter()}/convert_hf_to_gguf.py"
+    command = [sys.executable, "-P", gguf_launcher.__file__, script, settings, folder, *options]
+    command += ["--outfile", path, "--outtype", "f32"]
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return path
+
+
+def edited(source, path, keys=None, tensors=None):
+    """A copy of an F32 file. A new tensor is an array or (bytes, type), and None removes."""
+    reader = gguf.GGUFReader(source)
+    values = {k: f.contents() for k, f in reader.fields.items() if not k.startswith("GGUF.")}
+    values |= keys or {}
+    writer = gguf.GGUFWriter(path, values.pop("general.architecture"))
+    adders = {bool: writer.add_bool, int: writer.add_uint32, float: writer.add_float32}
+    adders |= {str: writer.add_string, list: writer.add_array}
+    for key, value in values.items():
+        if key.endswith("charsmap"):
+            writer.add_precompiled_charsmap(bytes(value))
+        elif value is not None:
+            adders[type(value)](key, value)
+    for name, tensor in ({t.name: t.data for t in reader.tensors} | (tensors or {})).items():
+        if tensor is not None:
+            array, kind = tensor if isinstance(tensor, tuple) else (tensor, None)
+            writer.add_tensor(name, array, raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
