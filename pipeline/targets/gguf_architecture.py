@@ -26,13 +26,6 @@ _FIXED: dict[str, tuple[Any, ...]] = {
     "scale_attn_by_inverse_layer_idx": (False,),
     "add_cross_attention": (False,),
 }
-_FIXED_IN_YARN: dict[str, tuple[Any, ...]] = {
-    "beta_fast": (None, 32),
-    "beta_slow": (None, 1),
-    "mscale": (None,),
-    "mscale_all_dim": (None,),
-    "truncate": (None, True),
-}
 
 
 class Architecture:
@@ -97,9 +90,16 @@ class Architecture:
         writer.add_rope_freq_base(self.rope["rope_theta"])
         if self._scaling in ("linear", "yarn"):
             writer.add_rope_scaling_type(gguf.RopeScalingType(self._scaling))
-            writer.add_rope_scaling_factor(self.rope["factor"])
+            writer.add_rope_scaling_factor(self._factor())
         if self._scaling == "yarn":
             writer.add_rope_scaling_orig_ctx_len(self.rope["original_max_position_embeddings"])
+
+    def _factor(self) -> float:
+        """A null in YaRN stands for the ratio of the two contexts."""
+        if (factor := self.rope["factor"]) is None:
+            original = self.rope["original_max_position_embeddings"]
+            factor = self.config.max_position_embeddings / original
+        return float(factor)
 
     def _extra_tensors(self) -> dict[str, np.ndarray]:
         """Llama 3's scaling is stored as the divisor of each frequency."""
@@ -125,16 +125,19 @@ class Architecture:
             _require("rope_type", self._scaling, "default", "linear", "yarn", "llama3")
         else:
             _require("rope_type", self._scaling, "default", "linear", "yarn")
-        _require("partial_rotary_factor", rope.get("partial_rotary_factor", 1), 1)
+        _require("partial_rotary_factor", rope.get("partial_rotary_factor") or 1, 1)
         if self.name == "qwen2":
             _require("head_dim", width, config.hidden_size // heads)
         if self.name == "qwen3":
             _require("attention_bias", config.attention_bias, False)
         if self._scaling == "yarn":
-            for key, valid in _FIXED_IN_YARN.items():
-                _require(key, rope.get(key), *valid)
-            usual = round(1 + 0.1 * math.log(rope["factor"]), 4)
-            _require("attention_factor", round(rope.get("attention_factor") or usual, 4), usual)
+            _require("beta_fast", rope.get("beta_fast") or 32, 32)
+            _require("beta_slow", rope.get("beta_slow") or 1, 1)
+            _require("truncate", rope.get("truncate", True), True)  # a null is false
+            # The module has made one number of attention_factor, mscale and mscale_all_dim.
+            scale = self.source.module.base_model.rotary_emb.attention_scaling
+            usual = 1 + 0.1 * math.log(max(self._factor(), 1))
+            _require("attention_factor", round(scale, 4), round(usual, 4))
 
 
 def _require(key: str, value: Any, *valid: Any) -> None:
