@@ -685,6 +685,14 @@ def test_pickled_weights_are_read(base, tmp_path, shards, mapped):
     assert model.head is model.embedding
 
 
+def test_a_module_after_pooling_keeps_one_form_of_its_weights(tmp_path):
+    kept = ["2_Dense/pytorch_model.bin", "3_Dense/model.safetensors", "sentence_xlnet_config.json"]
+    for name in (*kept, "3_Dense/pytorch_model.bin"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    assert Checkpoint("m", tmp_path, None, (), {}).companions == [tmp_path / name for name in kept]
+
+
 def test_a_pickle_that_would_run_code_is_refused(base, tmp_path):
     class MakesFolder:
         def __reduce__(self):

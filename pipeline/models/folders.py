@@ -33,15 +33,16 @@ _COMPANIONS = (
     "*processor_config.json",  # of the processor, and of its parts for pictures and video
     "LICENSE*",
     # sentence-transformers' settings, and its modules after the encoder
-    *("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"),
-    *("[1-9]_*/config.json", "[1-9]_*/model.safetensors"),
+    *("modules.json", "sentence_*_config.json", "config_sentence_transformers.json"),
+    *("[1-9]_*/config.json", "[1-9]_*/model.safetensors", "[1-9]_*/pytorch_model.bin"),
 )
 
 
 def companions(folder: Path, patterns: tuple[str, ...] = _COMPANIONS) -> dict[Path, Path]:
-    """Each under its name within the folder."""
-    paths = (path for pattern in patterns for path in folder.glob(pattern))
-    return {path.relative_to(folder): path for path in paths if path.is_file()}
+    """Each under its name within the folder. A pickle counts only where it is the only form."""
+    paths = [path for pattern in patterns for path in folder.glob(pattern) if path.is_file()]
+    spare = {path.with_name("pytorch_model.bin") for path in paths if path.suffix == ".safetensors"}
+    return {path.relative_to(folder): path for path in paths if path not in spare}
 
 
 def adapted_companions(base: Path, adapter: Path) -> dict[Path, Path]:
