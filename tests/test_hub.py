@@ -21,6 +21,9 @@ from pipeline.models.pretrained import open_checkpoint
 from pipeline.targets.registry import TARGETS
 
 WEIGHTS = (".safetensors", ".bin", ".gguf")
+# A GGUF stores this as a tensor.
+LLAMA_3 = {"rope_type": "llama3", "rope_theta": 1e4, "original_max_position_embeddings": 64}
+LLAMA_3 |= {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 
 
 @pytest.fixture
@@ -39,12 +42,17 @@ def hub(monkeypatch, tmp_path):
 
 def publish(hub, kind, scratch):
     """Gives the model's name on the hub, and its place on disk."""
-    shard = {"max_shard_size": "200KB"} if kind == "shards" else {}
-    folder = hub.repositories["owner/model"] = tiny.save_model(scratch / "model", **shard)
+    settings = {"shards": {"max_shard_size": "200KB"}, "gguf": {"rope_parameters": LLAMA_3}}
+    folder = tiny.save_model(scratch / "model", **settings.get(kind, {}))
+    hub.repositories["owner/model"] = folder
     if "pickle" in kind:
         state, zipped = families.stock(folder).state_dict(), kind == "pickle"
         torch.save(state, folder / "pytorch_model.bin", _use_new_zipfile_serialization=zipped)
         (folder / "model.safetensors").unlink()
+    if kind == "pickle":  # as one shard of an index
+        (folder / "pytorch_model.bin").rename(folder / "part0.bin")
+        index = {"weight_map": dict.fromkeys(state, "part0.bin")}
+        (folder / "pytorch_model.bin.index.json").write_text(json.dumps(index))
     if kind == "gguf":
         source = open_checkpoint(find_checkpoint(str(folder)))
         originals = {layer.name: layer.original for layer in source.layers}
@@ -71,7 +79,8 @@ def publish(hub, kind, scratch):
 
 def outline(model):
     layers = [(layer.name, layer.rows, layer.cols, layer.original) for layer in model.layers]
-    return layers, model.untouched, model.size_bytes, model.tokenizer(tiny.text(3))
+    tokens = model.tokenizer(tiny.text(3))
+    return layers, model.untouched, model.size_bytes, model.config.rope_parameters, tokens
 
 
 @pytest.mark.parametrize(
@@ -94,6 +103,20 @@ def test_a_dry_run_fetches_only_headers(hub, tmp_path, kind):
     hub.sent.clear()
     assert find_checkpoint(name, headers_only=True).shards == fetched.checkpoint.shards
     assert not hub.sent
+
+
+def test_the_hub_gives_one_form_of_the_weights(hub, tmp_path):
+    name, folder = publish(hub, "shards", tmp_path)
+    shards = {file.name for file in folder.glob("*.safetensors")}
+    for other in ("pytorch_model.bin", "consolidated.safetensors", "m.gguf"):
+        (folder / other).write_bytes(b"unused")
+    find_checkpoint(name)
+    assert {file for file in hub.sent if file.endswith(WEIGHTS)} == shards
+
+    hub.repositories["owner/ggufs"] = tmp_path / "ggufs"
+    shutil.copytree(folder, tmp_path / "ggufs", ignore=shutil.ignore_patterns("*.json", "model*"))
+    with pytest.raises(UserError, match=r"owner/ggufs/model-bf16\.gguf"):
+        find_checkpoint("owner/ggufs")
 
 
 def test_a_dry_run_names_what_the_hub_cannot_give(hub, tmp_path):

@@ -5,6 +5,7 @@ A hollow copy is a sparse file of the full size, so every reader of weights take
 
 import io
 import json
+import math
 import pickletools
 import struct
 import zipfile
@@ -122,20 +123,24 @@ def _read_gguf_header(file: IO[bytes]) -> None:
     def number(code: str) -> int:
         return struct.unpack(f"<{code}", file.read(struct.calcsize(code)))[0]
 
-    def read_value(kind: int) -> None:
+    def value(kind: int) -> bytes:
         if kind == _GGUF_ARRAY:
             kind, count = number("I"), number("Q")
-            for _ in range(count):
-                read_value(kind)
-        else:
-            file.read(number("Q") if kind == _GGUF_STRING else _GGUF_VALUE_BYTES[kind])
+            return b"".join(value(kind) for _ in range(count))
+        return file.read(number("Q") if kind == _GGUF_STRING else _GGUF_VALUE_BYTES[kind])
 
     if not file.read(8).startswith(b"GGUF"):  # and the version
         return
     tensors, keys = number("Q"), number("Q")
-    for _ in range(keys):
-        read_value(_GGUF_STRING)
-        read_value(number("I"))
+    metadata = {value(_GGUF_STRING): value(number("I")) for _ in range(keys)}
+    tables = []  # RoPE's factors are settings that are stored as tensors of at most 4 bytes a value
     for _ in range(tensors):
-        read_value(_GGUF_STRING)
-        file.read(8 * number("I") + 12)  # its sides, type and offset
+        name, sides = value(_GGUF_STRING), [number("Q") for _ in range(number("I"))]
+        _, offset = number("I"), number("Q")
+        if name.startswith(b"rope_"):
+            tables.append((offset, 4 * math.prod(sides)))
+    alignment = int.from_bytes(metadata.get(b"general.alignment", b""), "little") or 32
+    start = file.tell() + -file.tell() % alignment
+    for offset, size in tables:
+        file.seek(start + offset)
+        file.read(size)

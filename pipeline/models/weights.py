@@ -21,11 +21,10 @@ from pipeline.tensorfiles import TYPES
 
 
 class ShardReader:
-    def __init__(self, checkpoint: Checkpoint, module: Any, rules: list[Any] | None = None) -> None:
-        """`rules` are transformers' conversions, by default those for the module's checkpoints."""
+    def __init__(self, checkpoint: Checkpoint, module: Any) -> None:
         self._checkpoint, self._module = checkpoint, module
         state, prefix = module.state_dict(), module.base_model_prefix
-        rules = get_model_conversion_mapping(module) if rules is None else rules
+        rules = get_model_conversion_mapping(module)
         converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
         renamings = [rule for rule in rules if not isinstance(rule, WeightConverter)]
         self._renamings = renamings
