@@ -248,7 +248,9 @@ def test_t5s_encoder_embeds_as_llama_cpp_does(tmp_path):
     model, prompt = opened(path), "the river stone is light"
     options = ("--pooling", "mean", "--embd-normalize", -1, "--embd-output-format", "array")
     options += ("--attention", "non-causal", "-fa", "off")
-    theirs = json.loads(llamacpp.call("llama-embedding", path, "-p", prompt, *options))
+    # The program sometimes exits before it has printed everything.
+    outputs = (llamacpp.call("llama-embedding", path, "-p", prompt, *options) for _ in range(10))
+    theirs = json.loads(next(text for text in outputs if "]]" in text))
     batch = model.tokenizer(prompt, return_tensors="pt")
     ours = model.rebuilt(model, torch.float32)(**batch).last_hidden_state.mean(1)
     torch.testing.assert_close(ours, torch.tensor(theirs), atol=0.01, rtol=0)
