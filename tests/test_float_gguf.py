@@ -430,7 +430,7 @@ def test_what_is_not_understood_is_refused(llama, tmp_path, keys, tensors, messa
 
 def test_a_key_that_llama_cpp_ignores_is_named_or_passed_over(llama, tmp_path):
     keys = {"llama.attention.sliding_window": 8, "uploader.converted_at": "noon"}
-    [note] = opened(edited(llama, tmp_path / "model.gguf", keys)).notes
+    [_, note] = opened(edited(llama, tmp_path / "model.gguf", keys)).notes
     assert "ignores the GGUF's attention.sliding_window=8" in note
 
 

@@ -99,7 +99,7 @@ class GgufSource:
             Keys(metadata, prefix).refuse_unread()
         tokenizer = read_tokenizer(metadata)
         tokenizer.save_pretrained(folder)
-        divisors = self._load([key for key in (FREQS, SHORT, LONG) if key in self._empty])
+        divisors = {x: self._load([x])[x] for x in (FREQS, SHORT, LONG) if x in self._empty}
         keys = Keys(metadata, f"{architecture}.")
         header = Header(architecture, keys, self._empty, divisors, len(tokenizer))
         settings, notes = read_settings(header)
@@ -124,7 +124,10 @@ class GgufSource:
         if suppressed := metadata.get(f"{PREFIX}suppress_tokens"):
             generation["suppress_tokens"] = suppressed
         write_json(folder / "generation_config.json", generation)
-        return notes
+        return [
+            "The config and the tokenizer are rebuilt from the GGUF as llama.cpp reads it.",
+            *notes,
+        ]
 
     def as_floats(self, module: Any) -> Checkpoint:
         config, architecture = module.config, self._architecture
