@@ -3,22 +3,22 @@
 Measured on the pipeline's report split, and on any further texts.
 """
 
-import copy
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from experiments.bench import Bench, Record, arguments, inputs_of, show
+from experiments.bench import Bench, Record, arguments, job_with, show
 from pipeline import console
 from pipeline.allocate.plan import Assignment, Plan
 from pipeline.data.text import text_rows
+from pipeline.engine import steps
+from pipeline.engine.chain import run_chain
 from pipeline.engine.hessians import curvatures
 from pipeline.engine.quantize import quantize
 from pipeline.engine.reference import Reference
 from pipeline.engine.refine import Refinement
 from pipeline.engine.rounder import Rounder, entry, entry_name
-from pipeline.stages import chain
 
 _TEXT_TOKENS = 2048
 # Overrides, and the parts of the solver that are taken out.
@@ -35,11 +35,10 @@ VARIANTS: dict[str, tuple[list[str], list[str]]] = {
 def rounder_without(rounder: Rounder, plan: Assignment, parts: list[str]) -> Rounder:
     """One whose cache holds the plan's layers, as a solver that lacks these parts rounds them."""
     absent: dict[str, Any] = dict.fromkeys(parts)
-    lesser = copy.copy(rounder)
-    model, lesser.cache = rounder.model, {}
+    lesser, model, placement = replace(rounder, cache={}), rounder.model, rounder.placement
     layers = [layer for layer in model.layers if not plan[layer.name].is_float]
-    for layer, curvature in curvatures(model, rounder.calibration, layers, "rounding"):
-        solver = curvature.solver(rounder.options, model.device)
+    for layer, curvature in curvatures(model, placement, rounder.calibration, layers, "rounding"):
+        solver = curvature.solver(rounder.options, placement.device)
         encoded = replace(solver, **absent).solve(model.weight(layer), plan[layer.name])
         lesser.cache[entry_name(layer, encoded.scheme)] = entry(encoded, "")
     return lesser
@@ -48,12 +47,12 @@ def rounder_without(rounder: Rounder, plan: Assignment, parts: list[str]) -> Rou
 def measure(
     overrides: list[str], plan: Assignment, without: list[str], texts: dict[str, Reference]
 ) -> Record:
-    inputs = inputs_of(overrides)
-    rounder = chain.calibrate_stage(inputs).rounder
+    job = job_with(overrides)
+    rounder = steps.calibrate_step(job).rounder
     if without:
         rounder = rounder_without(rounder, plan, without)
-    refinement = Refinement(inputs.config.quantize.correction)
-    weights = quantize(rounder, plan, inputs.target, refinement, [], {})
+    refinement = Refinement(job.options.quantize.correction)
+    weights = quantize(rounder, plan, job.target, refinement, [], {})
     return {name: float(text.compare(weights, name).kl.mean()) for name, text in texts.items()}
 
 
@@ -72,16 +71,17 @@ def main() -> None:
         f"store={bench.work / 'store'}",
         *args.overrides,
     ]
-    inputs = inputs_of([*base, "search.trials=0"])
-    plan = Plan.load(chain.run_stages(inputs, "search").folders["search"] / chain.PLAN).layers
-    model, report = inputs.model, chain.calibrate_stage(inputs).batches.report
-    texts = {"report split": Reference.measure(model, report)}
+    job = job_with([*base, "search.trials=0"])
+    plan = Plan.load(run_chain(job, "search")[0].folders["search"] / steps.PLAN).layers
+    calibrated = steps.calibrate_step(job)
+    model, report = calibrated.rounder.model, calibrated.batches.report
+    texts = {"report split": Reference.measure(model, job.placement, report)}
     for text in args.texts:
         path, _, asked = text.partition("@")
         length = int(asked or 512)
         ids = text_rows(Path(path), model.tokenizer, max(1, _TEXT_TOKENS // length), length)
         batches = [{"input_ids": row} for row in ids.split(1)]
-        texts[Path(text).name] = Reference.measure(model, batches)
+        texts[Path(text).name] = Reference.measure(model, job.placement, batches)
     rows = {
         name: bench.step(name, partial(measure, [*base, *overrides], plan, without, texts))
         for name, (overrides, without) in VARIANTS.items()

@@ -14,7 +14,7 @@ def solvers(peer_python: str) -> Record:
     console.configure()  # as the command does, before the heavy imports
     import torch
 
-    from pipeline.algorithms.solver import Options, Solver
+    from pipeline.algorithms.solver import Solver, SolverOptions
     from pipeline.formats.registry import parse_scheme
 
     seconds = {}
@@ -26,7 +26,7 @@ def solvers(peer_python: str) -> Record:
         )
         for kind in ("minmax", "search"):
             solve = partial(
-                lambda h, o, *given: Solver(h, o).solve(*given), hessian, Options(range=kind)
+                lambda h, o, *given: Solver(h, o).solve(*given), hessian, SolverOptions(range=kind)
             )
             own[f"ours, {kind}"] = best_seconds(partial(solve, weight, scheme), 3)
     return seconds

@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import pipeline
-from experiments.bench import Bench, Record, arguments, inputs_of, show
+from experiments.bench import Bench, Record, arguments, job_with, show
 from pipeline import console
 from pipeline.files import read_json
 from pipeline.formats.registry import parse_scheme
@@ -19,8 +19,8 @@ from pipeline.models.tasks import Classification
 def task(bench: Bench, name: str) -> Record:
     """At the size of the uniform 4-bit file. Stand-in examples give agreement, not accuracy."""
     overrides = [f"+model={name}", "search.trials=0"]
-    inputs = inputs_of([*overrides, f"store={bench.work / 'store'}"])
-    size = inputs.target.file_bytes(inputs.choices.nearest_to(parse_scheme("int4-g64-asym")))
+    job = job_with([*overrides, f"store={bench.work / 'store'}"])
+    size = job.target.file_bytes(job.choices.nearest_to(parse_scheme("int4-g64-asym")))
     bench.compress(name, *overrides, f"objective.max_bytes={size}", model=False)
     metrics = read_json(bench.folder / name / "metrics.json")
     figures = ("bytes", "kl", "top1")

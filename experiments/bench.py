@@ -16,7 +16,7 @@ import pandas as pd
 from pipeline.files import read_json, write_json
 
 if TYPE_CHECKING:
-    from pipeline.stages.inputs import Inputs
+    from pipeline.engine.job import Job
 
 Record = dict[str, Any]
 
@@ -42,14 +42,14 @@ def arguments(description: str | None, scored: bool = True) -> argparse.Argument
     return parser
 
 
-def inputs_of(overrides: list[str]) -> "Inputs":
+def job_with(overrides: list[str]) -> "Job":
     """The heavy imports wait until here, since not every benchmark needs them."""
     from pipeline.overrides import config_from
-    from pipeline.stages.inputs import open_inputs
+    from pipeline.stages.inputs import job_of
     from pipeline.stages.job import find_model
 
     config = config_from(overrides)
-    return open_inputs(config, find_model(config))
+    return job_of(config, find_model(config))
 
 
 def best_seconds(work: Callable[[], object], repeats: int = 5) -> float:

@@ -17,9 +17,9 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from pipeline import machine
-from pipeline.algorithms.linalg import gram, use_threads
+from pipeline.algorithms.linalg import gram, using_threads
 from pipeline.algorithms.rounding import row_losses
-from pipeline.algorithms.solver import Options, Solver
+from pipeline.algorithms.solver import Solver, SolverOptions
 from pipeline.formats.codebooks import CODEBOOK_SCHEMES
 from pipeline.formats.ggml_blocks import SUPER_BLOCK
 from pipeline.formats.registry import parse_scheme
@@ -87,7 +87,7 @@ def compare_errors(ggml: Ggml, args: argparse.Namespace) -> None:
     for layer in layers:
         weight = layer.matrix(model.get_parameter(layer.parameter))
         weight = weight[:: max(1, len(weight) // args.rows)].contiguous()
-        solver = Solver(fitted[layer], Options())
+        solver = Solver(fitted[layer], SolverOptions())
         for scheme in CODEBOOK_SCHEMES:
             ours = solver.solve(weight, scheme).decode() - weight
             theirs = ggml.rounded(weight, scheme, fitted[layer].diagonal()) - weight
@@ -106,7 +106,7 @@ def compare_times(ggml: Ggml, args: argparse.Namespace) -> None:
     generator = torch.Generator().manual_seed(0)
     weight = 0.02 * torch.randn(args.size, args.size, generator=generator)
     hessian = gram(torch.randn(2 * args.size, args.size, generator=generator)) / (2 * args.size)
-    solver = Solver(hessian, Options())
+    solver = Solver(hessian, SolverOptions())
     tools: dict[str, Callable[[Tensor, Scheme], object]] = {
         "bitbudget": lambda matrix, scheme: scheme.pack(solver.solve(matrix, scheme)),
         "llama.cpp": lambda matrix, scheme: ggml.quantize(matrix, scheme, hessian.diagonal()),
@@ -136,8 +136,8 @@ def main() -> None:
     times.add_argument("--types", nargs="+", default=["IQ2_XS", "IQ3_XXS"])
     times.set_defaults(compare=compare_times)
     args = parser.parse_args()
-    use_threads(args.threads)
-    args.compare(Ggml(args.ggml, args.threads), args)
+    with using_threads(args.threads):
+        args.compare(Ggml(args.ggml, args.threads), args)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from typing import Any
 import psutil
 from transformers import AutoTokenizer, Qwen3MoeConfig
 
-from experiments.bench import Bench, Record, arguments, inputs_of, show
+from experiments.bench import Bench, Record, arguments, job_with, show
 from experiments.random_models import llama, save_model
 from pipeline import console, files
 from pipeline.stages import checks
@@ -73,13 +73,13 @@ def measure(command: list[str], folder: Path) -> Record:
 
 
 def dry_run(overrides: list[str]) -> Record:
-    inputs = inputs_of(overrides)
-    estimates = _ESTIMATES.findall(checks.describe(inputs))[0]
+    job = job_with(overrides)
+    estimates = _ESTIMATES.findall(checks.describe(job))[0]
     minutes, memory_mb, disk_mb = (float(number.replace(",", "")) for number in estimates)
     return {
-        "parameters": inputs.model.parameters,
-        "source GB": inputs.model.size_bytes / 1e9,
-        "streamed": inputs.model.streamed,
+        "parameters": job.model.parameters,
+        "source GB": job.model.size_bytes / 1e9,
+        "streamed": job.placement.streamed,
         "estimated s": 60 * minutes,
         "estimated GB": memory_mb / 1e3,
         "estimated GB of disk": disk_mb / 1e3,

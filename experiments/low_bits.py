@@ -7,12 +7,12 @@ from pathlib import Path
 import pandas as pd
 from matplotlib.axes import Axes
 
-from experiments.bench import Bench, Record, arguments, inputs_of, show
+from experiments.bench import Bench, Record, arguments, job_with, show
 from pipeline.allocate.table import Table
+from pipeline.engine import steps
 from pipeline.engine.reference import Reference
 from pipeline.formats.registry import parse_scheme
 from pipeline.report import charts
-from pipeline.stages import chain
 
 # The other default candidates of target=llamacpp.
 SCALAR_TYPES = "[Q2_K,Q3_K,Q4_K,Q5_K,Q6_K,IQ4_XS,IQ4_NL,Q4_1,Q5_0,Q5_1,Q8_0]"
@@ -22,11 +22,13 @@ LEAST_SCALAR_BITS = 2.8  # Q2_K, and what a file holds besides
 
 def predictions(overrides: list[str], schemes: list[str]) -> Record:
     """Predicted KL, and KL on the search split, with one scheme in all the blocks."""
-    inputs = inputs_of(overrides)
-    calibrated = chain.calibrate_stage(inputs)
-    predicted = Table.load(chain.sensitivity_stage(inputs, calibrated) / chain.TABLE).predicted()
-    reference = Reference.measure(inputs.model, calibrated.batches.search)
-    layers, records = inputs.model.layers, {}
+    job = job_with(overrides)
+    calibrated = steps.calibrate_step(job)
+    predicted = Table.load(steps.sensitivity_step(job, calibrated) / steps.TABLE).predicted()
+    reference = Reference.measure(
+        calibrated.rounder.model, job.placement, calibrated.batches.search
+    )
+    layers, records = job.model.layers, {}
     plans = {
         name: {x.name: x.original if x.block is None else parse_scheme(name) for x in layers}
         for name in schemes

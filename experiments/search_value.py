@@ -10,31 +10,34 @@ from pathlib import Path
 
 import pandas as pd
 
-from experiments.bench import Bench, Record, arguments, inputs_of
+from experiments.bench import Bench, Record, arguments, job_with
 from pipeline.allocate.plan import Plan
 from pipeline.allocate.table import Table
+from pipeline.engine import steps
+from pipeline.engine.chain import run_chain
 from pipeline.engine.reference import Reference
 from pipeline.files import read_json
 from pipeline.formats.registry import parse_scheme
 from pipeline.models.divergence import Divergence
-from pipeline.stages import chain
 
 
 def at_budget(overrides: list[str]) -> Record:
-    searched = chain.run_stages(inputs_of(overrides), "search").folders["search"]
-    inputs = inputs_of([*overrides, "search.trials=0"])
-    plain = chain.run_stages(inputs, "search").folders["search"]
-    calibrated = chain.calibrate_stage(inputs)
-    reference = Reference.measure(inputs.model, calibrated.batches.report)
+    searched = run_chain(job_with(overrides), "search")[0].folders["search"]
+    job = job_with([*overrides, "search.trials=0"])
+    plain = run_chain(job, "search")[0].folders["search"]
+    calibrated = steps.calibrate_step(job)
+    reference = Reference.measure(
+        calibrated.rounder.model, job.placement, calibrated.batches.report
+    )
 
     def measure(plan: Path) -> Divergence:
         return reference.compare(calibrated.rounder.weights(Plan.load(plan).layers), "measuring")
 
-    knapsack, tuned = measure(plain / chain.PLAN), measure(searched / chain.PLAN)
-    uniform, knapsack_kl = read_json(plain / chain.SUMMARY)["uniform"], knapsack.kl.mean().item()
+    knapsack, tuned = measure(plain / steps.PLAN), measure(searched / steps.PLAN)
+    uniform, knapsack_kl = read_json(plain / steps.SUMMARY)["uniform"], knapsack.kl.mean().item()
     return {
         "uniform scheme": uniform,
-        "uniform": uniform and measure(plain / chain.UNIFORM).kl.mean().item(),
+        "uniform": uniform and measure(plain / steps.UNIFORM).kl.mean().item(),
         "knapsack": knapsack_kl,
         "with Optuna": tuned.kl.mean().item(),
         "gain": 1 - tuned.kl.mean().item() / knapsack_kl,
@@ -43,15 +46,17 @@ def at_budget(overrides: list[str]) -> Record:
 
 
 def ranking(overrides: list[str], scheme: str, count: int, rows: int) -> Record:
-    inputs = inputs_of(overrides)
-    calibrated = chain.calibrate_stage(inputs)
-    predicted = Table.load(chain.sensitivity_stage(inputs, calibrated) / chain.TABLE).predicted()
+    job = job_with(overrides)
+    calibrated = steps.calibrate_step(job)
+    predicted = Table.load(steps.sensitivity_step(job, calibrated) / steps.TABLE).predicted()
     names = [layer for layer, name in predicted if name == scheme]
     drawn = random.Random(0).sample(names, min(count, len(names)))
     calibrated.rounder.round(dict.fromkeys(drawn, parse_scheme(scheme)))  # in one sweep
     report = [row for batch in calibrated.batches.report for row in batch["input_ids"].split(1)]
-    reference = Reference.measure(inputs.model, [{"input_ids": row} for row in report[:rows]])
-    originals, pairs = {layer.name: layer.original for layer in inputs.model.layers}, {}
+    reference = Reference.measure(
+        calibrated.rounder.model, job.placement, [{"input_ids": row} for row in report[:rows]]
+    )
+    originals, pairs = {layer.name: layer.original for layer in job.model.layers}, {}
     for name in drawn:
         weights = calibrated.rounder.weights({**originals, name: parse_scheme(scheme)})
         pairs[name] = (predicted[name, scheme], reference.compare(weights, name).kl.mean().item())

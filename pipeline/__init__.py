@@ -15,10 +15,11 @@ _NAMES = {
     "Plan": "pipeline.allocate.plan",
     "Result": "pipeline.api.result",
     "Sign": "pipeline.engine.simulation",
-    "UserError": "pipeline.errors",
+    **dict.fromkeys(("UserError", "GateError"), "pipeline.errors"),
     "Backend": "pipeline.runtime.backend",
     "fake_quantize": "pipeline.algorithms.fake",
-    **dict.fromkeys(("compress", "adjust"), "pipeline.api.compression"),
+    "compress": "pipeline.api.compression",
+    "adjust": "pipeline.api.adjustment",
     **dict.fromkeys(("simulate", "distil", "export"), "pipeline.api.training"),
     **dict.fromkeys(("load", "is_quantized", "quantization_info"), "pipeline.runtime.loading"),
 }

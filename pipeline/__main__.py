@@ -14,7 +14,8 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from pipeline import __version__, console, profile, store
-from pipeline.config import CONF, parse_config, resolved
+from pipeline.config import parse_config, resolved
+from pipeline.engine.options import CONF
 from pipeline.errors import UserError, exit_code_of, suggestion
 from pipeline.overrides import config_from, quoted, tidy
 from pipeline.stages import dvc, project, sweep

@@ -43,6 +43,10 @@ class GateError(UserError):
 
     exit_code = 3
 
+    def __init__(self, message: str, result: object = None) -> None:
+        super().__init__(message)
+        self.result = result  # that `pipeline.compress` would have returned
+
 
 def suggestion(word: str, valid: Iterable[str]) -> str:
     close = difflib.get_close_matches(word, list(valid), n=1)

@@ -14,7 +14,7 @@ from pathlib import Path, PurePosixPath
 
 from filelock import FileLock
 
-from pipeline import files, released
+from pipeline import files
 from pipeline.console import log
 from pipeline.errors import UserError, parsing
 
@@ -29,15 +29,12 @@ Record = dict[str, list[str]]  # by name, the SHA-256; during an install, the ol
 
 def record(folder: Path, group: str) -> Record:
     """What we wrote there, whether or not it has been changed since."""
-    groups = _read(folder)
-    return groups[group] if group in groups else released.recognise(folder, group)
+    return _read(folder).get(group, {})
 
 
 def written(folder: Path) -> set[Path]:
-    """The files of all groups, and those of the first release. They may have been changed since."""
-    names = [name for group in _read(folder).values() for name in group]
-    names += released.recognise(folder, "comparison.html")
-    return {*(folder / name for name in names), *released.run_files(folder)}
+    """The files of all groups. They may have been changed since."""
+    return {folder / name for group in _read(folder).values() for name in group}
 
 
 def check(folder: Path, group: str, patterns: Iterable[str], kept: Collection[Path] = ()) -> None:
@@ -80,16 +77,16 @@ def install(scratch: Path, group: str, kept: Collection[Path] = ()) -> list[str]
     The files and folders in `kept` are neither replaced nor removed.
     """
     folder = scratch.parent
-    old, staged = record(folder, group), _staged(scratch)
-    names = {name for name in {*old, *staged} if not _is_kept(folder / name, kept)}
+    old, given = record(folder, group), staged(scratch)
+    names = {name for name in {*old, *given} if not _is_kept(folder / name, kept)}
     users = _users_files(folder, names, old)
-    differing = {name for name in users & staged if not _same(scratch / name, folder / name)}
+    differing = {name for name in users & given if not _same(scratch / name, folder / name)}
     _refuse(folder, {name for name in differing if not _is_card(name)})
-    for name in sorted(differing | (users - staged)):
+    for name in sorted(differing | (users - given)):
         log.warning(f"{folder / name} is yours or was edited, so it stays. It may be out of date.")
     names -= users
-    new = {name: [files.file_digest(scratch / name)] for name in names & staged}
-    stale = sorted(name for name in names - staged if (folder / name).exists())
+    new = {name: [files.file_digest(scratch / name)] for name in names & given}
+    stale = sorted(name for name in names - given if (folder / name).exists())
     last = [name for base in _INSTALLED_LAST for name in new if PurePosixPath(name).name == base]
     for name in new:
         check_folder((folder / name).parent)
@@ -120,18 +117,13 @@ def write_text(path: Path, text: str) -> None:
         install(scratch, path.name)
 
 
-def is_installed(scratch: Path, group: str) -> bool:
-    """Whether every staged file is in the folder already, as we wrote it there."""
-    folder, ours = scratch.parent, record(scratch.parent, group)
-    return all(
-        _same(scratch / name, folder / name)
-        and files.file_digest(scratch / name) in ours.get(name, [])
-        for name in _staged(scratch)
-    )
-
-
-def _staged(scratch: Path) -> set[str]:
+def staged(scratch: Path) -> set[str]:
     return {_name(path, scratch) for path in scratch.rglob("*") if path.is_file()}
+
+
+def changes(scratch: Path) -> set[str]:
+    """The staged files that the folder does not hold already."""
+    return {name for name in staged(scratch) if not _same(scratch / name, scratch.parent / name)}
 
 
 def _same(first: Path, second: Path) -> bool:

@@ -1,101 +1,109 @@
-"""What a run leaves in its output folder and what a saved model is, on top of the manifest."""
+"""What a run leaves in its output folder and what a saved model is, on top of the manifest.
+
+A run replaces a model only with one of the same name that is known to be within its limits.
+"""
 
 import glob
+import re
 import shutil
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 
 from pipeline import files, manifest
 from pipeline.console import log
 from pipeline.errors import UserError
 
-_FILES = {  # by stage, in order
-    "sensitivity": ("sensitivity.parquet",),
-    "search": ("plan.json", "frontier"),
-    "quantize": ("model", "model.gguf", "mmproj.gguf"),
-    "evaluate": ("model/README.md", "model-card.md", "report.html", "metrics.json"),
-}
+# Subfolders for a result that is past a limit, or was not measured, if a model has its name.
+FAILED, UNCHECKED = "failed", "unchecked"
+REPORTS = "reports"  # of several sizes, a folder for each
+COMPARISON = "comparison.html"  # of a sweep, beside the numbered folders of its jobs
+METRICS, REPORT = "metrics.json", "report.html"
+_MEASUREMENTS = {METRICS, REPORT}
 _SINGLE_FILES = (".safetensors", ".gguf")
-_COMPARISON = "comparison.html"  # of a sweep, beside the numbered folders of its jobs
+_PART = re.compile(r"-\d{5}-of-\d{5}(?=\.gguf$)")
+
+Contents = Mapping[str, Path | str]  # by name: a file, a folder or a text
 
 
-def inputs_to_keep(folder: Path, inputs: Iterable[str | Path | None], frontier: bool) -> list[Path]:
-    """A run never touches what it reads: its model, a saved table, or a plan, edited or not.
-
-    Exporting one point of a frontier keeps the others, unless the run measures a new `frontier`.
-    """
+def inputs_to_keep(folder: Path, inputs: Iterable[str | Path | None]) -> list[Path]:
+    """A run never touches what it reads: its model, a saved table, or a plan, edited or not."""
     kept = [Path(path).resolve() for path in inputs if path]
-    if not frontier and any(path.parent == (folder / "frontier").resolve() for path in kept):
-        kept.append(folder / "frontier")
     return [path for path in kept if not folder.resolve().is_relative_to(path)]
 
 
 def check(
-    folder: Path, last: str, export: Sequence[str], frontier: bool, kept: Collection[Path]
+    folder: Path, patterns: Collection[str], aside: str | None, kept: Collection[Path]
 ) -> None:
-    """Before any work, refuse if a run up to stage `last` would replace a file of the user's.
+    """Before any work, refuse if a file that a run would write or remove is the user's.
 
-    `export` names the model's files or its folder, and `frontier` says whether one is measured.
+    `aside` is the subfolder that the result may have to go to.
     """
-    if last == "calibrate":
-        manifest.check(folder, "run", ["statistics.json"], kept)
-        return
-    ours = manifest.record(folder, "run")
+    wholes = set(map(_whole, patterns))
     # A model's files work only together, so an edited one also stops the others' removal.
-    patterns = [glob.escape(name) for name in ours if name.startswith("model/")]
-    patterns.append("sensitivity.parquet")
-    if last != "sensitivity":
-        patterns.append("plan.json")
-        if frontier:
-            patterns.append("frontier/[0-9][0-9]*.json")
-    if last in ("quantize", "evaluate"):
-        if (model := export[0]).endswith(_SINGLE_FILES):
-            patterns += export
-        elif ours:
-            patterns += [f"{model}/config.json", f"{model}/model*.safetensors", f"{model}/*.onnx"]
-        else:
-            patterns.append(f"{model}/[!.]*")
-    elif any((folder / name).exists() for name in ours if name.endswith(_SINGLE_FILES)):
-        log.warning(
-            f"If the {last} stage now gives another result, the earlier model in {folder} will be "
-            "removed. To keep it, choose another output."
-        )
-    if last == "evaluate":
-        patterns += ["report.html", "metrics.json"]
-    manifest.check(folder, "run", patterns, kept)
+    ours = [glob.escape(name) for name in manifest.record(folder, "run") if _whole(name) in wholes]
+    elsewhere = [f"{aside}/{pattern}" for pattern in patterns if aside and ours]
+    manifest.check(folder, "run", [*patterns, *ours, *elsewhere], kept)
 
 
 def publish(
-    folder: Path, last: str, contents: Mapping[str, Path | str], kept: Collection[Path]
-) -> None:
-    """Make the folder describe this run. `contents` maps names to a file, a folder or a text."""
+    folder: Path, contents: Contents, kept: Collection[Path] = (), aside: str | None = None
+) -> Path:
+    """Returns where the contents went: to the subfolder `aside`, if they would replace a model."""
     with manifest.staging(folder) as scratch:
-        for name, content in contents.items():
-            (scratch / name).parent.mkdir(parents=True, exist_ok=True)
-            if isinstance(content, str):
-                files.write_text(scratch / name, content)
-            elif content.is_dir():
-                shutil.copytree(content, scratch / name, copy_function=shutil.copyfile)
-            else:
-                shutil.copyfile(content, scratch / name)
-        if last == "calibrate":  # the other files neither repeat nor contradict the statistics
-            kept = [*kept, *(folder / name for names in _FILES.values() for name in names)]
-        elif manifest.is_installed(scratch, "run"):
-            later = list(_FILES)[list(_FILES).index(last) + 1 :]  # their results still hold
-            kept = [*kept, *(folder / name for stage in later for name in _FILES[stage])]
-        elif folder.name.isdigit():
+        _stage(scratch, contents)
+        ours = [name for name in manifest.record(folder, "run") if (folder / name).exists()]
+        changed = set(map(_whole, manifest.changes(scratch)))
+        replaced = {whole for whole in changed & set(map(_whole, ours)) if _is_model(whole)}
+        place = folder
+        if aside and replaced:
+            place, changed = folder / aside, {aside}
+            (scratch / aside).mkdir()
+            for name in {name.partition("/")[0] for name in contents}:
+                (scratch / name).rename(scratch / aside / name)
+        elif replaced:
+            changed |= _MEASUREMENTS
+        elif "frontier" in contents:  # it may have lost points
+            changed.add("frontier")
+        if folder.name.isdigit() and changed & _MEASUREMENTS:
             _remove_comparison(folder.parent)
-        removed = manifest.install(scratch, "run", kept)
-    if stale := sorted({name.partition("/")[0] for name in removed}):
-        log.info(f"Removed an earlier run's files from {folder}: {', '.join(stale)}")
+        staged = manifest.staged(scratch)
+        staying = [name for name in ours if name not in staged and _whole(name) not in changed]
+        manifest.install(scratch, "run", [*kept, *(folder / name for name in staying)])
+    earlier = set(map(_whole, staying)) - set(map(_whole, staged))
+    if models := sorted(filter(_is_model, earlier)):
+        log.info(f"An earlier run's {', '.join(models)} stays in {folder}")
+    return place
+
+
+def _stage(scratch: Path, contents: Contents) -> None:
+    for name, content in contents.items():
+        (scratch / name).parent.mkdir(parents=True, exist_ok=True)
+        if isinstance(content, str):
+            files.write_text(scratch / name, content)
+        elif content.is_dir():
+            shutil.copytree(content, scratch / name, copy_function=shutil.copyfile)
+        else:
+            shutil.copyfile(content, scratch / name)
+
+
+def _whole(name: str) -> str:
+    """What a file is part of. The files of one whole are replaced together, or not at all."""
+    first, *rest = name.split("/")
+    if first == REPORTS and rest:
+        return f"{REPORTS}/{rest[0]}/"
+    return "model.gguf" if first in ("mmproj.gguf", "model-card.md") else _PART.sub("", first)
+
+
+def _is_model(whole: str) -> bool:
+    return whole == "model" or whole.endswith((".gguf", "bpw"))
 
 
 def _remove_comparison(folder: Path) -> None:
     """One of the jobs that it compares is about to change."""
-    if manifest.record(folder, _COMPARISON):
+    if manifest.record(folder, COMPARISON):
         with manifest.staging(folder) as nothing:
-            if manifest.install(nothing, _COMPARISON):
-                log.info(f"Removed an earlier sweep's {_COMPARISON} from {folder}")
+            if manifest.install(nothing, COMPARISON):
+                log.info(f"Removed an earlier sweep's {COMPARISON} from {folder}")
 
 
 def save_model(path: Path, write: Callable[[Path], object]) -> None:

@@ -10,19 +10,11 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
-from pipeline.config import (
-    CONF,
-    PATH_KEYS,
-    Config,
-    defaults,
-    keys,
-    options,
-    parse_config,
-    resolved,
-    unknown_key,
-)
+from pipeline.config import PATH_KEYS, Config, choices, parse_config, resolved
 from pipeline.console import shell_command
+from pipeline.engine.options import CONF, defaults
 from pipeline.errors import UserError, suggestion
+from pipeline.support.validation import keys, unknown_key
 
 _ADDED_GROUPS = ("model", "data", "hardware", "experiment")  # absent from the defaults list
 _OWN_FOLDER = ("-cd", "--config-dir", "hydra.searchpath")  # each adds choices to the groups
@@ -75,15 +67,15 @@ def _tidy(argument: str, own_folder: bool) -> str:
         value = ",".join(map(_target_name, value.split(",")))
     if key in (*_ADDED_GROUPS, "target"):
         for choice in value.strip("[]").split(","):
-            if not own_folder and "(" not in value and choice not in options(key):
+            if not own_folder and "(" not in value and choice not in choices(key):
                 raise UserError(
-                    f"Unknown {key} {choice!r}.{suggestion(choice, options(key))} "
-                    f"Choose from {', '.join(options(key))}.{_OTHER_CHOICES.get(key, '')}"
+                    f"Unknown {key} {choice!r}.{suggestion(choice, choices(key))} "
+                    f"Choose from {', '.join(choices(key))}.{_OTHER_CHOICES.get(key, '')}"
                 )
         return f"{'+' * (key in _ADDED_GROUPS)}{key}={value}"
-    if key not in keys() and not key.startswith(_OPEN_MAPS):
-        raise UserError(unknown_key(key))
-    inner = [name for name in keys() if name.startswith(f"{key}.")]
+    if key not in keys(Config) and not key.startswith(_OPEN_MAPS):
+        raise UserError(unknown_key(key, Config))
+    inner = [name for name in keys(Config) if name.startswith(f"{key}.")]
     if inner and not value.startswith("{"):
         raise UserError(f"{key} is a section. Set one of its keys: {', '.join(inner)}.")
     if key in (
@@ -105,7 +97,7 @@ def _tidy(argument: str, own_folder: bool) -> str:
 
 def _target_name(written: str) -> str:
     name = _TARGET_ALIASES.get(written.lower(), written.lower())
-    return name if name in options("target") else written
+    return name if name in choices("target") else written
 
 
 def _is_text(argument: str) -> bool:

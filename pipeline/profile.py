@@ -2,14 +2,13 @@
 
 import argparse
 import re
-import sys
 from pathlib import Path
 from typing import Any
 
 from omegaconf import OmegaConf
 
 from pipeline import console, manifest
-from pipeline.errors import UserError, exit_code_of
+from pipeline.errors import UserError
 
 # A scheme, and a glob over the names of those that run at its speed. The first match counts.
 _SCHEMES = {
@@ -70,8 +69,3 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--runtime", choices=["packed", "onnx"], default="packed")
     args = parser.parse_args(arguments)
     measure(args.folder, args.name, args.schemes, args.runtime)
-
-
-if __name__ == "__main__":
-    console.configure()
-    sys.exit(exit_code_of(lambda: main(sys.argv[1:])))

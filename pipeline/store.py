@@ -1,11 +1,10 @@
 """`bitbudget store`: list or prune the cache. It is safe while runs use it."""
 
 import argparse
-import sys
 from pathlib import Path
 
 from pipeline.console import megabytes
-from pipeline.errors import UserError, exit_code_of
+from pipeline.errors import UserError
 from pipeline.sizes import parse_size
 from pipeline.stages.store import Store
 
@@ -40,7 +39,3 @@ def main(arguments: list[str]) -> None:
         "--keep", default="0", help="stop once the rest is within this, such as 20GB"
     )
     run(parser.parse_args(arguments))
-
-
-if __name__ == "__main__":
-    sys.exit(exit_code_of(lambda: main(sys.argv[1:])))

@@ -19,6 +19,7 @@ from pipeline.errors import UserError
 from pipeline.files import atomic, check_format
 
 Slot = tuple[str, tuple[int, ...]]  # a stored tensor's type, as safetensors names it, and shape
+TensorCache = MutableMapping[str, dict[str, Tensor]]  # a dict, or a `TensorFolder`
 
 TYPES = {  # in the order in which safetensors lays them out
     "I64": torch.int64,

@@ -13,9 +13,10 @@ import pytest
 import tiny
 from hypothesis import settings
 
+from pipeline.engine import estimates, steps
+from pipeline.engine.chain import run_chain
 from pipeline.overrides import config_from
-from pipeline.stages import chain
-from pipeline.stages.inputs import open_inputs
+from pipeline.stages.inputs import job_of
 from pipeline.stages.job import find_model, prepare, run_job
 
 os.environ.pop("MLFLOW_TRACKING_URI", None)
@@ -43,15 +44,20 @@ class Project:
 
     def open(self, *extra):
         config = self.config(*extra)
-        return open_inputs(config, find_model(config))
+        return job_of(config, find_model(config))
 
     def calibrated(self, *extra):
-        return chain.calibrate_stage(self.open(*extra))
+        return steps.calibrate_step(self.open(*extra))
 
     def stages(self, last, *extra):
         """Each stage's folder in the store. The output folder is not written."""
         config = self.config(*extra)
-        return chain.run_stages(prepare(config, find_model(config))[0], last).folders
+        return run_chain(prepare(config, find_model(config)), last)[0].folders
+
+    def streaming_limit(self, *extra):
+        """A limit just below what the model needs whole."""
+        job = self.open(*extra)
+        return f"memory.limit={estimates.memory_bytes(job.model, job.work, False) - 1}"
 
     def compress(self, *extra):
         run_job(self.config(*extra))

@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from pipeline.allocate.plan import Plan
 from pipeline.errors import UserError
 from pipeline.models.generation import whole_network
+from pipeline.support.placement import IN_MEMORY
 
 IDS = torch.arange(3, 43)[None]
 ALONE = ("objective.bits=16", "evaluate.uniform=false")
@@ -35,7 +36,7 @@ def test_stock_transformers_computes_what_was_simulated(project, overrides):
     assert metrics["bytes"] == target.file_bytes(plan)
     weights_only = {name: scheme.weights for name, scheme in plan.items()}
     stock, simulated, other = (
-        whole_network(rounder.model, weights).module(IDS).logits
+        whole_network(rounder.model, IN_MEMORY, weights).module(IDS).logits
         for weights in (
             target.load(project.output / "model"),
             rounder.weights(plan),
@@ -57,7 +58,7 @@ def test_smoothing_keeps_the_function_and_tames_outliers(project, tmp_path):
     save_file(tensors, project.model / "model.safetensors", {"format": "pt"})
     w8a8 = (*ALONE, "search.schemes=[W8A8]")
     models = (project.open(*w8a8).model, project.calibrated(*w8a8).rounder.model)
-    before, after = (whole_network(model).module(IDS).logits for model in models)
+    before, after = (whole_network(model, IN_MEMORY).module(IDS).logits for model in models)
     torch.testing.assert_close(before, after, atol=1e-4, rtol=1e-4)
     rough = project.compress(*w8a8, "quantize.smoothing=false")
     assert project.compress(*w8a8)["kl"] < 0.1 * rough["kl"]

@@ -1,18 +1,24 @@
 """`pipeline.compress`, `load` and `adjust` on modules of every kind."""
 
 import copy
+import json
 import subprocess
 import sys
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import tiny
 import torch
+from conftest import slow
 from torch import nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import pipeline
 from pipeline import UserError
+from pipeline.engine.quantize import Export
 from pipeline.files import file_digest
+from pipeline.support.placement import Placement
 
 
 class Mixed(nn.Module):
@@ -59,7 +65,7 @@ def test_any_module_is_compressed_saved_and_loaded(tmp_path, monkeypatch):
     assert any("idle never ran" in note for note in result.notes)
     metrics = result.metrics
     assert 0 < metrics["kl"] <= metrics["uniform"]["kl"]
-    assert abs(metrics["accuracy"] - metrics["original_accuracy"]) < 0.2
+    assert abs(metrics["accuracy"] - metrics["original"]["accuracy"]) < 0.2
 
     path = result.save("with space é")
     assert (path / "native.safetensors").stat().st_size == metrics["bytes"]
@@ -131,7 +137,7 @@ def test_padding_changes_no_statistic(shared):
     ids = nn.utils.rnn.pad_sequence(rows, batch_first=True)
     batches = ([{"input_ids": ids, "attention_mask": ids > 0}], [row[None] for row in rows])
     results = [pipeline.compress(model, data, schemes="int8-channel-sym") for data in batches]
-    padded, alone = (result.session.rounder.calibration.hessians for result in results)
+    padded, alone = (result.made.calibrated.rounder.calibration.hessians for result in results)
     assert len(padded) == 15
     for name in padded:
         torch.testing.assert_close(
@@ -161,15 +167,72 @@ def test_any_target_is_written_from_a_path_or_a_model(shared, tmp_path, target, 
     assert kl == pytest.approx(result.metrics["kl"], rel=0.01)
 
 
-@pytest.mark.slow
-def test_the_api_writes_the_bytes_that_the_command_does(project, tmp_path):
-    project.text = tmp_path / "long.txt"
-    project.text.write_text(tiny.text(3000), "utf-8")
-    usual = ("data.samples=64", "data.length=512", "data.search_samples=8", "data.report_samples=8")
-    metrics = project.compress(*usual, "target=llamacpp", "evaluate.uniform=false")
-    result = pipeline.compress(project.model, project.text, target="llamacpp")
-    assert file_digest(result.save(tmp_path / "api.gguf")) == metrics["sha256"]["model.gguf"]
+@pytest.mark.parametrize(
+    ("target", "more"),
+    [
+        ("llamacpp", {"objective.max_kl": 0.02, "quantize.correction": True}),
+        slow("transformers", {"search.trials": 2, "search.stop_early": False}),
+        slow("vllm", {"objective.bits": 12, "quantize.activations": "static"}),
+        slow("mlx", {"quantize.train_steps": 2, "quantize.groups": "dynamic"}),
+        slow("native", {"search.setting_trials": 2, "data.path": None}),
+    ],
+)
+def test_the_api_writes_the_bytes_that_the_command_does(project, tmp_path, target, more):
+    words = [f"{key}={json.dumps(value).strip(chr(34))}" for key, value in more.items()]
+    metrics = project.compress(f"target={target}", *words)
+    rows = project.config().data.model_dump(
+        include={"samples", "length", "search_samples", "report_samples"}
+    )
+    more = {"data": rows} | more
+    data = more.pop("data.path", project.text)
+    result = pipeline.compress(project.model, data, target=target, options=more)
+    saved = result.save(tmp_path / "api")
+    files = [saved] if saved.is_file() else saved.glob("*.safetensors")
+    assert {file.name: file_digest(file) for file in files} == metrics["sha256"]
     assert result.metrics["kl"] == pytest.approx(metrics["kl"], rel=1e-4)
+    assert result.metrics.keys() == metrics.keys() - {"file", "notes"}
+
+
+def test_the_metrics_are_those_of_the_reloaded_file(monkeypatch):
+    def write(export, path, write=Export.write):
+        def halved(layer):
+            encoded = export.weights.encoded(layer)
+            return replace(encoded, codes=encoded.codes // 2)
+
+        write(replace(export, weights=SimpleNamespace(encoded=halved, tensor=export.tensor)), path)
+
+    model, data = mlp(), noise()
+    sound = pipeline.compress(model, data, schemes="int8-channel-sym").metrics["kl"]
+    monkeypatch.setattr(Export, "write", write)
+    assert pipeline.compress(model, data, schemes="int8-channel-sym").metrics["kl"] > 100 * sound
+
+
+def test_several_sizes_a_frontier_and_a_missed_limit():
+    model, data = mlp(), noise()
+    result = pipeline.compress(model, data, bits=[7, 5], options={"search.frontier": 2})
+    small, large = result.sizes
+    assert large is result and small.metrics["bits"] <= 5 < large.metrics["bits"] <= 7
+    assert result.frontier[0].layers.keys() == result.plan.layers.keys()
+    # Held out for the report, these are unlike the rest.
+    data[4::5] = [30 * batch for batch in data[4::5]]
+    with pytest.raises(pipeline.GateError, match="max_kl") as failure:
+        pipeline.compress(model, data, options={"objective.max_kl": small.metrics["kl"]})
+    assert failure.value.result.metrics["kl"] > small.metrics["kl"]
+
+
+def test_adjusting_a_streamed_model_spills_and_the_caller_keeps_its_threads(monkeypatch):
+    def mapped(placement, *arguments, real=Placement._mapped):
+        spilled.append(arguments)
+        return real(placement, *arguments)
+
+    threads, spilled = torch.get_num_threads(), []
+    result = pipeline.compress(mlp(), noise(), memory_limit=1, options={"threads": 1})
+    monkeypatch.setattr(Placement, "_mapped", mapped)
+    pipeline.compress(mlp(), noise())
+    assert not spilled
+    pipeline.adjust(result, noise())
+    assert spilled
+    assert torch.get_num_threads() == threads
 
 
 class Routed(nn.Module):
@@ -210,10 +273,13 @@ def test_adjust_moves_bits_to_where_they_are_now_needed():
         (None, ["text"], {}, "Tokenize"),
         (None, None, {"bits": 0.5}, "smallest possible file"),
         (None, None, {"bits": 1e308}, "out of range"),
-        (None, None, {"target": "onyx"}, "must be one of"),
+        (None, None, {"target": "onyx"}, "Input should be|Unknown target"),
         (None, None, {"target": "llamacpp"}, "Use target=native"),
         (None, None, {"skip": "7"}, "matches no layer"),
-        (None, None, {"activations": "yes"}, "none, dynamic, static"),
+        (None, None, {"activations": "yes"}, "'none', 'dynamic' or 'static'"),
+        (None, None, {"options": {"quantize.corection": True}}, "mean quantize.correction"),
+        (None, None, {"options": {"output": "here"}}, "result.save"),
+        (None, None, {"options": {"data.length": 8}}, "applies to files"),
         (None, [torch.full((2, 64), torch.nan)], {}, "inf or NaN"),
     ],
 )

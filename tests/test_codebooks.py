@@ -15,7 +15,7 @@ from bitkernels import codebooks, codebooks_torch, reference
 from bitkernels.codebooks import EVEN_SIGNS
 from pipeline.algorithms.fake import Simulated, fake_quantize
 from pipeline.algorithms.rounding import encode, gptq_feedback, plain_feedback, row_losses
-from pipeline.algorithms.solver import Options, Solver
+from pipeline.algorithms.solver import Solver, SolverOptions
 from pipeline.formats.codebooks import CODEBOOK_SCHEMES, codebook
 from pipeline.formats.registry import parse_scheme
 from pipeline.runtime.matrix import PackedMatrix
@@ -80,7 +80,7 @@ def test_degenerate_rows_and_dead_columns_stay_finite(scheme, search):
     weight[6] = normal(2, 256)
     for dead in (slice(5, 6), slice(16, 24), slice(64, 128)):
         hessian[dead], hessian[:, dead] = 0, 0
-    options = Options(range="search" if search else "minmax")
+    options = SolverOptions(range="search" if search else "minmax")
     decoded = Solver(hessian, options).solve(weight, scheme).decode()
     assert decoded.isfinite().all()
     assert not decoded[0].any()
@@ -93,7 +93,11 @@ def test_each_method_improves_on_the_last(scheme):
     weight, hessian = normal(3, 32, 512), correlated_hessian(4, 512)
     nearest, searched, fed = (
         loss(Solver(hessian, options).solve(weight, scheme), weight, hessian)
-        for options in (Options("nearest", "minmax"), Options("nearest"), Options())
+        for options in (
+            SolverOptions("nearest", "minmax"),
+            SolverOptions("nearest"),
+            SolverOptions(),
+        )
     )
     assert fed < 0.5 * searched < 0.5 * nearest
 
@@ -101,7 +105,7 @@ def test_each_method_improves_on_the_last(scheme):
 @every_type
 def test_an_identity_hessian_gives_plain_rounding(scheme):
     weight = normal(5, 5, 256)
-    ours = Solver(torch.eye(256), Options()).solve(weight, scheme)
+    ours = Solver(torch.eye(256), SolverOptions()).solve(weight, scheme)
     assert torch.equal(ours.codes, encode(weight, scheme, plain(256)).codes)
 
 
@@ -173,7 +177,7 @@ def test_a_whole_layer_is_as_good_by_the_torch_path(scheme, search, monkeypatch)
         codebooks_torch.round_vectors(book, *tensors)
 
     weight, hessian = normal(14, 30, 256), correlated_hessian(15, 256)
-    solver = Solver(hessian, Options(range="search" if search else "minmax"))
+    solver = Solver(hessian, SolverOptions(range="search" if search else "minmax"))
     expected = loss(solver.solve(weight, scheme), weight, hessian)
     monkeypatch.setattr(codebooks, "round_vectors", by_torch)
     assert 0.8 < loss(solver.solve(weight, scheme), weight, hessian) / expected < 1.05

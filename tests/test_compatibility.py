@@ -103,6 +103,7 @@ def test_a_store_and_an_output_of_the_first_release_carry_on(project, tmp_path, 
     (study,) = (project.store / "studies").glob("*.log")
     trials, old = study.read_bytes(), shutil.copytree(project.output, tmp_path / "old")
     (first,) = runs_in(project.store)
+    project.output = tmp_path / "new"  # the old one has no manifest
 
     project.compress(*settings, f"sensitivity.table={old / 'sensitivity.parquet'}")
     project.compress(*settings, f"search.plan={old / 'plan.json'}")

@@ -4,9 +4,10 @@ from pathlib import Path
 import pytest
 from omegaconf import OmegaConf
 
-from pipeline.config import keys, options
+from pipeline.config import Config, choices
 from pipeline.errors import UserError
 from pipeline.overrides import command_for, composed, config_from
+from pipeline.support.validation import keys
 
 ROOT = Path(__file__).parent.parent
 
@@ -18,7 +19,7 @@ def config(*overrides, folder=ROOT):
 @pytest.mark.parametrize("group", ["model", "data", "target", "hardware", "experiment"])
 def test_every_choice_composes(group):
     plain = config("model.path=x")
-    found = [config(*["model.path=x"] * (group != "model"), f"{group}={c}") for c in options(group)]
+    found = [config(*["model.path=x"] * (group != "model"), f"{group}={c}") for c in choices(group)]
     assert len({c.model_dump_json() for c in (plain, *found)}) >= len(found) > 1
 
 
@@ -31,7 +32,7 @@ def test_params_yaml_is_what_hydra_composes():
 
 def test_every_key_is_documented():
     manual = (ROOT / "docs" / "configuration.md").read_text()
-    every = list(keys())
+    every = list(keys(Config))
     leaves = [key for key in every if not any(other.startswith(f"{key}.") for other in every)]
     assert [key for key in leaves if f"`{key}`" not in manual] == []
 

@@ -28,9 +28,9 @@ from pipeline.data.prompts import prompts
 from pipeline.data.sources import open_source
 from pipeline.data.splits import DataOptions, read_report_split, read_splits
 from pipeline.data.text import text_rows
+from pipeline.engine import steps
 from pipeline.errors import UserError
 from pipeline.files import digest, file_digest
-from pipeline.stages import chain
 
 TOKENIZER = tiny.byte_level_tokenizer()
 
@@ -487,7 +487,7 @@ def test_sampled_text_follows_the_models_own_distribution(project, tmp_path, pre
 
 def test_an_instruct_model_answers_requests_that_no_two_splits_share(project):
     inputs = project.open("data.path=null", "data.length=128", "data.samples=16")
-    batches, tokenizer = chain.calibrate_stage(inputs).batches, inputs.model.tokenizer
+    batches, tokenizer = steps.calibrate_step(inputs).batches, inputs.model.tokenizer
     rows = tokenizer.batch_decode(ids_of(batches.fit))
     assert sum(row.startswith("<s>user: ") for row in rows) == 12
     fit, report = (

@@ -8,9 +8,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from pipeline.algorithms import devices
 from pipeline.engine import verify
+from pipeline.engine.chain import run_chain
 from pipeline.errors import UserError
 from pipeline.files import read_json
-from pipeline.stages import chain
 
 META = torch.device("meta")
 aten = torch.ops.aten
@@ -86,14 +86,14 @@ def test_a_run_on_another_device_agrees_with_the_cpu(project, tmp_path, monkeypa
 
     expected, launched = project.stages("evaluate", *overrides), []
     # transformers builds its own models on the meta device, which the stand-in has taken over.
-    monkeypatch.setattr(verify, "_stock", lambda model: None)
+    monkeypatch.setattr(verify, "_stock", lambda *_: None)
     monkeypatch.setattr(devices, "launch", launch)
     monkeypatch.setattr(devices, "choose", lambda name: META)
     has_kernels = "target=llamacpp" in overrides
     monkeypatch.setattr(devices, "kernel_problem", lambda _: "" if has_kernels else "No kernels.")
     inputs = project.open(*overrides)
     with StandIn():
-        folders = chain.run_stages(inputs, "evaluate").folders
+        folders = run_chain(inputs, "evaluate")[0].folders
     assert StandIn.products
     assert set(launched) == ({"round_block"} if has_kernels else set())
     assert_alike(folders, expected)
@@ -124,9 +124,11 @@ def test_a_numba_cuda_that_cannot_compile_leaves_rounding_to_torch(project, monk
 
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(devices, "launch", launch)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (10**9, 10**9))
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: True)
     monkeypatch.setattr(devices, "kernel_problem", lambda _, f=devices.kernel_problem: f(META))
     inputs = project.open("device=cuda")
-    assert inputs.model.device == torch.device("cuda")
+    assert inputs.placement.device == torch.device("cuda")
     assert any("row_stack" in note and "[cuda]" in note for note in inputs.notes)
 
 

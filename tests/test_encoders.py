@@ -126,7 +126,9 @@ def test_a_pooled_tasks_hessian_counts_the_errors_that_its_tokens_share(project,
     calibrated = project.calibrated("target=native", "data.samples=96")
     model, module = calibrated.rounder.model, families.stock(project.model)
     layer = next(x for x in model.layers if x.name == "encoder.layer.1.output.dense")
-    [(_, curvature)] = curvatures(model, calibrated.rounder.calibration, [layer], "")
+    [(_, curvature)] = curvatures(
+        model, calibrated.rounder.placement, calibrated.rounder.calibration, [layer], ""
+    )
 
     def vectors():
         outputs = [(module(**batch).last_hidden_state, batch) for batch in calibrated.batches.fit]

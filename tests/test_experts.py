@@ -62,8 +62,10 @@ def test_a_mixture_reports_its_tokens_and_its_routing(project, tmp_path, capsys)
 
     rounder = project.calibrated(*settings, "store_limit=0").rounder
     experts = [layer for layer in rounder.model.layers if layer.expert is not None]
-    together = dict(curvatures(rounder.model, rounder.calibration, experts, ""))
-    ((_, alone),) = curvatures(rounder.model, rounder.calibration, experts[1:2], "")
+    together = dict(curvatures(rounder.model, rounder.placement, rounder.calibration, experts, ""))
+    ((_, alone),) = curvatures(
+        rounder.model, rounder.placement, rounder.calibration, experts[1:2], ""
+    )
     assert torch.equal(alone.hessian, together[experts[1]].hessian)
 
 

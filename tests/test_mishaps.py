@@ -10,8 +10,8 @@ import huggingface_hub
 import pytest
 
 from pipeline import tensorfiles
+from pipeline.engine import chain
 from pipeline.errors import UserError, exit_code_of
-from pipeline.stages import chain
 
 
 def truncate(path):
@@ -94,7 +94,7 @@ def test_an_unchanged_rerun_does_no_work_unless_its_output_was_touched(
 ):
     first, printed = project.compress(), capsys.readouterr().out
     with monkeypatch.context() as patched:
-        patched.delattr(chain, "run_stages")
+        patched.delattr(chain, "run_chain")
         assert (project.compress(), capsys.readouterr().out) == (first, printed)
     (project.output / "model/config.json").unlink()
     project.compress()

@@ -18,7 +18,7 @@ from pipeline.engine.hessians import curvatures
 from pipeline.engine.reference import Reference
 from pipeline.engine.rounder import Rounded
 from pipeline.engine.sweep import Sweep
-from pipeline.engine.verify import verify
+from pipeline.engine.verify import verified
 from pipeline.errors import UserError
 from pipeline.formats.registry import parse_scheme
 from pipeline.models import products
@@ -27,6 +27,7 @@ from pipeline.models.generation import whole_network, write_rows
 from pipeline.models.network import Network
 from pipeline.models.pretrained import open_checkpoint
 from pipeline.models.weights import ShardReader
+from pipeline.support.placement import IN_MEMORY
 
 IDS = torch.randint(3, 378, (3, 40), generator=torch.Generator().manual_seed(0))
 MORE_ROWS = ("data.samples=48", "data.gradient_samples=48", "data.search_samples=16")
@@ -63,13 +64,13 @@ def test_blockwise_equals_the_stock_model(tmp_path, monkeypatch, kind, settings,
     monkeypatch.setattr(products, "prefers_numpy", lambda: numpy_products)
     folder = tiny.save_model(tmp_path, kind, **settings)
     source, model = source_of(folder), stock(folder)
-    verify(source, [{"input_ids": IDS[:1, :4]}])
-    network = Network(source)
+    source = verified(source, IN_MEMORY, [{"input_ids": IDS[:1, :4]}])
+    network = Network(source, IN_MEMORY)
     (predictions,) = Sweep(network, [{"input_ids": IDS}], "").finish()
     expected = model(IDS).logits[:, :-1].flatten(0, 1)
     torch.testing.assert_close(network.logits(predictions.values), expected, atol=1e-4, rtol=1e-4)
     greedy = write_rows(
-        whole_network(source), [iter([i]) for i in IDS[:, :4].tolist()], 20, None, ""
+        whole_network(source, IN_MEMORY), [iter([i]) for i in IDS[:, :4].tolist()], 20, None, ""
     )
     assert torch.equal(greedy[:, 4:], model(greedy).logits[:, 3:-1].argmax(-1))
 
@@ -92,7 +93,9 @@ def test_statistics_equal_those_of_the_stock_model(project):
         assert statistics[name][key] == pytest.approx(float(value), rel=1e-3, abs=1e-5)
     assert statistics["model.embed_tokens"]["calls"] == 2
     layers = [layer for layer in rounder.model.layers if layer.name == name]
-    ((_, curvature),) = curvatures(rounder.model, rounder.calibration, layers, "")
+    ((_, curvature),) = curvatures(
+        rounder.model, rounder.placement, rounder.calibration, layers, ""
+    )
     torch.testing.assert_close(curvature.plain, x.T @ x / len(x), atol=1e-4, rtol=1e-3)
 
 
@@ -102,7 +105,7 @@ def test_predictions_and_shares_follow_measured_single_layer_kl(project, tmp_pat
     overrides, scheme = ("target=llamacpp", *MORE_ROWS), parse_scheme("Q5_0")
     calibrated = project.calibrated(*overrides)
     source, rounder = calibrated.rounder.model, calibrated.rounder
-    reference = Reference.measure(source, calibrated.batches.search)
+    reference = Reference.measure(source, IN_MEMORY, calibrated.batches.search)
     rounded = rounder.weights({layer.name: scheme for layer in source.layers})
 
     def measured(*layers):
@@ -126,8 +129,10 @@ def test_bf16_passes_give_nearly_the_same_table(project):
 
 def test_sums_do_not_overflow_in_fp16():
     model, data = torch.nn.Linear(64, 64).half(), [torch.full((4, 64), 300, dtype=torch.float16)]
-    rounder = pipeline.compress(model, data, schemes="int8-channel-sym").session.rounder
-    ((_, curvature),) = curvatures(rounder.model, rounder.calibration, rounder.model.layers, "")
+    rounder = pipeline.compress(model, data, schemes="int8-channel-sym").made.calibrated.rounder
+    ((_, curvature),) = curvatures(
+        rounder.model, rounder.placement, rounder.calibration, rounder.model.layers, ""
+    )
     assert curvature.plain.eq(90000).all()
 
 

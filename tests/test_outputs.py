@@ -1,20 +1,20 @@
 """We touch only the files that we wrote and that nobody has changed since."""
 
 import json
-import os
 import shutil
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
+from conftest import quick, slow
 
 import pipeline
 from pipeline import manifest, outputs, profile
-from pipeline.errors import UserError
+from pipeline.allocate.limits import Limits
+from pipeline.errors import GateError, UserError
 from pipeline.files import digest
 from pipeline.stages.store import Store
 
@@ -69,14 +69,69 @@ def test_reruns_keep_the_users_files_and_remove_our_stale_ones(project):
     project.compress("stop_after=sensitivity")
     assert contents(project.output) == finished
 
-    project.compress("stop_after=search", "objective.bits=5")
-    assert contents(project.output).keys() == {*users, "plan.json", "sensitivity.parquet"}
-    project.compress()
-    assert (project.output / "model/model.safetensors").exists()
-    project.compress("target=llamacpp")
+    project.compress("objective.bits=5")
     left = contents(project.output)
-    assert {name for name in left if "/" in name} == set(users)
+    assert left.keys() == finished.keys()
+    assert left["model/model.safetensors"] != finished["model/model.safetensors"]
     assert {left[name] for name in users} == {b"mine"}
+
+
+def models(folder):
+    """And their cards."""
+    return {k: v for k, v in contents(folder).items() if k.startswith(("model", "llama-"))}
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ("seed=0", ["objective.bits=5", "stop_after=search"]),
+        ("seed=0", ["target=llamacpp"]),
+        slow("target=llamacpp", ["target=native"]),
+        slow("seed=0", ["objective.bits=[5,7]"]),
+        slow("objective.bits=[5,7]", ["objective.bits=[4.5,6]"]),
+        slow("objective.bits=[5,7]", ["objective.bits=6"]),
+    ],
+)
+def test_an_earlier_model_of_another_name_stays(project, first, second):
+    project.compress(first)
+    earlier = models(project.output)
+    project.compress(*second)
+    assert any(name.endswith((".gguf", ".safetensors")) for name in earlier)
+    assert earlier.items() <= models(project.output).items()
+
+
+@pytest.mark.parametrize("sizes", quick(["5", "[5,7]"], "5"))
+def test_a_result_past_its_limit_replaces_no_model(project, monkeypatch, sizes):
+    project.compress(f"objective.bits={sizes}")
+    earlier = contents(project.output)
+    monkeypatch.setattr(Limits, "breaches", lambda *_: ["it is too far"])
+    with pytest.raises(GateError, match="too far"):
+        project.compress(f"objective.bits={sizes}", "quantize.rounding=nearest")
+    left, failed = contents(project.output), contents(project.output / "failed")
+    assert {k: v for k, v in left.items() if not k.startswith("failed/")} == earlier
+    assert b"too far" in next(v for k, v in failed.items() if k.endswith("metrics.json"))
+    assert any(name.endswith(".safetensors") for name in failed)
+
+
+def test_a_result_whose_limit_was_not_checked_replaces_no_model(project):
+    project.compress()
+    earlier = contents(project.output)
+    project.compress("objective.max_kl=0.05", "stop_after=quantize")
+    assert earlier.items() <= contents(project.output).items()
+    assert (project.output / "unchecked/model/model.safetensors").exists()
+    project.compress("objective.bits=5", "stop_after=quantize")
+    assert not listed(project.output) & {"metrics.json", "report.html"}  # of the model that went
+
+
+@pytest.mark.parametrize(("name", "sizes"), [("LICENSE", "[5,7]"), ("model/LICENSE", "6")])
+def test_a_users_licence_is_refused_before_any_work(project, tmp_path, name, sizes):
+    project.compress("stop_after=sensitivity")
+    project.model, project.store = shutil.copytree(project.model, tmp_path / "m"), tmp_path / "s"
+    (project.model / "LICENSE").write_text("theirs")
+    put(project.output, name)
+    with pytest.raises(UserError, match="LICENSE"):
+        project.compress(f"objective.bits={sizes}")
+    assert not list(project.store.glob("calibrate/*"))
 
 
 def test_what_a_run_reads_from_its_output_stays(project):
@@ -91,27 +146,19 @@ def test_what_a_run_reads_from_its_output_stays(project):
     path.write_text(edited := json.dumps(plan))
     project.compress(f"search.plan={path}", "stop_after=quantize")
     assert project.read("model/bitbudget_plan.json") == plan
-    assert not (project.output / "frontier").exists()
+    assert contents(project.output / "frontier") == frontier
     with pytest.raises(UserError, match=r"changed since: plan\.json"):
         project.compress()
     assert path.read_text() == edited
 
 
-def test_an_output_without_a_manifest_is_recognised_and_so_are_its_edits(project):
+def test_an_output_without_a_manifest_is_the_users(project):
     project.compress()
     (project.output / manifest.FILE).unlink()
-    put(project.output, "model/adapter/config.json")
-    config, later = project.output / "model/config.json", (time.time() + 60,) * 2
-    written = config.stat().st_mtime
-    os.utime(config, later)
-    with pytest.raises(UserError, match=r"model/config\.json"):
+    before = contents(project.output)
+    with pytest.raises(UserError, match=r"not written by bitbudget.*model/config\.json"):
         project.compress("objective.bits=5")
-    os.utime(config, (written, written))
-    with (project.output / "model/README.md").open("a") as card:
-        card.write("Mine.\n")
-    project.compress("objective.bits=5", "stop_after=search")
-    assert contents(project.output / "model").keys() == {"README.md", "adapter/config.json"}
-    assert listed(project.output) == {"model", "plan.json", "sensitivity.parquet"}
+    assert contents(project.output) == before
 
 
 def test_a_plan_that_no_run_left_there_is_the_users(project):
@@ -138,19 +185,19 @@ def test_a_stop_at_any_rename_leaves_no_false_metrics_and_the_next_run_recovers(
                 raise KeyboardInterrupt
             return real(source, target)
 
-        outputs.publish(tmp_path, "evaluate", generation(1), [])
+        outputs.publish(tmp_path, generation(1), [])
         with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
             patched.setattr(Path, "replace", replace)
-            outputs.publish(tmp_path, "evaluate", generation(2), [])
+            outputs.publish(tmp_path, generation(2), [])
         if "metrics.json" in (left := contents(tmp_path)):
             assert len(set(left.values())) == 1
-        outputs.publish(tmp_path, "evaluate", generation(3), [])
+        outputs.publish(tmp_path, generation(3), [])
         assert contents(tmp_path) == dict.fromkeys(generation(3), b"3")
 
 
 def test_runs_that_share_an_output_take_turns(tmp_path):
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda n: outputs.publish(tmp_path, "evaluate", generation(n), []), range(8)))
+        list(pool.map(lambda n: outputs.publish(tmp_path, generation(n), []), range(8)))
     last = (tmp_path / "metrics.json").read_text()
     assert contents(tmp_path) == dict.fromkeys(generation(last), last.encode())
 
@@ -160,21 +207,17 @@ def test_a_damaged_manifest_is_refused(tmp_path, groups):
     header = '"format": "bitbudget-manifest", "version": 1'
     (tmp_path / manifest.FILE).write_text(f'{{{header}, "groups": {groups}}}')
     with pytest.raises(UserError, match="is damaged"):
-        outputs.publish(tmp_path, "evaluate", generation(1), [])
+        outputs.publish(tmp_path, generation(1), [])
 
 
 def test_a_result_is_saved_over_our_files_only(tmp_path):
     model, data = torch.nn.Sequential(torch.nn.Linear(64, 64)), [torch.ones(4, 64)]
     first, second = (pipeline.compress(model, data, bits=bits) for bits in (7, 9))
-    released = Path(__file__).parent / "samples/v1/native.safetensors"
-    shutil.copy(released, tmp_path / "old.safetensors")
     put(tmp_path, "mine.safetensors", "other/config.json", "small/tokenizer.json")
-    for name in ("a[1].safetensors", "old.safetensors", "small"):
+    for name in ("a[1].safetensors", "small"):
         first.save(tmp_path / name)
         second.save(tmp_path / name)
-    (tmp_path / "small" / manifest.FILE).unlink()
-    second.save(tmp_path / "small")
-    for name in ("a[1].safetensors", "old.safetensors", "small/native.safetensors"):
+    for name in ("a[1].safetensors", "small/native.safetensors"):
         assert (tmp_path / name).stat().st_size == second.metrics["bytes"] != first.metrics["bytes"]
     put(tmp_path, "small/bitbudget_plan.json")
     before = contents(tmp_path)
@@ -209,7 +252,7 @@ def test_pruning_a_store_in_the_users_folder_deletes_only_results(tmp_path):
     ours.append(store.build("calibrate", {}, [], lambda path: put(path, "a")))
     del store
     assert [entry.path for entry in Store(tmp_path).prune(kinds=["inputs"])] == [ours[1]]
-    prune = [sys.executable, "-m", "pipeline.store", "prune", "--store", tmp_path]
+    prune = [sys.executable, "-m", "pipeline", "store", "prune", "--store", tmp_path]
     subprocess.run(prune, check=True)
     assert not any(result.exists() for result in ours)
     assert {(tmp_path / name).read_text() for name in users} == {"mine"}

@@ -36,55 +36,35 @@ def test_saving_replaces_only_a_file_of_the_same_format(tmp_path, kind):
 
 def test_a_comparison_goes_when_one_of_its_jobs_changes(tmp_path):
     comparison = tmp_path / "comparison.html"
-    outputs.publish(tmp_path / "0", "evaluate", FINISHED, [])
+    outputs.publish(tmp_path / "0", FINISHED, [])
     manifest.write_text(comparison, "ours")
-    outputs.publish(tmp_path / "0", "search", {"plan.json": "plan"}, [])
+    outputs.publish(tmp_path / "0", {"plan.json": "another"}, [])
     assert comparison.exists()
-    outputs.publish(tmp_path / "0", "search", {"plan.json": "another"}, [])
+    outputs.publish(tmp_path / "0", {"model/config.json": "another"}, [])
     assert not comparison.exists()
 
     manifest.write_text(comparison, "ours")
     comparison.write_text("edited")
-    outputs.publish(tmp_path / "0", "evaluate", FINISHED, [])
+    outputs.publish(tmp_path / "0", FINISHED, [])
     assert comparison.read_text() == "edited"
-
-
-def test_a_plan_edited_in_place_does_not_keep_the_old_model(tmp_path):
-    outputs.publish(tmp_path, "evaluate", FINISHED, [])
-    (tmp_path / "plan.json").write_text("edited")
-    outputs.publish(tmp_path, "search", {"plan.json": "edited"}, [tmp_path / "plan.json"])
-    assert [path.name for path in tmp_path.glob("[!.]*")] == ["plan.json"]
 
 
 def test_a_result_is_not_saved_into_the_export_of_a_run(tmp_path):
     export = {"model/config.json": "run", "model/bitbudget_plan.json": "run"}
-    outputs.publish(tmp_path, "quantize", export, [])
+    outputs.publish(tmp_path, export, [])
     with pytest.raises(UserError, match=r"config\.json"):
         outputs.save_model(tmp_path / "model", lambda to: (to / "config.json").write_text("saved"))
     assert (tmp_path / "model/config.json").read_text() == "run"
 
 
 def test_only_the_files_that_we_wrote_are_left_out_of_the_data(tmp_path):
-    outputs.publish(tmp_path, "evaluate", FINISHED, [])
+    outputs.publish(tmp_path, FINISHED, [])
     manifest.write_text(tmp_path / "sweep/comparison.html", "ours")
     manifest.write_text(tmp_path / "manifests/inputs.json", "{}")
-    (tmp_path / "released").mkdir()
-    for name in ("plan.json", "sensitivity.parquet"):
-        (tmp_path / "released" / name).write_bytes((SAMPLES / name).read_bytes())
     users = [tmp_path / "model/notes.txt", tmp_path / "report.html"]
     for path in users:
         path.write_text("mine")
     assert data_files(tmp_path) == users
-
-
-def test_the_model_card_names_no_data_path(project, tmp_path):
-    project.text = tmp_path / "private.jsonl"
-    rows = [json.dumps({"text": line, "id": 1}) for line in tiny.text().splitlines()]
-    project.text.write_text("\n".join(rows))
-    assert f"{project.text}: fields not used: id." in project.compress()["notes"]
-    card = (project.output / "model/README.md").read_text()
-    assert "The data: fields not used: id." in card
-    assert str(tmp_path.parent) not in card
 
 
 TURNS = [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "A"}]

@@ -7,7 +7,7 @@ from pipeline.algorithms.blocks import BlockProblem
 from pipeline.algorithms.curvature import Curvature
 from pipeline.algorithms.devices import CPU
 from pipeline.algorithms.refiners import REFINERS
-from pipeline.algorithms.solver import Options
+from pipeline.algorithms.solver import SolverOptions
 from pipeline.formats.registry import parse_scheme
 
 pytestmark = pytest.mark.parametrize("refiner", REFINERS.values(), ids=REFINERS)
@@ -35,7 +35,7 @@ def problem(scheme, squashed=False):
         even = (torch.full((rows,), 1 / rows), torch.full((TOKENS,), 1 / TOKENS))
         curvatures[name] = Curvature(*even, hessian, hessian)
     rounded = {
-        name: curvatures[name].solver(Options(), CPU).solve(weight, parse_scheme(scheme))
+        name: curvatures[name].solver(SolverOptions(), CPU).solve(weight, parse_scheme(scheme))
         for name, weight in weights.items()
     }
 
@@ -55,7 +55,17 @@ def problem(scheme, squashed=False):
 
     return (
         BlockProblem(
-            run, forward, expected, spans, weights.get, curvatures, "down", Options(), CPU, 40, 20
+            run,
+            forward,
+            expected,
+            spans,
+            weights.get,
+            curvatures,
+            "down",
+            SolverOptions(),
+            CPU,
+            40,
+            20,
         ),
         rounded,
         error,

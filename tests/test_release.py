@@ -18,12 +18,13 @@ from test_llamacpp import call
 from transformers import AutoModelForCausalLM
 
 import pipeline
+from pipeline.engine.chain import run_chain
 from pipeline.errors import GateError, UserError
 from pipeline.overrides import composed
 from pipeline.report import page
 from pipeline.report.tracking import Tracker
-from pipeline.stages import chain, output
 from pipeline.stages.compare import run_compare
+from pipeline.stages.findings import gather_findings
 from pipeline.stages.project import init
 
 
@@ -185,7 +186,7 @@ def test_the_help_lists_the_subcommands():
 def test_the_report_advises_and_quotes_only_when_asked(project):
     def findings(*settings):
         inputs = project.open(*settings)
-        return output.gather_findings(inputs, chain.run_stages(inputs, "evaluate"))
+        return gather_findings(inputs.options, run_chain(inputs)[0])
 
     quiet = findings()
     assert not quiet.worst_tokens
@@ -203,7 +204,7 @@ def test_the_report_advises_and_quotes_only_when_asked(project):
 def test_a_report_of_many_experts_stays_small(project, tmp_path):
     project.model = families.save(tmp_path / "source", "mixtral")
     inputs = project.open("target=native", "evaluate.uniform=false")
-    findings = output.gather_findings(inputs, chain.run_stages(inputs, "evaluate"))
+    findings = gather_findings(inputs.options, run_chain(inputs)[0])
     first = findings.layers[findings.layers.block == 0]
     experts = first.dropna(subset="expert")
     block = pd.concat(

@@ -4,16 +4,18 @@ import json
 from pathlib import Path
 
 import pytest
+import tiny
 from conftest import quick
 from mlflow import MlflowClient
 from mlflow.utils.validation import _validate_metric_name
 
-from pipeline.config import options
+from pipeline.config import choices
+from pipeline.engine.chain import run_chain
 from pipeline.errors import UserError
 from pipeline.overrides import config_from
 from pipeline.report import page
 from pipeline.report.tracking import Tracker, metric_name
-from pipeline.stages import chain, output
+from pipeline.stages.findings import gather_findings
 from pipeline.stages.job import run_job
 
 
@@ -54,7 +56,7 @@ def test_metric_names_are_valid_and_distinct():
 
 def test_names_and_generated_text_stay_text(project):
     inputs = project.open("evaluate.quote=true")
-    findings = output.gather_findings(inputs, chain.run_stages(inputs, "evaluate"))
+    findings = gather_findings(inputs.options, run_chain(inputs)[0])
     markup = '"><img src=x>$\\frac$'
     findings.layers.loc[1, ["layer", "kind"]] = markup
     findings.generations[0]["compressed"] = findings.worst_tokens[0]["context"] = markup
@@ -84,12 +86,12 @@ def test_a_run_repeats_from_its_id_to_the_same_bytes(project, tmp_path, monkeypa
     ).read_bytes()
     with pytest.raises(UserError, match="Check the id"):
         repeat("0123")
-    project.text.write_text("another text " * 2000)
+    project.text.write_text(tiny.text(seed=1))
     with pytest.raises(UserError, match="is not the text"):
         repeat(run_id)
 
 
-@pytest.mark.parametrize("name", quick(options("experiment"), "quick"))
+@pytest.mark.parametrize("name", quick(choices("experiment"), "quick"))
 def test_every_experiment_runs(project, name):
     kept = [
         word

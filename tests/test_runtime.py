@@ -230,7 +230,7 @@ def test_a_bitnet_checkpoint_gives_the_logits_of_transformers(tmp_path, linear_c
 @pytest.mark.slow
 def test_a_measured_profile_prices_latency(project, tmp_path):
     folder = tmp_path / "my conf"
-    command = [sys.executable, "-m", "pipeline.profile", "--folder", folder, "--name", "here"]
+    command = [sys.executable, "-m", "pipeline", "profile", "--folder", folder, "--name", "here"]
     subprocess.run([*command, "--schemes", "Q5_1", "Q8_0"], check=True)
     overrides = (
         "+hardware=here",

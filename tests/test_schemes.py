@@ -20,7 +20,7 @@ from pipeline.algorithms.rounding import (
     row_losses,
     typical,
 )
-from pipeline.algorithms.solver import Options, Solver
+from pipeline.algorithms.solver import Solver, SolverOptions
 from pipeline.errors import UserError
 from pipeline.formats.fp8 import code_values, value_codes
 from pipeline.formats.ggml import GGML_SCHEMES
@@ -263,9 +263,9 @@ def test_feedback_between_rows_gains_what_it_predicts(scheme):
         correlated_hessian(15, 256),
         correlated_hessian(19, 128),
     )
-    both = Solver(hessian, Options(), outputs)
+    both = Solver(hessian, SolverOptions(), outputs)
     losses = [
-        two_sided_loss(s, weight, scheme, outputs) for s in (both, Solver(hessian, Options()))
+        two_sided_loss(s, weight, scheme, outputs) for s in (both, Solver(hessian, SolverOptions()))
     ]
     assert losses[0] / losses[1] < 1.1 * both.gain(weight) < 0.8
 
@@ -274,9 +274,11 @@ def test_feedback_between_rows_gains_what_it_predicts(scheme):
 def test_schemes_solved_together_share_factorizations(side, monkeypatch):
     def solver():
         if side == "outputs":
-            return Solver(hessian, Options(), correlated_hessian(19, 32))
+            return Solver(hessian, SolverOptions(), correlated_hessian(19, 32))
         halves = torch.arange(32).view(16, 2).T
-        return Solver(hessian, Options(), clusters=lambda: ((x, hessian + x[0]) for x in halves))
+        return Solver(
+            hessian, SolverOptions(), clusters=lambda: ((x, hessian + x[0]) for x in halves)
+        )
 
     def counted(matrix, factorize=solving.factorize):
         sizes.append(len(matrix))

@@ -21,24 +21,24 @@ from pipeline.allocate.problem import Problem
 from pipeline.allocate.search import Search, corrections
 from pipeline.allocate.study import Outcome, run_study
 from pipeline.allocate.table import Table
+from pipeline.engine import steps
 from pipeline.engine.reference import Reference
 from pipeline.errors import GateError, UserError
 from pipeline.files import read_json
 from pipeline.formats.registry import parse_scheme
 from pipeline.models.divergence import Divergence
-from pipeline.stages import chain
 
 
 def table_of(project):
-    return Table.load(project.stages("sensitivity")["sensitivity"] / chain.TABLE)
+    return Table.load(project.stages("sensitivity")["sensitivity"] / steps.TABLE)
 
 
 def plan_of(project, *overrides):
-    return Plan.load(project.stages("search", *overrides)["search"] / chain.PLAN)
+    return Plan.load(project.stages("search", *overrides)["search"] / steps.PLAN)
 
 
 def summary_of(project, *overrides):
-    return read_json(project.stages("search", *overrides)["search"] / chain.SUMMARY)
+    return read_json(project.stages("search", *overrides)["search"] / steps.SUMMARY)
 
 
 def planned(project, *overrides):
@@ -212,7 +212,9 @@ def test_every_trial_fits_and_the_choice_is_never_worse_than_the_knapsack(projec
     assert [t["label"] for t in trials] == ["knapsack", "uniform", "corrected", *["sampled"] * 3]
     assert all(trial["bytes"] <= limits.max_bytes for trial in trials)
     calibrated = project.calibrated(*overrides)
-    reference = Reference.measure(calibrated.rounder.model, calibrated.batches.search)
+    reference = Reference.measure(
+        calibrated.rounder.model, calibrated.rounder.placement, calibrated.batches.search
+    )
     weights = calibrated.rounder.weights(plan_of(project, *overrides).layers)
     chosen = float(reference.compare(weights, "the chosen plan").kl.mean())
     assert chosen <= trials[0]["kl"] < trials[1]["kl"]

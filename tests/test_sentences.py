@@ -150,7 +150,7 @@ def test_the_data_is_read_as_the_library_reads_it(project, tmp_path):
     project.model, project.text = save_elaborate(tmp_path / "source"), tmp_path / "titles.txt"
     project.text.write_text("\n".join(TEXTS).title())
     inputs, theirs = project.open("target=native"), judge(project.model)
-    rows = {name: values[:2] for name, values in inputs.splits.rows["fit"].items()}
+    rows = {name: values[:2] for name, values in inputs.data.splits.rows["fit"].items()}
     ours = predict(families.stock(project.model), inputs.model.task, rows)[0].values
     options = {"normalize_embeddings": True, "convert_to_tensor": True}
     expected = [

@@ -19,7 +19,7 @@ from test_targets import open_model, write
 import pipeline
 from pipeline.algorithms.fake import Simulated
 from pipeline.algorithms.rounding import encode
-from pipeline.algorithms.solver import Options, Solver
+from pipeline.algorithms.solver import Solver, SolverOptions
 from pipeline.allocate.choices import Constraints, find_choices
 from pipeline.errors import UserError
 from pipeline.formats.fp4 import GGML_NVFP4, MXFP4, NVFP4
@@ -44,7 +44,9 @@ def test_the_search_finds_the_best_of_all_scales(scheme):
     assert searched < 1.005 * least < unclipped
 
 
-@pytest.mark.parametrize("options", [Options(), Options(groups="dynamic"), Options(range="minmax")])
+@pytest.mark.parametrize(
+    "options", [SolverOptions(), SolverOptions(groups="dynamic"), SolverOptions(range="minmax")]
+)
 def test_weights_that_were_mxfp4_come_through_the_solver_unchanged(options):
     blocks = gguf.quantize(
         (normal(2, 32, 128) ** 3 * normal(3, 32, 1).mul(3).exp()).numpy(),

@@ -17,6 +17,7 @@ import transformers
 from conftest import slow
 from safetensors.torch import load_file, save_file
 
+from pipeline.engine.job import model_key
 from pipeline.errors import UserError
 from pipeline.files import digest, file_digest
 from pipeline.models.checkpoint import Checkpoint, find_checkpoint
@@ -26,7 +27,6 @@ from pipeline.models.pretrained import open_checkpoint
 from pipeline.models.sources.float_gguf import GgufSource
 from pipeline.models.sources.lora import OPTIONS
 from pipeline.models.tasks import task_of
-from pipeline.stages.inputs import model_key
 from pipeline.targets.registry import TARGETS
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")

@@ -15,15 +15,14 @@ from conftest import slow
 from safetensors.torch import save_file
 
 import pipeline
-from pipeline import memory
-from pipeline.engine import estimates
+from pipeline.engine import estimates, steps
 from pipeline.engine.probe import Costs, measure_costs
 from pipeline.errors import UserError
 from pipeline.formats.registry import parse_scheme
 from pipeline.models.checkpoint import Checkpoint
 from pipeline.models.network import Network
-from pipeline.stages import chain
 from pipeline.stages.store import Store
+from pipeline.support import placement
 from pipeline.targets import compressed, sharded
 from pipeline.tensorfiles import TYPES, stream_tensors
 
@@ -31,14 +30,8 @@ from pipeline.tensorfiles import TYPES, stream_tensors
 @pytest.fixture
 def tight(project, monkeypatch):
     """A limit just below what the tiny model needs whole, under which every tensor is mapped."""
-    monkeypatch.setattr(memory, "_MAPPED_SHARE", 10**12)
-
-    def limit(*more):
-        inputs = project.open(*more)
-        return f"memory.limit={estimates.memory_bytes(inputs.model, inputs.work, False) - 1}"
-
-    yield limit
-    memory.spill_to(None)
+    monkeypatch.setattr(placement, "_MAPPED_SHARE", 10**12)
+    return project.streaming_limit
 
 
 @pytest.mark.parametrize(
@@ -130,7 +123,7 @@ def test_too_little_disk_is_found_before_the_work(project, tmp_path, monkeypatch
 
 def test_pruning_spares_what_a_live_run_uses(project, tmp_path):
     def command(*words):
-        argv = [sys.executable, "-m", "pipeline.store", *words, "--store", tmp_path / "store"]
+        argv = [sys.executable, "-m", "pipeline", "store", *words, "--store", tmp_path / "store"]
         return subprocess.run(argv, capture_output=True, text=True, check=True).stdout
 
     def add(store, key, days):
@@ -141,7 +134,7 @@ def test_pruning_spares_what_a_live_run_uses(project, tmp_path):
     project.store = tmp_path / "store"
     inputs, ended = project.open(), Store(project.store)
     used, old, new = (
-        chain.calibrate_stage(inputs).folder,
+        steps.calibrate_step(inputs).folder,
         add(ended, "old", 9),
         add(ended, "new", 1),
     )
@@ -158,13 +151,13 @@ def test_pruning_spares_what_a_live_run_uses(project, tmp_path):
 def test_the_estimate_follows_the_machine_and_the_work(project):
     inputs = project.open()
     model, work = inputs.model, inputs.work
-    costs = measure_costs(model, "fp32", parse_scheme("Q4_K"))
+    costs = measure_costs(model, inputs.placement, parse_scheme("Q4_K"))
     assert all(cost > 0 for cost in vars(costs).values())
     slower = Costs(**{name: 2 * cost for name, cost in vars(costs).items()})
-    usual = estimates.seconds(model, work, costs, True)
-    assert estimates.seconds(model, work, slower, True) == pytest.approx(2 * usual)
-    assert estimates.seconds(model, work, costs, False) > usual
-    assert estimates.seconds(model, replace(work, sampled=work.fit), costs, True) > usual
+    usual = estimates.seconds(model, work, False, costs, True)
+    assert estimates.seconds(model, work, False, slower, True) == pytest.approx(2 * usual)
+    assert estimates.seconds(model, work, False, costs, False) > usual
+    assert estimates.seconds(model, replace(work, sampled=work.fit), False, costs, True) > usual
 
 
 def test_a_block_of_an_8b_model_is_estimated_to_fit_in_6_gb(project):
@@ -182,7 +175,7 @@ def test_a_block_of_an_8b_model_is_estimated_to_fit_in_6_gb(project):
 
 
 def test_a_large_model_gets_no_baseline_unless_it_is_asked_for(project, monkeypatch):
-    monkeypatch.setattr("pipeline.stages.inputs._LARGE_PARAMETERS", 1000)
+    monkeypatch.setattr("pipeline.engine.job._LARGE_PARAMETERS", 1000)
     metrics = project.compress("evaluate.speed=auto")
     assert (metrics["uniform"], metrics["runtime"]) == (None, None)
     assert sum("so large a model" in note for note in metrics["notes"]) == 2

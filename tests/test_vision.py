@@ -4,7 +4,6 @@ import base64
 import io
 import json
 import shutil
-from dataclasses import replace
 
 import families
 import numpy as np
@@ -20,14 +19,17 @@ from PIL import Image
 import pipeline
 from pipeline.data.places import data_digest
 from pipeline.data.splits import DataOptions, read_splits
-from pipeline.engine.splits import make_batches, read_data
+from pipeline.engine import steps
+from pipeline.engine.chain import run_chain
+from pipeline.engine.file_data import FileData, read_data
+from pipeline.engine.options import options_from
 from pipeline.errors import UserError
 from pipeline.files import file_digest, read_json
 from pipeline.models.checkpoint import find_checkpoint
 from pipeline.models.pretrained import open_checkpoint
-from pipeline.stages import chain
 from pipeline.stages.job import find_model
 from pipeline.stages.unchanged import Memo
+from pipeline.support.placement import IN_MEMORY
 from pipeline.tensorfiles import tensors_digest
 
 # As LLaVA's does, it writes nothing for a turn whose content is a plain string.
@@ -142,9 +144,10 @@ def save_rows(folder, rows, name="rows.jsonl"):
 
 
 def read(model, place, **changes):
-    options = replace(DataOptions(str(place), None, None, 4, 2, 2, length=48, seed=0), **changes)
-    splits = read_data(model, options)
-    return splits, make_batches(model, splits, options, 2, "fp32", {})
+    rows = {"samples": 4, "gradient_samples": 2, "search_samples": 2, "report_samples": 2}
+    keys = rows | {"path": str(place), "length": 48} | changes
+    data = FileData(model, options_from({"target.name": "native", "data": keys}))
+    return data.splits, data.batches(model, IN_MEMORY, {})
 
 
 def every(batches):
@@ -339,14 +342,14 @@ def test_a_run_reports_the_kl_of_rows_with_pictures(models, tmp_path, family, se
         "evaluate.quote=true",
     )
     inputs = project.open("target=native", "objective.ratio=2", "search.bits=3", *sizes, setting)
-    folders = chain.run_stages(inputs, "evaluate").folders
-    summary = read_json(folders["evaluate"] / chain.SUMMARY)
+    folders = run_chain(inputs, "evaluate")[0].folders
+    summary = read_json(folders["evaluate"] / steps.SUMMARY)
     assert inputs.model.blocks
     assert inputs.model.tail
 
     original = families.stock(models[family])
     compressed = inputs.model.rebuilt(inputs.target.read(folders["quantize"] / "model"))
-    report = chain.calibrate_stage(inputs).batches.report
+    report = steps.calibrate_step(inputs).batches.report
     kls = [text_kl(original, compressed, batch) for batch in report]
     pictured = [kl for kl, batch in zip(kls, report, strict=True) if "pixel_values" in batch]
     assert 0 < len(pictured) < len(kls)
@@ -359,7 +362,7 @@ def test_a_run_reports_the_kl_of_rows_with_pictures(models, tmp_path, family, se
     assert summary["worst_tokens"][0]["next"] == inputs.model.tokenizer.decode([worst])
     assert "<image>" in summary["generations"][0]["prompt"]
     assert not summary["notes"]
-    plan = pipeline.Plan.load(folders["search"] / chain.PLAN).layers
+    plan = pipeline.Plan.load(folders["search"] / steps.PLAN).layers
     tower = [layer for layer in inputs.model.layers if layer.vision]
     if setting == "search.vision=true":
         assert any(plan[x.name] != x.original for x in tower)
@@ -383,7 +386,7 @@ def test_the_tower_is_not_searched_without_pictures(models, project, tmp_path):
         with pytest.raises(UserError, match="Give chat rows with pictures in data"):
             project.open("search.vision=true", *extra)
     project.text = save_rows(tmp_path, list(map(shown, range(24))))
-    assert project.open("search.vision=true").splits.pictures["fit"]
+    assert project.open("search.vision=true").data.splits.pictures["fit"]
 
 
 def test_settings_that_no_picture_meets_are_noted(project):

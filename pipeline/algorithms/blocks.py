@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pipeline.algorithms.curvature import Curvature
-from pipeline.algorithms.solver import Options
+from pipeline.algorithms.solver import SolverOptions
 from pipeline.formats.schemes import Encoded
 
 
@@ -25,7 +25,7 @@ class BlockProblem:
     weight: Callable[[str], Tensor]  # the original's
     curvatures: Mapping[str, Curvature]
     last_layer: str
-    options: Options
+    options: SolverOptions
     device: torch.device
     steps: int = 0  # of gradient descent, a batch each
     rate: float = 1.0  # multiplies its learning rate

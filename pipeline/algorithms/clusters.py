@@ -22,14 +22,14 @@ def cluster_rows(
 ) -> Tensor:
     """Each row's cluster: k-means on how its output varies over `inputs` [tokens, cols].
 
-    Rows with high `importance` draw more clusters to them.
+    Rows with high `importance` draw more clusters to them. `weight` is overwritten.
     """
     values, vectors = torch.linalg.eigh(gram(inputs).double() / len(inputs))
     mean, root = (
         importance @ weight / importance.sum(),
         (vectors * values.clamp(min=0).sqrt()).float(),
     )
-    points, chunks = memory.empty(*weight.shape), memory.chunks(weight.shape)
+    points, chunks = weight, memory.chunks(weight.shape)
     for rows in chunks:
         points[rows] = normalize(matmul(weight[rows] - mean, root))
     centres = points[torch.multinomial(importance, min(count, len(points)), generator=generator)]

@@ -11,7 +11,7 @@ from torch import Tensor
 from pipeline import memory
 from pipeline.algorithms.clusters import OWN_SHARE, cluster_hessian
 from pipeline.algorithms.rounding import typical
-from pipeline.algorithms.solver import Options, Solver, row_ridge
+from pipeline.algorithms.solver import Solver, SolverOptions, row_ridge
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Curvature:
     cluster: Tensor | None = None  # [rows]: for a head, the cluster of each row
     contexts: Tensor | None = None  # [tokens, cols]: its x
     cluster_weights: Tensor | None = None  # [tokens, clusters]: each cluster's part of |g|²
-    mix: float = Options.mix
+    mix: float = SolverOptions.mix
 
     @property
     def inputs(self) -> Tensor:
@@ -70,7 +70,7 @@ class Curvature:
         variances = peaks / 127**2 / 12
         return max(0.0, 0.5 * float(variances.repeat_interleave(span) @ costs))
 
-    def solver(self, options: Options, device: torch.device) -> Solver:
+    def solver(self, options: SolverOptions, device: torch.device) -> Solver:
         if self.cluster is not None:
             return Solver(self.hessian, options, clusters=self._clusters, device=device)
         return Solver(self.hessian, options, self._outputs(), device=device)

@@ -1,6 +1,7 @@
 """Where the passes and the rounding run. Whatever lasts longer than a block is on the CPU."""
 
 import importlib.util
+import sys
 import warnings
 from functools import cache
 from typing import Any
@@ -11,8 +12,7 @@ import torch
 from bitkernels import rounding_torch
 from bitkernels.rounding import round_block
 from pipeline.errors import UserError, gist
-
-CPU = torch.device("cpu")
+from pipeline.support.placement import CPU
 
 
 def choose(name: str) -> torch.device:
@@ -46,9 +46,9 @@ def kernel_problem(device: torch.device) -> str:
     return ""
 
 
-def holds(device: torch.device, size_bytes: int) -> bool:
-    """Whether weights of this size leave half of a GPU free."""
-    return device.type != "cuda" or 2 * size_bytes < torch.cuda.mem_get_info(device)[0]
+def free_bytes(device: torch.device) -> int:
+    """Of a GPU that has memory of its own."""
+    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else sys.maxsize
 
 
 def round_columns(*arguments: Any) -> None:

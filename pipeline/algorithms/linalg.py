@@ -12,10 +12,19 @@ from scipy.linalg.lapack import spotrf
 from torch import Tensor
 
 
-def use_threads(count: int) -> None:
+@contextlib.contextmanager
+def using_threads(count: int) -> Iterator[None]:
+    """In torch, numba and BLAS. The caller's own settings return afterwards."""
+    torch_count = torch.get_num_threads()
+    numba_count = numba.get_num_threads()
     numba.set_num_threads(min(count, numba.config.NUMBA_NUM_THREADS))
     torch.set_num_threads(count)  # after numba, whose start-up resets it
-    threadpoolctl.threadpool_limits(count, user_api="blas")
+    try:
+        with _libraries().limit(limits=count, user_api="blas"):
+            yield
+    finally:
+        numba.set_num_threads(numba_count)
+        torch.set_num_threads(torch_count)
 
 
 @contextlib.contextmanager

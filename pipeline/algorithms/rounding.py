@@ -18,6 +18,7 @@ from pipeline.algorithms import devices
 from pipeline.algorithms.linalg import factorize, matmul
 from pipeline.formats.codebooks import CodebookScheme
 from pipeline.formats.schemes import Encoded, GridScheme, QParams, Scheme
+from pipeline.support.placement import CPU
 
 _BLOCK = 96  # columns that the kernel rounds between two matrix products
 _DAMPING_TRIES = 4
@@ -37,7 +38,7 @@ class Feedback:
 
     @property
     def device(self) -> torch.device:
-        return devices.CPU if self.coupling is None else self.coupling.device
+        return CPU if self.coupling is None else self.coupling.device
 
 
 def plain_feedback(hessian: Tensor, fallback: str | None = None) -> Feedback:
@@ -50,7 +51,7 @@ def gptq_feedback(
     hessian: Tensor,
     damping: float,
     span: int | None = None,
-    device: torch.device = devices.CPU,
+    device: torch.device = CPU,
     run_length: int = 1,
 ) -> Feedback:
     """Factorize, with the most active columns first. Groups of `span` columns stay together.

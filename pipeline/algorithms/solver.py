@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from pipeline import memory
-from pipeline.algorithms.devices import CPU
 from pipeline.algorithms.linalg import factorize, matmul
 from pipeline.algorithms.rounding import (
     Feedback,
@@ -18,6 +17,7 @@ from pipeline.algorithms.rounding import (
     plain_feedback,
 )
 from pipeline.formats.schemes import Encoded, Scheme
+from pipeline.support.placement import CPU
 
 _ROW_STEPS = 8  # each step's rows make up for the errors of the steps before
 _ROW_DAMPING = 0.3
@@ -28,7 +28,7 @@ Clusters = Callable[[], Iterator[tuple[Tensor, Tensor]]]  # each one's row numbe
 
 
 @dataclass(frozen=True)
-class Options:
+class SolverOptions:
     rounding: str = "gptq"  # or nearest
     range: str = "search"  # or minmax
     damping: float = 0.2
@@ -48,7 +48,7 @@ class Solver:
     """Minimizes the trace of `outputs` Δ `hessian` Δᵀ. It serves every scheme of one layer."""
 
     hessian: Tensor  # [cols, cols]
-    options: Options
+    options: SolverOptions
     outputs: Tensor | None = None  # [rows, rows]; None treats the rows as independent
     clusters: Clusters | None = None  # rows with Hessians of their own
     device: torch.device = CPU  # that factorizes and rounds; all other tensors are on the CPU

@@ -70,22 +70,18 @@ class Limits:
 
 
 def size_limits(
-    choices: Choices,
-    max_bytes: int | None,
-    ratio: float | None,
-    bits: float | None,
-    prefix: str = "",
+    choices: Choices, max_bytes: int | None, ratio: float | None, bits: float | None
 ) -> dict[str, int]:
-    """For `Limits.sizes`. `prefix` is what the user writes before these names."""
+    """For `Limits.sizes`."""
     model, sizes = choices.target.source, {}
     if max_bytes:
-        sizes[f"{prefix}max_bytes={max_bytes}"] = math.floor(max_bytes)
+        sizes[f"objective.max_bytes={max_bytes}"] = math.floor(max_bytes)
     if ratio:
-        sizes[f"{prefix}ratio={ratio:g}"] = math.floor(model.size_bytes / ratio)
+        sizes[f"objective.ratio={ratio:g}"] = math.floor(model.size_bytes / ratio)
     if bits:
         # Counted in, a tower that stays in float could use up a small model's whole budget.
         tower = choices.float_tower()
         others = model.parameters - sum(x.parameters for unit in tower for x in unit.layers)
         extra = sum(choices.cost(unit.layers, unit.schemes[0]) for unit in tower)
-        sizes[f"{prefix}bits={bits:g}"] = math.floor(bits * others / 8) + extra
+        sizes[f"objective.bits={bits:g}"] = math.floor(bits * others / 8) + extra
     return sizes

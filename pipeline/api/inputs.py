@@ -10,14 +10,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from pipeline.engine.estimates import Workload
-from pipeline.engine.splits import Batches
+from pipeline.engine.options import ModelOptions
+from pipeline.engine.splits import Batches, count_tokens
 from pipeline.errors import UserError
 from pipeline.models import tasks
 from pipeline.models.checkpoint import Checkpoint, find_checkpoint, load_tokenizer
 from pipeline.models.model import Model
+from pipeline.support.placement import Placement
+from pipeline.tensorfiles import TensorCache
 
 _HELD_OUT = 5  # one batch in this many
 
@@ -39,14 +41,13 @@ def take_batches(data: Iterable[Any] | Tensor, most: int) -> list[Any]:
     return batches
 
 
-def open_model(model: nn.Module | str | Path, task: str, batch: Any) -> Model:
+def open_model(model: nn.Module | str | Path, options: ModelOptions, batch: Any) -> Model:
+    task = options.task
     if isinstance(model, str | Path):
         from pipeline.models.pretrained import open_checkpoint
 
-        opened = open_checkpoint(find_checkpoint(str(Path(model).expanduser())))
-        if not (task in ("auto", "embedding") and opened.task.embeds):
-            opened.task = tasks.task_of(opened.module, task, batch)
-        return opened
+        checkpoint = find_checkpoint(str(Path(model).expanduser()), options.revision)
+        return open_checkpoint(checkpoint, task)
     if not isinstance(model, nn.Module):
         raise UserError(f"model must be a torch.nn.Module or a path, not {type(model).__name__}.")
     return Model.from_module(model, tasks.task_of(model, task, batch))
@@ -80,21 +81,31 @@ def with_answers(model: Model, batches: list[Any]) -> list[Any]:
     return [tasks.with_answers(module, batch) for batch in batches]
 
 
-def split_batches(batches: list[Any], searches: bool) -> tuple[Batches, list[str]]:
-    """Every fifth is for the report and, if trials are scored, as many for them. Also notes."""
-    if len(batches) < (2 if searches else 1) * _HELD_OUT:
-        note = "There are too few batches to hold any out, so the metrics are optimistic."
+class GivenBatches:
+    """Every fifth is for the report and, if plans are to be scored, as many for the search."""
+
+    is_private, lacks_answers = True, False
+
+    def __init__(self, model: Model, batches: list[Any], searches: bool) -> None:
         if searches and len(batches) < 2:
             raise UserError("Trials need at least two batches. Give more, or leave `trials` out.")
-        return Batches(batches, batches, batches, len(batches)), [note]
-    places = range(_HELD_OUT - 2 if searches else _HELD_OUT - 1)
-    fit = [batch for index, batch in enumerate(batches) if index % _HELD_OUT in places]
-    search = batches[_HELD_OUT - 2 :: _HELD_OUT] if searches else []
-    return Batches(fit, search, batches[_HELD_OUT - 1 :: _HELD_OUT], len(fit)), []
+        batches, self.notes = with_answers(model, batches), []
+        fit = search = report = batches
+        if len(batches) < (2 if searches else 1) * _HELD_OUT:
+            self.notes = [
+                "There are too few batches to hold any out, so the metrics are optimistic."
+            ]
+        else:
+            places = range(_HELD_OUT - 2 if searches else _HELD_OUT - 1)
+            fit = [batch for index, batch in enumerate(batches) if index % _HELD_OUT in places]
+            search = batches[_HELD_OUT - 2 :: _HELD_OUT] if searches else []
+            report = batches[_HELD_OUT - 1 :: _HELD_OUT]
+        self._batches, tokens = Batches(fit, search, report, len(fit)), count_tokens(batches[0])
+        self.work = Workload(tokens, tokens * len(fit), tokens * len(fit))
+        self.shows_pictures = any(map(tasks.shows_pictures, fit))
 
+    def examples(self) -> list[Any]:
+        return self._batches.fit[:2]
 
-def workload_of(batch: Any, count: int) -> Workload:
-    """Each integer is taken for a token, and each row of any other tensor for one."""
-    first = next((leaf for leaf in tree_leaves(batch) if isinstance(leaf, Tensor)), torch.zeros(1))
-    tokens = first.shape[:-1].numel() if first.is_floating_point() else first.numel()
-    return Workload(tokens, tokens * count, tokens * count)
+    def batches(self, model: Model, placement: Placement, cache: TensorCache) -> Batches:
+        return self._batches

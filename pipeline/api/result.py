@@ -1,5 +1,6 @@
 """A compressed model in memory."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -8,11 +9,15 @@ from typing import Any
 from torch import nn
 
 from pipeline.allocate.plan import Plan
-from pipeline.console import reporting_to
+from pipeline.allocate.table import Table
+from pipeline.console import log, reporting_to
+from pipeline.engine.chain import Results
 from pipeline.engine.evaluate import size_metrics
 from pipeline.engine.quantize import Export
-from pipeline.errors import UserError
+from pipeline.engine.steps import TABLE
+from pipeline.errors import GateError, UserError
 from pipeline.formats.schemes import Encoded
+from pipeline.models.divergence import useless_warning
 from pipeline.models.model import Model
 from pipeline.outputs import save_model
 
@@ -24,7 +29,10 @@ class Result:
     notes: list[str] = field(default_factory=list)  # fallbacks, and what was left alone
     measured: dict[str, Any] = field(default_factory=dict, repr=False)
     changed: list[str] = field(default_factory=list, repr=False)  # the layers that `adjust` moved
-    session: Any = field(default=None, repr=False)  # what `adjust` carries on from
+    table: Table | None = field(default=None, repr=False)  # the sensitivities
+    frontier: list[Plan] = field(default_factory=list, repr=False)
+    sizes: list["Result"] = field(default_factory=list, repr=False)  # all that `bits` listed
+    made: Results | None = field(default=None, repr=False)  # what `adjust` carries on from
 
     @cached_property
     def model(self) -> nn.Module:
@@ -59,3 +67,34 @@ class Result:
         with reporting_to(None):
             save_model(place, self.export.write)
         return place
+
+
+def result_of(everything: Sequence[Results]) -> Result:
+    """The largest size. Call it while the chain's cache is open."""
+    *smaller, largest = sizes = [_result(results) for results in everything]
+    largest.sizes = sizes if smaller else []
+    for note in dict.fromkeys(note for size in sizes for note in size.notes):
+        log.warning(note)
+    if breaches := [breach for size in sizes for breach in size.metrics["gate"]["breaches"]]:
+        raise GateError(
+            f"The result fails the quality gate: {'; '.join(breaches)}. It is this error's "
+            "`result`. Loosen the limit, raise the budget, or give more data.",
+            largest,
+        )
+    return largest
+
+
+def _result(results: Results) -> Result:
+    assert results.calibrated and results.export
+    metrics, notes = results.metrics(), [*results.job.notes, *results.notes()]
+    if warning := useless_warning(metrics):
+        notes.append(warning)
+    return Result(
+        results.calibrated.rounder.model,
+        results.export,
+        notes,
+        metrics,
+        table=Table.load(results.folders["sensitivity"] / TABLE),
+        frontier=list(map(Plan.load, sorted(results.folders["search"].glob("frontier/*.json")))),
+        made=results,
+    )

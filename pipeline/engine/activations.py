@@ -11,15 +11,16 @@ from transformers import DynamicCache
 
 from pipeline.algorithms.observers import Observer
 from pipeline.console import progress
-from pipeline.engine import Cache
 from pipeline.engine.sweep import watch
 from pipeline.formats.inputs import FP4_MAX, InputFormat, InputQuantizer
 from pipeline.formats.schemes import Scheme, bracket
-from pipeline.models.generation import next_logits, whole_network
+from pipeline.models.generation import next_logits, token_ids, whole_network
 from pipeline.models.layers import Layer
 from pipeline.models.model import Model
 from pipeline.models.network import Network
 from pipeline.models.taps import Product
+from pipeline.support.placement import Placement
+from pipeline.tensorfiles import TensorCache
 
 InputScales = dict[str, dict[str, float]]  # by layer, and then by a static format's name
 _CACHE_BATCHES = 4
@@ -51,7 +52,11 @@ def quantizer(scales: InputScales, layer: Layer, form: InputFormat | None) -> In
 
 
 def static_scales(
-    model: Model, batches: Sequence[Any], formats: Sequence[InputFormat], method: str
+    model: Model,
+    placement: Placement,
+    batches: Sequence[Any],
+    formats: Sequence[InputFormat],
+    method: str,
 ) -> InputScales:
     if not (static := [form for form in formats if form.static]):
         return {}
@@ -66,7 +71,7 @@ def static_scales(
         for observer in observers.get(product.layer.name, {}).values():
             observer.observe(x, f"The input of {product.layer.name}")
 
-    watch(Network(model), batches, "calibrate, activations", observe)
+    watch(Network(model, placement), batches, "calibrate, activations", observe)
     return {
         name: {form.name: _input_scale(form, o.scale or 1.0) for form, o in by_format.items()}
         for name, by_format in observers.items()
@@ -86,8 +91,9 @@ def _input_scale(form: InputFormat, observed: float) -> float:
 
 def input_errors(
     model: Model,
+    placement: Placement,
     batches: Sequence[Any],
-    fisher: Cache,
+    fisher: TensorCache,
     formats: Sequence[InputFormat],
     scales: InputScales,
 ) -> dict[tuple[str, InputFormat], float]:
@@ -106,7 +112,7 @@ def input_errors(
             squares[layer.name, form] += sizes[layer.name].of(product, len(by_place)) @ by_place
 
     if layers:
-        watch(Network(model), batches, "sensitivity, activations", add)
+        watch(Network(model, placement), batches, "sensitivity, activations", add)
     errors: dict[tuple[str, InputFormat], float] = {}
     for layer in layers:
         costs = fisher[layer.name]["rows"] @ model.weight(layer).square() / 2
@@ -114,13 +120,18 @@ def input_errors(
     return errors
 
 
-def cache_scales(model: Model, batches: Sequence[Any], names: Sequence[str]) -> dict[str, Tensor]:
+def cache_scales(
+    model: Model, placement: Placement, batches: Sequence[Any], names: Sequence[str]
+) -> dict[str, Tensor]:
     """For an FP8 attention cache. Its keys are seen after their rotation."""
     if not names:
         return {}
-    network, observers = whole_network(model), {name: Observer("maxabs", "fp8") for name in names}
+    network, observers = (
+        whole_network(model, placement),
+        {name: Observer("maxabs", "fp8") for name in names},
+    )
     for batch in progress(batches[:_CACHE_BATCHES], "quantize, attention cache"):
-        next_logits(network, batch["input_ids"], cache := DynamicCache())
+        next_logits(network, token_ids(batch), cache := DynamicCache())
         sides = [side for layer in cache.layers for side in (layer.keys, layer.values)]
         for name, side in zip(names, sides, strict=True):
             observers[name].observe(side, name)

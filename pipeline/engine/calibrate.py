@@ -23,7 +23,6 @@ from pipeline.algorithms.linalg import gram, row_squares
 from pipeline.allocate.choices import Choices
 from pipeline.allocate.plan import Assignment
 from pipeline.console import progress
-from pipeline.engine import Cache
 from pipeline.engine.activations import InputScales, formats_of, static_scales
 from pipeline.engine.smoothing import rescaled, smoothing_factors
 from pipeline.engine.sweep import backward
@@ -34,17 +33,17 @@ from pipeline.models import tasks
 from pipeline.models.layers import Layer
 from pipeline.models.model import Model
 from pipeline.models.network import Network
-from pipeline.models.products import Precision
 from pipeline.models.taps import Product
+from pipeline.support.placement import Placement
+from pipeline.tensorfiles import TensorCache
 
 _NOISE = 1e-12  # of the largest |g|²: what rounding leaves of an exact 0
 SMOOTHING = "@smoothing"  # the entry of `Calibration.fisher` that is no layer's
 
 
 @dataclass(frozen=True)
-class CalibrationOptions:
+class CalibrationSpec:
     gradient_batches: int  # how many of the first batches the backward pass uses
-    precision: Precision = "fp32"
     seed: int = 0
     input_formats: tuple[InputFormat, ...] = ()  # those that any layer's input may be rounded to
     observer: str = "mse"
@@ -55,57 +54,63 @@ class CalibrationOptions:
 @dataclass(frozen=True)
 class Calibration:
     batches: Sequence[Any]
-    options: CalibrationOptions
-    fisher: Cache  # by layer: see `_Sums.factors`
-    statistics: dict[
-        str, dict[str, float]
-    ]  # by layer: its calls, and its input's range and moments
+    spec: CalibrationSpec
+    fisher: TensorCache  # by layer: see `_Sums.factors`
+    statistics: dict[str, dict[str, float]]  # by layer: its calls, and its input's moments
     input_scales: InputScales
     notes: list[str]
-    hessians: Cache | None = None  # with none, each use measures them again
+    hessians: TensorCache | None = None  # with none, each use measures them again
 
     def applied_to(self, model: Model) -> Model:
         """The model as it was measured, which is the same function with its outliers smoothed."""
         return rescaled(model, self.fisher[SMOOTHING])
 
 
-def calibration_options(
+def calibration_spec(
     choices: Choices, plan: Assignment | None, kept: Sequence[str], observer: str, **others: Any
-) -> CalibrationOptions:
+) -> CalibrationSpec:
     """For the schemes that layers may get. Smoothing spares those that a `kept` pattern matches."""
     schemes = [scheme for unit in choices.units for scheme in unit.schemes]
-    options = CalibrationOptions(**others)
+    spec = CalibrationSpec(**others)
     if not (formats := formats_of([*schemes, *(plan or {}).values()])):
-        return options
+        return spec
     smoothed = [x.name for x in choices.target.source.layers if not any(map(x.matches, kept))]
-    return replace(options, input_formats=formats, observer=observer, smoothed=tuple(smoothed))
+    return replace(spec, input_formats=formats, observer=observer, smoothed=tuple(smoothed))
 
 
 def calibrate(
-    model: Model, batches: Sequence[Any], options: CalibrationOptions, fisher: Cache
+    model: Model,
+    placement: Placement,
+    batches: Sequence[Any],
+    spec: CalibrationSpec,
+    fisher: TensorCache,
 ) -> Calibration:
-    first = batches[: options.gradient_batches]
-    fisher[SMOOTHING], notes = smoothing_factors(model, first, options.smoothed)
+    first = batches[: spec.gradient_batches]
+    fisher[SMOOTHING], notes = smoothing_factors(model, placement, first, spec.smoothed)
     model = rescaled(model, fisher[SMOOTHING])
-    statistics = _backward_pass(model, first, options, fisher)
-    scales = static_scales(model, batches, options.input_formats, options.observer)
-    return Calibration(batches, options, fisher, statistics, scales, notes)
+    statistics = _backward_pass(model, placement, first, spec, fisher)
+    scales = static_scales(model, placement, batches, spec.input_formats, spec.observer)
+    return Calibration(batches, spec, fisher, statistics, scales, notes)
 
 
 def _backward_pass(
-    model: Model, batches: Sequence[Any], options: CalibrationOptions, fisher: Cache
+    model: Model,
+    placement: Placement,
+    batches: Sequence[Any],
+    spec: CalibrationSpec,
+    fisher: TensorCache,
 ) -> dict[str, dict[str, float]]:
-    network, task = Network(model, precision=options.precision), model.task
+    network, task = Network(model, placement, precision=placement.precision), model.task
     coupled = coupled_layers(model)
-    squares = memory.zeros([(layer.rows, layer.rows) for layer in coupled])
+    squares = placement.zeros([(layer.rows, layer.rows) for layer in coupled])
     outputs = dict(zip(coupled, squares, strict=True))
     sums = {layer.name: _Sums(model, layer, outputs.get(layer)) for layer in model.layers}
-    generator, count, positions = torch.Generator().manual_seed(options.seed), 0, 0
+    generator, count, positions = torch.Generator().manual_seed(spec.seed), 0, 0
     doubts: list[Tensor] = []
 
     def direction(logits: Tensor, span: slice) -> Tensor:
         if not logits.amax(-1).isfinite().all():
-            refuse_damage(model, batch)
+            refuse_damage(model, placement, batch)
         probe = task.probe(logits, generator)
         if not task.is_often_sure:
             return probe
@@ -119,7 +124,7 @@ def _backward_pass(
         sums[product.layer.name].add(product)
 
     for number, batch in enumerate(progress(batches, "calibrate")):
-        predictions = backward(network, batch, number, visit, direction, options.loss)
+        predictions = backward(network, batch, number, visit, direction, spec.loss)
         count, positions = count + len(predictions.values), positions + predictions.positions
     del network
     memory.trim()

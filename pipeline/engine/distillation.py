@@ -19,6 +19,7 @@ from pipeline.gradients import attach
 from pipeline.models import tasks
 from pipeline.models.network import Network
 from pipeline.sizes import MAX_TRAIN_RATE
+from pipeline.support.placement import Placement
 
 # Adam's step at rate 1: of a weight, in levels of its grid; of a scale, as a share of it; and of
 # any other parameter, as a share of its typical size.
@@ -40,7 +41,7 @@ def distil(
     if rate > MAX_TRAIN_RATE:
         raise UserError(f"rate={rate} must be at most {MAX_TRAIN_RATE}. The usual rate is 1.")
     (source, _), device = origin(model), next(model.parameters()).device
-    teacher, groups = Network(source, device=device).hold_all(), _groups(model, rate)
+    teacher, groups = Network(source, Placement(device)).hold_all(), _groups(model, rate)
     training = {id(parameter) for group in groups for parameter in group["params"]}
     for parameter in model.parameters():
         parameter.requires_grad_(id(parameter) in training)

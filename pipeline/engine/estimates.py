@@ -2,11 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
-import torch
-
-from pipeline import memory
 from pipeline.engine.calibrate import coupled_layers
 from pipeline.engine.hessians import head_clusters
 from pipeline.engine.probe import Costs
@@ -31,14 +27,6 @@ class Workload:
     dynamic_groups: bool = False
     refines: bool = False
     trained: int = 0  # in the steps of learning, for each block and again end to end
-
-
-def place(
-    model: Model, work: Workload, device: torch.device, limit_bytes: int, folder: Path
-) -> None:
-    """Say where the model runs. Past the limit it is streamed, with mapped files in `folder`."""
-    model.device, model.streamed = device, memory_bytes(model, work, streamed=False) > limit_bytes
-    memory.spill_to(folder if model.streamed else None, limit_bytes)
 
 
 def memory_bytes(model: Model, work: Workload, streamed: bool) -> int:
@@ -85,14 +73,16 @@ def kept_bytes(model: Model, work: Workload) -> int:
     return hessian_bytes(model.layers) + contexts + 1000 * len(model.layers)
 
 
-def disk_bytes(model: Model, work: Workload, file_bytes: int) -> int:
+def disk_bytes(model: Model, work: Workload, streamed: bool, file_bytes: int) -> int:
     """Kept Hessians aside: the backward pass's result, the roundings, and the file twice."""
     coupling = sum(layer.rows**2 for layer in coupled_layers(model))
-    mapped = 8 * sum(layer.parameters for layer in model.outside.layers) if model.streamed else 0
+    mapped = 8 * sum(layer.parameters for layer in model.outside.layers) if streamed else 0
     return coupling + mapped + round((2 + work.roundings) * file_bytes)
 
 
-def seconds(model: Model, work: Workload, costs: Costs, keeps_hessians: bool) -> float:
+def seconds(
+    model: Model, work: Workload, streamed: bool, costs: Costs, keeps_hessians: bool
+) -> float:
     """Of the five stages. Trials that the search goes on to, since they pay, add to it."""
     body = [x for x in model.layers if x.product and not x.head]
     heads = [x for x in model.layers if x.head]
@@ -106,7 +96,7 @@ def seconds(model: Model, work: Workload, costs: Costs, keeps_hessians: bool) ->
 
     sweeps = 1 if keeps_hessians else work.sweeps
     total = work.sampled * (fast + head)
-    total += work.gradient * ((3 if model.streamed else 2) * (fast + head) + coupling)
+    total += work.gradient * ((3 if streamed else 2) * (fast + head) + coupling)
     total += sweeps * (work.fit * (fast + grams) + work.gradient * (grams + head))
     total += work.measured * (exact + 2 * head)
     total += 6 * work.gradient * exact if work.refines else 0

@@ -12,7 +12,7 @@ from pipeline.algorithms.linalg import row_squares
 from pipeline.data.mixed import first_tokens
 from pipeline.data.prompts import asking
 from pipeline.engine.reference import Reference
-from pipeline.engine.sweep import Sweep
+from pipeline.engine.sweep import Sweep, loading_blocks
 from pipeline.errors import UserError
 from pipeline.models.divergence import Divergence
 from pipeline.models.generation import answers, whole_network, write_rows
@@ -21,7 +21,8 @@ from pipeline.models.model import Model, Weights
 from pipeline.models.network import Network
 from pipeline.models.routing import routing_metrics
 from pipeline.models.taps import Product
-from pipeline.models.tasks import is_predicted, picture_token, shows_pictures
+from pipeline.models.tasks import Loss, is_predicted, picture_token, shows_pictures
+from pipeline.support.placement import Placement
 
 _WORST_TOKENS, _CONTEXT_TOKENS = 10, 16
 _PROMPTS, _PROMPT_TOKENS, _NEW_TOKENS = 3, 16, 32
@@ -54,22 +55,33 @@ def _picture_metrics(reference: Reference, measured: Divergence) -> dict[str, fl
     return {"kl_pictures": float(own.kl.mean()), "kl_pictures_stderr": own.standard_error(own.kl)}
 
 
+@torch.no_grad()
+def mean_loss(reference: Reference, weights: Weights | nn.Module, loss: Loss) -> float:
+    """The caller's own measure, on the reference's batches."""
+    network = Network(reference.network.model, reference.network.placement, weights)
+    with loading_blocks(network), network.running():
+        values = [loss(network.predict(batch)[1], batch).mean() for batch in reference.batches]
+    return float(torch.stack(values).mean())
+
+
 def size_metrics(model: Model, size_bytes: int) -> dict[str, Any]:
     ratio, bits = model.size_bytes / size_bytes, 8 * size_bytes / model.parameters
     return {"bytes": size_bytes, "ratio": ratio, "bits": bits}
 
 
-def layer_figures(model: Model, weights: Weights, batch: Any) -> dict[str, dict[str, Any]]:
+def layer_figures(
+    model: Model, placement: Placement, weights: Weights, batch: Any
+) -> dict[str, dict[str, Any]]:
     """Each layer's scales, and the relative errors of its weights and of its output."""
-    network = Network(model)
+    network = Network(model, placement)
     figures: dict[str, dict[str, Any]] = {}
     errors: dict[str, Tensor] = {}  # of the layers that are loaded
     sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros(2))  # of squares: error, original
 
     def load(block: Block) -> None:
         for layer in block.layers:
-            encoded, weight = weights.encoded(layer), model.weight(layer)
-            error = encoded.decode().sub_(weight)
+            encoded, weight = weights.encoded(layer), model.weight(layer, placement)
+            error = encoded.decode(placement).sub_(weight)
             relative = _root_ratio(row_squares(error).sum(), row_squares(weight).sum())
             errors[layer.name] = error.to(network.device)
             scale = encoded.scheme.group_scales(encoded.qparams)
@@ -129,14 +141,15 @@ def worst_tokens(
 
 
 def generations(
-    model: Model, weights: Weights | nn.Module, batches: Sequence[Any]
+    model: Model, placement: Placement, weights: Weights | nn.Module, batches: Sequence[Any]
 ) -> list[dict[str, str]]:
     """A few prompts, and what the original and the compressed model write after them.
 
     They are those of the `batches` that have pictures, if any do. Otherwise a chat model is asked
     questions, and any other is given openings.
     """
-    tokenizer, networks = model.tokenizer, (whole_network(model, each) for each in (model, weights))
+    tokenizer = model.tokenizer
+    networks = (whole_network(model, placement, each) for each in (model, weights))
     if pictured := [batch for batch in batches if shows_pictures(batch)][:_PROMPTS]:
         inputs = [_prompt(model, batch) for batch in pictured]
         prompts = [_text(model, prompt["input_ids"][0]) for prompt in inputs]

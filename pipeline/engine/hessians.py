@@ -5,7 +5,6 @@ from collections.abc import Collection, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from pipeline import memory
 from pipeline.algorithms.clusters import cluster_rows
 from pipeline.algorithms.curvature import Curvature, pool_experts, shrunk
 from pipeline.algorithms.linalg import gram, matmul
@@ -19,6 +18,7 @@ from pipeline.models.model import Model, by_parameter
 from pipeline.models.network import Network, spans
 from pipeline.models.taps import Product
 from pipeline.models.tasks import Predictions
+from pipeline.support.placement import Placement
 
 _HEAD_CLUSTERS = 96
 _CLUSTER_ROWS = 128  # the fewest that a cluster should have
@@ -30,6 +30,7 @@ def head_clusters(rows: int) -> int:
 
 def curvatures(
     model: Model,
+    placement: Placement,
     calibration: Calibration,
     layers: Sequence[Layer],
     what: str,
@@ -44,7 +45,7 @@ def curvatures(
         and (layer.expert is not None or calibration.statistics[layer.name]["calls"])
         and (cache is None or layer.name not in cache)
     ]
-    for layer, hessians in _measured(model, calibration, missing, what):
+    for layer, hessians in _measured(model, placement, calibration, missing, what):
         if cache is not None:
             cache[layer.name] = hessians
         yield layer, _curvature(calibration, layer, hessians, mix)
@@ -56,7 +57,7 @@ def curvatures(
         elif layer.product:  # it never ran
             hessians = dict.fromkeys(("plain", "weighted"), torch.zeros(layer.cols, layer.cols))
         yield layer, _curvature(calibration, layer, hessians, mix)
-        memory.tidy()
+        placement.tidy()
 
 
 def _curvature(
@@ -72,16 +73,16 @@ def _curvature(
 
 
 def _measured(
-    model: Model, calibration: Calibration, layers: Sequence[Layer], what: str
+    model: Model, placement: Placement, calibration: Calibration, layers: Sequence[Layer], what: str
 ) -> Iterator[tuple[Layer, dict[str, Tensor]]]:
     if not (wanted := set(layers)):
         return
-    network = Network(model, precision=calibration.options.precision)
+    network = Network(model, placement, precision=placement.precision)
     parameters = {layer.parameter for layer in layers}  # an expert needs its fellows' sums
 
     def sums_for(block: Block) -> _Sums:
         own = [layer for layer in block.layers if layer.parameter in parameters]
-        return _Sums(own, calibration, network.device)
+        return _Sums(own, calibration, placement)
 
     outside = sums_for(model.outside)
     sweep = Sweep(network, calibration.batches, what, outside.add)
@@ -93,19 +94,19 @@ def _measured(
         yield from sums.hessians(wanted)
         wanted -= set(sums.layers)
         del sums
-    predictions = sweep.finish()[: calibration.options.gradient_batches]
+    predictions = sweep.finish()[: calibration.spec.gradient_batches]
     for layer, hessians in outside.hessians(wanted):
         if layer.head and model.tail:
-            hessians |= _clusters(network, layer, predictions, calibration.options.seed)
+            hessians |= _clusters(network, layer, predictions, calibration.spec.seed)
         yield layer, hessians
 
 
 class _Sums:
     """Of x xᵀ over all batches, and of |g|² x xᵀ over those that the backward pass saw."""
 
-    def __init__(self, layers: list[Layer], calibration: Calibration, device: torch.device) -> None:
-        self.layers, self._gradient_batches = layers, calibration.options.gradient_batches
-        sums = memory.zeros([(2, layer.cols, layer.cols) for layer in layers], device)
+    def __init__(self, layers: list[Layer], calibration: Calibration, placement: Placement) -> None:
+        self.layers, self._gradient_batches = layers, calibration.spec.gradient_batches
+        sums = placement.zeros([(2, x.cols, x.cols) for x in layers], placement.device)
         self._sums = {layer.name: pair for layer, pair in zip(layers, sums, strict=True)}
         self._sizes = {x.name: GradientSizes(calibration.fisher[x.name]) for x in layers}
         self._coherence = {x.name: calibration.fisher[x.name].get("coherence") for x in layers}
@@ -168,7 +169,8 @@ def _clusters(
     contexts = torch.cat([batch.values for batch in predictions])
     labels = torch.cat([batch.labels for batch in predictions])
     counts = torch.bincount(labels[labels >= 0], minlength=head.rows) + 0.1
-    generator, weight = torch.Generator().manual_seed(seed), network.model.weight(head)
+    generator = torch.Generator().manual_seed(seed)
+    weight = network.model.weight(head, network.placement)
     cluster = cluster_rows(weight, contexts, counts, head_clusters(head.rows), generator)
     members, weights = torch.nn.functional.one_hot(cluster).float().to(network.device), []
     for span in spans(len(contexts)):

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from pipeline.data.prompts import prompts
-from pipeline.engine import Cache
 from pipeline.engine.sweep import loading_blocks
 from pipeline.errors import UserError
 from pipeline.files import digest
@@ -16,7 +15,8 @@ from pipeline.models.cache import cache_bytes
 from pipeline.models.generation import write_rows
 from pipeline.models.model import Model
 from pipeline.models.network import Network
-from pipeline.models.products import Precision
+from pipeline.support.placement import Placement
+from pipeline.tensorfiles import TensorCache
 
 # Wide batches of short texts are sampled much faster than narrow ones of long texts. A chat needs
 # room for its request.
@@ -27,17 +27,23 @@ _PLAIN_EVERY = 4  # one piece in this many is no chat, since base models carry t
 
 
 def own_text(
-    model: Model, split: str, count: int, length: int, seed: int, precision: Precision, cache: Cache
+    model: Model,
+    placement: Placement,
+    split: str,
+    count: int,
+    length: int,
+    seed: int,
+    cache: TensorCache,
 ) -> Tensor:
     """[count, length]: pieces that were sampled at temperature 1, laid end to end."""
     longest = _CHAT_TOKENS if model.tokenizer.chat_template else _PIECE_TOKENS
     pieces, parts = math.ceil(length / longest), []
-    piece_length = math.ceil(length / pieces)
+    piece_length, precision = math.ceil(length / pieces), placement.precision
     row_bytes = cache_bytes(model, length, 4) or 4 * model.embedding.cols * length
     waves = torch.arange(count).chunk(math.ceil(count / max(1, _CACHE_BYTES // row_bytes)))
     for number, wave in enumerate(waves):
         if (name := digest(split, number, len(wave), pieces, length, seed, precision)) not in cache:
-            network, own_seed = Network(model, precision=precision), int(name[:8], 16)
+            network, own_seed = Network(model, placement, precision=precision), int(name[:8], 16)
             with loading_blocks(network):
                 texts = write_rows(
                     network,

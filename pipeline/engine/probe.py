@@ -13,8 +13,9 @@ from pipeline.algorithms.linalg import gram
 from pipeline.algorithms.rounding import encode, gptq_feedback
 from pipeline.formats.schemes import Encoded, Scheme
 from pipeline.models.model import Model
-from pipeline.models.products import Precision, fast_products
+from pipeline.models.products import fast_products
 from pipeline.models.tasks import CausalLanguageModel
+from pipeline.support.placement import Placement
 
 _TOKENS, _WIDEST, _CLASSES, _ROWS = 1024, 1024, 16_384, 128
 _ROUNDED_COLUMNS = 256  # which every scheme's blocks divide
@@ -36,8 +37,9 @@ class Costs:
 
 
 @torch.no_grad()
-def measure_costs(model: Model, precision: Precision, scheme: Scheme) -> Costs:
-    device, generator = model.device, torch.Generator().manual_seed(0)
+def measure_costs(model: Model, placement: Placement, scheme: Scheme) -> Costs:
+    device, precision = placement.device, placement.precision
+    generator = torch.Generator().manual_seed(0)
     width = min(_WIDEST, max(layer.cols for layer in model.layers))
 
     def normal(*shape: int) -> Tensor:

@@ -10,7 +10,6 @@ from torch import Tensor
 from pipeline.algorithms.biases import rounded_bias
 from pipeline.allocate.plan import Assignment, Plan
 from pipeline.console import log
-from pipeline.engine import Cache
 from pipeline.engine.activations import cache_scales
 from pipeline.engine.reference import Reference
 from pipeline.engine.refine import Refinement, refine_blocks
@@ -20,6 +19,7 @@ from pipeline.formats.schemes import Encoded
 from pipeline.models.layers import Layer
 from pipeline.models.model import Weights
 from pipeline.targets.base import Target
+from pipeline.tensorfiles import TensorCache
 
 RECORDED_PLAN = "bitbudget_plan.json"
 
@@ -63,7 +63,7 @@ def quantize(
     target: Target,
     refinement: Refinement,
     held_out: Sequence[Any],
-    cache: Cache,
+    cache: TensorCache,
 ) -> Export:
     """`held_out` are the batches on which training must prove itself."""
     model, rounded = rounder.model, rounder.weights(schemes)
@@ -73,7 +73,9 @@ def quantize(
     if refinement.refiners:
         weights, said = _refined(rounder, rounded, target, refinement, held_out, cache)
         notes += said
-    scales = cache_scales(model, rounder.calibration.batches, target.cache_scales)
+    scales = cache_scales(
+        model, rounder.placement, rounder.calibration.batches, target.cache_scales
+    )
     return Export(target, plan_for(target, schemes), weights, notes, scales)
 
 
@@ -83,13 +85,16 @@ def _refined(
     target: Target,
     refinement: Refinement,
     held_out: Sequence[Any],
-    cache: Cache,
+    cache: TensorCache,
 ) -> tuple[Weights, list[str]]:
     """Block by block and then end to end. What is learnt is kept only if the held-out KL falls."""
     by_block, notes = refine_blocks(rounder, rounded, refinement, cache)
     if not (steps := refinement.train_steps):
         return by_block, notes
-    reference, calibration = Reference.measure(rounder.model, held_out), rounder.calibration
+    reference, calibration = (
+        Reference.measure(rounder.model, rounder.placement, held_out),
+        rounder.calibration,
+    )
 
     def kl(weights: Weights) -> float:
         return float(reference.compare(weights, "quantize, checking").kl.mean())
@@ -103,6 +108,6 @@ def _refined(
 
     first, second = kl(rounded), kl(by_block)
     start, least = (by_block, second) if falls("by block", first, second) else (rounded, first)
-    options = (steps, refinement.train_rate, calibration.options.precision)
-    tuned = tune(start, target.learnable(), calibration.batches, *options, cache)
+    vectors, rate = target.learnable(), refinement.train_rate
+    tuned = tune(start, rounder.placement, vectors, calibration.batches, steps, rate, cache)
     return tuned if falls("end to end", least, kl(tuned)) else start, notes

@@ -18,6 +18,7 @@ from pipeline.models.network import Network, Opaque, spans
 from pipeline.models.routing import recording_routes
 from pipeline.models.taps import Product
 from pipeline.models.tasks import Predictions, moved, predict
+from pipeline.support.placement import Placement
 from pipeline.targets.stored import Stored
 
 
@@ -31,8 +32,8 @@ class Reference:
     routes: Sequence[Tensor] = ()  # see `recording_routes`
 
     @classmethod
-    def measure(cls, model: Model, batches: Sequence[Any]) -> "Reference":
-        network, routes = Network(model), list[Tensor]()
+    def measure(cls, model: Model, placement: Placement, batches: Sequence[Any]) -> "Reference":
+        network, routes = Network(model, placement), list[Tensor]()
         with recording_routes(network.module, routes):
             predictions = Sweep(network, batches, "running the original").finish()
         return cls(network, batches, predictions, routes)
@@ -55,7 +56,7 @@ class Reference:
         if isinstance(weights, Opaque):
             whole = (predict(weights, model.task, moved(batch))[0] for batch in self.batches)
             return self._compared(whole, lambda logits: logits, what)
-        network = Network(model, weights)
+        network = Network(model, self.network.placement, weights)
         is_tied = any(layer.lookup and layer.head for layer in model.layers)
         if is_tied and isinstance(weights, Stored) and (own := weights.own_head()) is not None:
             network.untie_head(own)
@@ -96,12 +97,15 @@ class Reference:
         ½ <gradient, Δ>. Unlike a prediction, these shares include how errors interact.
         """
         model = self.network.model
-        network, shares = Network(model, weights), {layer.name: 0.0 for layer in model.layers}
+        network, shares = (
+            Network(model, self.network.placement, weights),
+            {layer.name: 0.0 for layer in model.layers},
+        )
 
         @lru_cache(1)
         def error(layer: Layer) -> Tensor:
             rounded = layer.matrix(network.tensor(layer.parameter))  # its block is loaded by now
-            return model.weight(layer).to(network.device).neg_().add_(rounded)
+            return model.weight(layer, network.placement).to(network.device).neg_().add_(rounded)
 
         def visit(product: Product) -> None:
             assert product.gradient is not None

@@ -13,7 +13,6 @@ from torch import Tensor
 from pipeline.algorithms.blocks import BlockProblem
 from pipeline.algorithms.curvature import Curvature
 from pipeline.algorithms.refiners import REFINERS
-from pipeline.engine import Cache
 from pipeline.engine.hessians import curvatures
 from pipeline.engine.rounder import Rounded, Rounder, entry, entry_name
 from pipeline.engine.sweep import Sweep
@@ -23,6 +22,7 @@ from pipeline.models.model import by_parameter
 from pipeline.models.network import Network
 from pipeline.models.taps import Product
 from pipeline.models.tasks import values_of
+from pipeline.tensorfiles import TensorCache
 
 
 @dataclass(frozen=True)
@@ -38,13 +38,15 @@ class Refinement:
 
 
 def refine_blocks(
-    rounder: Rounder, rounded: Rounded, refinement: Refinement, cache: Cache
+    rounder: Rounder, rounded: Rounded, refinement: Refinement, cache: TensorCache
 ) -> tuple[Rounded, list[str]]:
     """Returns notes too."""
-    model, calibration = rounder.model, rounder.calibration
+    model, placement, calibration = rounder.model, rounder.placement, rounder.calibration
     refined = replace(rounded, entries=ChainMap(cache, rounded.entries))  # type: ignore[arg-type]
-    batches = calibration.batches[: calibration.options.gradient_batches]
-    original, quantized = (Sweep(Network(model, w), batches, "refining") for w in (model, refined))
+    batches = calibration.batches[: calibration.spec.gradient_batches]
+    original, quantized = (
+        Sweep(Network(model, placement, w), batches, "refining") for w in (model, refined)
+    )
     layers = {
         block: own
         for block in model.blocks
@@ -55,7 +57,9 @@ def refine_blocks(
     wanted = [layer for own in layers.values() for layer in own]
     for layer in wanted:  # what a run left that was killed inside the block
         cache.pop(entry_name(layer, rounded.plan[layer.name]), None)
-    measured = curvatures(model, calibration, wanted, "refining, Hessians", rounder.options.mix)
+    measured = curvatures(
+        model, placement, calibration, wanted, "refining, Hessians", rounder.options.mix
+    )
     known: dict[str, Curvature] = {}
     for block, _ in zip(quantized, original, strict=False):
         if not layers:
@@ -74,7 +78,7 @@ def refine_blocks(
             curvatures={name: known.pop(name) for name in by_name},
             last_layer=block.layers[-1].name,
             options=rounder.options,
-            device=model.device,
+            device=placement.device,
             steps=refinement.train_steps,
             rate=refinement.train_rate,
         )

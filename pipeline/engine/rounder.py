@@ -1,6 +1,5 @@
 """Each (layer, scheme) is rounded once and kept, for every trial, budget and export."""
 
-import copy
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -8,9 +7,8 @@ import torch
 from torch import Tensor
 
 from pipeline.algorithms.curvature import Curvature
-from pipeline.algorithms.solver import Options
+from pipeline.algorithms.solver import SolverOptions
 from pipeline.allocate.plan import Assignment
-from pipeline.engine import Cache
 from pipeline.engine.activations import InputScales, quantizer
 from pipeline.engine.calibrate import Calibration
 from pipeline.engine.hessians import curvatures
@@ -18,40 +16,31 @@ from pipeline.engine.workers import side_by_side
 from pipeline.formats.schemes import Encoded, Scheme
 from pipeline.models.layers import Layer
 from pipeline.models.model import Model
+from pipeline.support.placement import Placement
+from pipeline.tensorfiles import TensorCache
 
 
+@dataclass(frozen=True)
 class Rounder:
-    def __init__(
-        self, model: Model, calibration: Calibration, options: Options, cache: Cache
-    ) -> None:
-        self.model = calibration.applied_to(model)
-        self.calibration, self.options, self.cache = calibration, options, cache
-
-    def changed(
-        self, calibration: Calibration, options: Options, cache: Cache | None = None
-    ) -> "Rounder":
-        """For the same model, which is not smoothed a second time."""
-        other = copy.copy(self)
-        other.calibration, other.options, other.cache = (
-            calibration,
-            options,
-            {} if cache is None else cache,
-        )
-        return other
+    model: Model  # as it was calibrated: see `Calibration.applied_to`
+    placement: Placement
+    calibration: Calibration
+    options: SolverOptions
+    cache: TensorCache
 
     def round(self, *plans: Assignment) -> None:
         """Round all that these plans need and the cache lacks, in one sweep."""
-        model, options = self.model, self.options
+        model, placement, options = self.model, self.placement, self.options
 
-        def solve(layer: Layer, weight: Tensor, curvature: Curvature) -> Cache:
+        def solve(layer: Layer, weight: Tensor, curvature: Curvature) -> TensorCache:
             schemes = self._lacking(layer, plans)  # another process may have got here first
-            solver = curvature.solver(options, model.device)
+            solver = curvature.solver(options, placement.device)
             solved = solver.solve_all(weight, schemes)
             return {entry_name(layer, x.scheme): entry(x, solver.fallback) for x in solved}
 
         layers = [layer for layer in model.layers if self._lacking(layer, plans)]
-        measured = curvatures(model, self.calibration, layers, "rounding", options.mix)
-        for _, entries in side_by_side(solve, model, measured):
+        measured = curvatures(model, placement, self.calibration, layers, "rounding", options.mix)
+        for _, entries in side_by_side(solve, model, placement, measured):
             self.cache.update(entries)
 
     def weights(self, plan: Assignment) -> "Rounded":

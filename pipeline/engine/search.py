@@ -17,20 +17,20 @@ from pipeline.allocate.problem import HIGH_PRECISION_BITS, Price, Problem
 from pipeline.allocate.search import BASELINES, Search, plan_of
 from pipeline.allocate.table import Table
 from pipeline.console import log
-from pipeline.engine import Cache
 from pipeline.engine.reference import Reference
 from pipeline.engine.rounder import Rounder
 from pipeline.errors import UserError
 from pipeline.formats.schemes import Scheme
 from pipeline.models.divergence import Divergence, joined
 from pipeline.models.layers import Layer
+from pipeline.tensorfiles import TensorCache
 
 _CURVE_POINTS = 16
 _NOTABLE_SHARE = 0.5  # of predicted KL, and so about a quarter of what is measured
 
 
 @dataclass(frozen=True)
-class SearchOptions:
+class SearchSpec:
     trials: int = 0
     frontier: int = 0
     protect_above: float | None = None
@@ -56,7 +56,7 @@ class SearchResult:
 class PlanScorer:
     """Measures plans on the search split, each once."""
 
-    def __init__(self, rounder: Rounder, batches: Sequence[Any], cache: Cache) -> None:
+    def __init__(self, rounder: Rounder, batches: Sequence[Any], cache: TensorCache) -> None:
         self._rounder, self._batches, self._cache = rounder, batches, cache
         self._first = max(1, len(batches) // 4)
         self._references: dict[int, Reference] = {}  # by their first batch
@@ -86,7 +86,8 @@ class PlanScorer:
 
     def _original(self, batches: slice) -> Reference:
         if batches.start not in self._references:
-            measured = Reference.measure(self._rounder.model, self._batches[batches])
+            rounder = self._rounder
+            measured = Reference.measure(rounder.model, rounder.placement, self._batches[batches])
             network = next(iter(self._references.values()), measured).network  # one head is held
             self._references[batches.start] = replace(measured, network=network)
         return self._references[batches.start]
@@ -96,26 +97,26 @@ def search(
     table: Table,
     choices: Choices,
     limits: Limits,
-    options: SearchOptions,
+    spec: SearchSpec,
     scorer: PlanScorer | None,
     journal: Callable[..., Journal],
 ) -> SearchResult:
-    """`scorer` is needed if `options.measures`. `journal` is as for `Search`."""
-    problem = Problem(choices, table, options.protect_above)
-    studies = Search(problem, scorer, options.trials, options.seed, journal, options.stops_early)  # type: ignore[arg-type]
-    latency = _latency(options.hardware, problem)
-    chosen, trials = options.given, list[FrozenTrial]()
+    """`scorer` is needed if `spec.measures`. `journal` is as for `Search`."""
+    problem = Problem(choices, table, spec.protect_above)
+    studies = Search(problem, scorer, spec.trials, spec.seed, journal, spec.stops_early)  # type: ignore[arg-type]
+    latency = _latency(spec.hardware, problem)
+    chosen, trials = spec.given, list[FrozenTrial]()
     if chosen is None:
         limits.check_reach(problem.smallest, choices.target.source)
         price = _price(latency or choices.target.tensor_bytes, limits.cost_weight, problem.layers)
         chosen, trials = studies.choose(limits, price)
 
     # The baseline gets what the plan was allowed or, if quality set the size, what it took.
-    by_size = limits.quality_nats is None and not limits.cost_weight and not options.given
+    by_size = limits.quality_nats is None and not limits.cost_weight and not spec.given
     uniform = problem.uniform(
         limits.max_bytes if by_size and limits.max_bytes else problem.size(chosen)
     )
-    points = studies.frontier(options.frontier) if options.frontier else []
+    points = studies.frontier(spec.frontier) if spec.frontier else []
     frontier = {f"frontier/{number:02}.json": trial for number, trial in enumerate(points)}
     summary = {
         "format": "bitbudget-search",
@@ -126,7 +127,7 @@ def search(
         "curve": _predicted_curve(problem),
         "notes": [*problem.notes, *_runtime_notes(problem, chosen)],
     }
-    if 0 < len(trials) < BASELINES + options.trials:
+    if 0 < len(trials) < BASELINES + spec.trials:
         log.info(f"search: stopped after {len(trials)} plans, since more are unlikely to pay")
     if latency:
         summary["latency_ms"] = sum(latency(x, chosen[x.name]) for x in problem.layers)

@@ -11,19 +11,18 @@ from pipeline.algorithms.curvature import Curvature
 from pipeline.algorithms.linalg import row_squares
 from pipeline.algorithms.rounding import row_losses
 from pipeline.algorithms.sampling import sample_rows
-from pipeline.algorithms.solver import Options, Solver
+from pipeline.algorithms.solver import Solver
 from pipeline.allocate.choices import Choices
 from pipeline.allocate.table import Table, frame_of
-from pipeline.engine import Cache
 from pipeline.engine.activations import input_errors
-from pipeline.engine.calibrate import Calibration
 from pipeline.engine.hessians import curvatures
+from pipeline.engine.rounder import Rounder
 from pipeline.engine.workers import side_by_side
 from pipeline.formats.integer import IntScheme
 from pipeline.formats.schemes import Scheme
 from pipeline.models.layers import Layer
-from pipeline.models.model import Model
 from pipeline.targets.base import INPUT_SPANS, Target
+from pipeline.tensorfiles import TensorCache
 
 # A layer's `sensitivity` is its predicted KL in this scheme, which fits every shape.
 YARDSTICK = IntScheme(4, "channel", symmetric=False)
@@ -47,18 +46,18 @@ def candidates(choices: Choices) -> Candidates:
 
 
 def sensitivity(
-    model: Model,
-    calibration: Calibration,
+    rounder: Rounder,
     target: Target,
     schemes: Candidates,
-    options: Options,
     sampled_rows: int,
-    cache: Cache,
+    cache: TensorCache,
 ) -> Table:
-    predict_layers(model, calibration, schemes, options, sampled_rows, cache)
-    formats, count = calibration.options.input_formats, calibration.options.gradient_batches
+    predict_layers(rounder, schemes, sampled_rows, cache)
+    model, calibration = rounder.model, rounder.calibration
+    formats, count = calibration.spec.input_formats, calibration.spec.gradient_batches
     from_inputs = input_errors(
-        calibration.applied_to(model),
+        model,
+        rounder.placement,
         calibration.batches[:count],
         calibration.fisher,
         formats,
@@ -91,30 +90,25 @@ def sensitivity(
 
 
 def predict_layers(
-    model: Model,
-    calibration: Calibration,
-    schemes: Candidates,
-    options: Options,
-    sampled_rows: int,
-    cache: Cache,
+    rounder: Rounder, schemes: Candidates, sampled_rows: int, cache: TensorCache
 ) -> None:
     """Fill the cache with each layer's predicted KL, by the name of the weights' scheme."""
-    model, missing = calibration.applied_to(model), [x for x in schemes if x.name not in cache]
-    options = replace(options, groups="static")  # dynamic ones gain about as much in every layer
+    model, placement, calibration = rounder.model, rounder.placement, rounder.calibration
+    missing = [layer for layer in schemes if layer.name not in cache]
+    # Dynamic groups gain about as much in every layer.
+    options = replace(rounder.options, groups="static")
 
     def predict(layer: Layer, weight: Tensor, curvature: Curvature) -> dict[str, Tensor]:
         stored = dict.fromkeys([YARDSTICK, *(scheme.weights for scheme in schemes[layer])])
-        solver, count = (
-            curvature.solver(options, model.device),
-            _rows_to_sample(layer, sampled_rows),
-        )
+        solver = curvature.solver(options, placement.device)
+        count = _rows_to_sample(layer, sampled_rows)
         predicted = predict_kl(weight, curvature, list(stored), solver, count)
         for span in (span for span in INPUT_SPANS if layer.cols % span == 0):
             predicted[f"inputs-{span}"] = torch.tensor(curvature.input_rounding_kl(weight, span))
         return predicted
 
-    measured = curvatures(model, calibration, missing, "sensitivity", options.mix)
-    for layer, predicted in side_by_side(predict, model, measured):
+    measured = curvatures(model, placement, calibration, missing, "sensitivity", options.mix)
+    for layer, predicted in side_by_side(predict, model, placement, measured):
         cache[layer.name] = predicted
 
 

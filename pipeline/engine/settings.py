@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from pipeline.algorithms.solver import Options
+from pipeline.algorithms.solver import SolverOptions
 from pipeline.allocate.journals import Journal
 from pipeline.allocate.plan import Assignment
 from pipeline.allocate.settings import best_settings
@@ -23,7 +23,7 @@ def choose_settings(
     held_out: Sequence[Any],
     trials: int,
     journal: Journal,
-) -> tuple[Options, Refinement]:
+) -> tuple[SolverOptions, Refinement]:
     """The given ones, unless a trial is clearly better on the `held_out` batches."""
     model, calibration = rounder.model, rounder.calibration
     blocks = [b for b in model.blocks if not all(plan[x.name].is_float for x in b.layers)]
@@ -31,15 +31,15 @@ def choose_settings(
     few = {x.name: x.original for x in model.layers} | {x.name: plan[x.name] for x in layers}
     if calibration.hessians is None:  # these few are kept for the trials all the same
         calibration = replace(calibration, hessians={})
-    reference = Reference.measure(model, held_out)
+    reference = Reference.measure(model, rounder.placement, held_out)
 
-    def applied(point: dict[str, float]) -> tuple[Options, Refinement]:
+    def applied(point: dict[str, float]) -> tuple[SolverOptions, Refinement]:
         options = replace(rounder.options, damping=point["damping"], mix=point["mix"])
         return options, replace(refinement, train_rate=point.get("rate", refinement.train_rate))
 
     def measure(point: dict[str, float]) -> Divergence:
         options, own = applied(point)
-        trial = rounder.changed(calibration, options)
+        trial = replace(rounder, calibration=calibration, options=options, cache={})
         weights = trial.weights(few)
         if own.refiners:
             weights = refine_blocks(trial, weights, own, {})[0]
@@ -48,4 +48,4 @@ def choose_settings(
     given = {"damping": rounder.options.damping, "mix": rounder.options.mix}
     if refinement.train_steps:
         given["rate"] = refinement.train_rate
-    return applied(best_settings(given, measure, trials, calibration.options.seed, journal))
+    return applied(best_settings(given, measure, trials, calibration.spec.seed, journal))

@@ -18,6 +18,7 @@ from pipeline.models.model import Model
 from pipeline.models.network import Network
 from pipeline.models.taps import Product
 from pipeline.models.tasks import values_of
+from pipeline.support.placement import Placement
 
 _MOST_DOUBLINGS = 5
 
@@ -47,7 +48,7 @@ def rescaled(model: Model, factors: Mapping[str, Tensor]) -> Model:
 
 
 def smoothing_factors(
-    model: Model, batches: Sequence[Any], layers: Sequence[str]
+    model: Model, placement: Placement, batches: Sequence[Any], layers: Sequence[str]
 ) -> tuple[dict[str, Tensor], list[str]]:
     """Factors by parameter, which change only the named `layers`; and notes on those left out."""
     if not layers:
@@ -57,9 +58,9 @@ def smoothing_factors(
     factors: dict[str, Tensor] = {}
     smoothed: set[Layer] = set()
     kept = {layer.name for layer in model.layers} - set(layers)
-    sweep = Sweep(Network(model), batches, "calibrate, smoothing")
+    sweep = Sweep(Network(model, placement), batches, "calibrate, smoothing")
     short = {"input_ids": torch.arange(1, 9)[None]}
-    trials = Sweep(Network(model), [short], "calibrate, smoothing")
+    trials = Sweep(Network(model, placement), [short], "calibrate, smoothing")
     for block, _ in zip(sweep, trials, strict=False):
         for users, squares in _input_squares(sweep):
             fold = _find_fold(model, trials, block, users)
@@ -69,7 +70,8 @@ def smoothing_factors(
                 smoothed.update(users)
     # A block may hand a later one more than its output.
     before, after = (
-        Sweep(Network(m), [short], "").finish() for m in (model, rescaled(model, factors))
+        Sweep(Network(m, placement), [short], "").finish()
+        for m in (model, rescaled(model, factors))
     )
     if not torch.allclose(before[0].values, after[0].values, rtol=1e-3, atol=1e-3):
         return {}, ["Outliers are not smoothed: that would change what this model computes."]

@@ -17,7 +17,6 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.checkpoint import checkpoint
 
-from pipeline import memory
 from pipeline.console import progress
 from pipeline.models.layers import Block
 from pipeline.models.network import Network, spans
@@ -70,14 +69,14 @@ class Sweep:
                 outputs = self._outputs or self.run()
                 for number in self._current:
                     self._resume(number, threads[number], outputs.pop(0))
-                memory.tidy()
+                network.placement.tidy()
             list(ticks)
 
     @torch.no_grad()
     def run(self, visit: Visit | None = None) -> list[Any]:
         """The current block's outputs. It may be run again, and the last outputs are passed on."""
         self._outputs = [
-            _spilled(self.run_one(place, visit)) for place in range(len(self._current))
+            self._spilled(self.run_one(place, visit)) for place in range(len(self._current))
         ]
         return self._outputs
 
@@ -102,15 +101,22 @@ class Sweep:
             reached = thread.switch(*output)
         if not thread.dead:
             self._waiting[number] = reached
-            _spilled(reached.args)
+            self._spilled(reached.args)
             return
         predictions = reached[0]
         self._finished[number] = Predictions(
-            **tree_map_only(Tensor, lambda x: _spilled(x.cpu()), vars(predictions))
+            **tree_map_only(Tensor, lambda x: self._spilled(x.cpu()), vars(predictions))
         )
         if tap and self.network.model.tail:  # the pass ended before the head's product
             for span in spans(len(predictions.values)):
                 tap.visit(tap.product(self.network.model.head, predictions.values[span]))
+
+    def _spilled(self, values: Any) -> Any:
+        """What waiting batches hold adds up, so a streamed run moves it into mapped files."""
+        for value in tree_leaves(values):
+            if isinstance(value, Tensor):
+                self.network.placement.spill(value)
+        return values
 
 
 def watch(network: Network, batches: Sequence[Any], what: str, visit: Visit) -> None:
@@ -124,14 +130,6 @@ def _pause(block: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
     scheduler = getcurrent().parent
     assert scheduler is not None
     return scheduler.switch(_Call(block, forward, args, kwargs))
-
-
-def _spilled(values: Any) -> Any:
-    """What waiting batches hold adds up, so a streamed run moves it into mapped files."""
-    for value in tree_leaves(values):
-        if isinstance(value, Tensor):
-            memory.spill(value)
-    return values
 
 
 Direction = Callable[[Tensor, slice], Tensor]  # from logits and their span, the gradient at them
@@ -175,13 +173,13 @@ def loading_blocks(network: Network, tap: Tap | None = None) -> Any:
     Where the whole model may not be held, each block is loaded as it is reached. It keeps nothing
     for a backward pass, which loads and runs it again.
     """
-    if not network.model.streamed and network.device.type == "cpu":
+    if not network.placement.streamed and network.device.type == "cpu":
         return contextlib.nullcontext(network.hold_all())
 
     def run(block: Block, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         def loaded() -> Any:
             network.hold(block)
-            memory.tidy()
+            network.placement.tidy()
             return forward(*args, **kwargs)
 
         modes = (contextlib.nullcontext(), network.running(tap))  # of the first run and the second

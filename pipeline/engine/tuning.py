@@ -15,15 +15,15 @@ from torch import Tensor, nn
 from pipeline.algorithms.linalg import row_squares
 from pipeline.algorithms.scales import Scales, learning_rate
 from pipeline.console import progress
-from pipeline.engine import Cache
 from pipeline.engine.reference import Reference
 from pipeline.engine.rounder import Rounded
 from pipeline.engine.sweep import backward
 from pipeline.formats.schemes import Encoded
 from pipeline.models.layers import Layer
 from pipeline.models.network import Network
-from pipeline.models.products import Precision
 from pipeline.models.taps import Product
+from pipeline.support.placement import Placement
+from pipeline.tensorfiles import TensorCache
 
 # Adam's step at rate 1, as a share of a value and of the relative error that rounding has left.
 # Millions of scales step in concert, so it is far smaller than one scale alone could bear.
@@ -51,24 +51,24 @@ class Tuned:
 
 def tune(
     rounded: Rounded,
+    placement: Placement,
     vectors: Sequence[str],
     batches: Sequence[Any],
     steps: int,
     rate: float,
-    precision: Precision,
-    cache: Cache,
+    cache: TensorCache,
 ) -> Tuned:
     """`vectors` name the norms and biases that may change. A step takes one batch."""
-    tuned, groups = _start(rounded, vectors, rate)
+    tuned, groups = _start(rounded, placement, vectors, rate)
     if not groups:
         return tuned
     optimizer, peaks = torch.optim.Adam(groups, eps=1e-16), [group["lr"] for group in groups]
     done = _restore(optimizer, cache[_STATE]) if _STATE in cache else 0
     if done == steps:
         return tuned
-    reference = Reference.measure(rounded.model, batches[:steps])
+    reference = Reference.measure(rounded.model, placement, batches[:steps])
     for step in progress(range(done, steps), "training, end to end"):
-        _add_gradients(tuned, reference, step % len(reference.batches), precision)
+        _add_gradients(tuned, reference, step % len(reference.batches))
         for group, peak in zip(optimizer.param_groups, peaks, strict=True):
             group["lr"] = peak * learning_rate(step, steps)
         optimizer.step()
@@ -79,15 +79,16 @@ def tune(
 
 
 def _start(
-    rounded: Rounded, names: Sequence[str], rate: float
+    rounded: Rounded, placement: Placement, names: Sequence[str], rate: float
 ) -> tuple[Tuned, list[dict[str, Any]]]:
     """Also returns the optimizer's groups."""
     model, scales, errors, groups = rounded.model, {}, [], []
     for layer in model.layers:
         if (encoded := rounded.encoded(layer)).scheme.is_float:
             continue
-        weight = model.weight(layer)
-        noise, signal = row_squares(encoded.decode().sub_(weight)).sum(), row_squares(weight).sum()
+        weight = model.weight(layer, placement)
+        noise = row_squares(encoded.decode(placement).sub_(weight)).sum()
+        signal = row_squares(weight).sum()
         errors.append(float(noise / signal.clamp(min=1e-30)) ** 0.5)
         if gains := list((own := Scales(encoded)).parameters()):
             scales[layer.name] = own
@@ -100,8 +101,9 @@ def _start(
     return Tuned(rounded, scales, vectors), groups
 
 
-def _add_gradients(tuned: Tuned, reference: Reference, batch: int, precision: Precision) -> None:
-    network = Network(tuned.rounded.model, tuned, precision)
+def _add_gradients(tuned: Tuned, reference: Reference, batch: int) -> None:
+    placement = reference.network.placement
+    network = Network(tuned.rounded.model, placement, tuned, placement.precision)
     leaves = {name: network.tensor(name).requires_grad_() for name in tuned.vectors}
 
     @lru_cache(1)  # a head is visited once for each span of predictions

@@ -16,19 +16,22 @@ from pipeline.models.layers import Block
 from pipeline.models.model import Model, Tail
 from pipeline.models.network import Network, spans
 from pipeline.models.taps import Product, Tap
+from pipeline.support.placement import Placement
 
 _TOLERANCE = 1e-3  # of the median prediction, since a tie may send one token to another expert
 
 
 @torch.no_grad()
-def verify(model: Model, batches: Sequence[Any], with_tail: bool = True) -> None:
-    """Settles how the model runs: the order of its blocks, and whether its head can run alone.
+def verified(
+    model: Model, placement: Placement, batches: Sequence[Any], with_tail: bool = True
+) -> Model:
+    """The model as it runs: with its blocks in their order and, if its head can run alone, a tail.
 
-    A model that cannot be run a block at a time is held whole, with a note.
+    One that cannot be run a block at a time has no blocks, and so is held whole.
     """
     if not model.blocks:
-        return
-    network, order, bodies = Network(model), list[Block](), dict[str, Any]()
+        return model
+    network, order, bodies = Network(model, placement), list[Block](), dict[str, Any]()
 
     def reach(block: Block, module: nn.Module, args: Any) -> None:
         order.append(block)
@@ -45,30 +48,31 @@ def verify(model: Model, batches: Sequence[Any], with_tail: bool = True) -> None
         first_order, first_bodies = list(order), dict(bodies)
         expected += [_predicted(network, batch) for batch in batches[1:]]
     del network
-    if stock := _stock(model):
+    if stock := _stock(model, placement):
         expected = [tasks.predict(stock, model.task, batch)[0].values for batch in batches]
         del stock
     if not all(values.amax(-1).isfinite().all() for values in expected):
-        refuse_damage(model, batches[0])
+        refuse_damage(model, placement, batches[0])
 
     # Blocks that these batches did not reach, as a vision tower's, feed those that they did.
     reached = {block.name for block in first_order}
-    model.blocks = [block for block in model.blocks if block.name not in reached] + first_order
-    runs_once = len(reached) == len(first_order)
-    if runs_once and with_tail and first_bodies:
-        model.tail = Tail(batches[0], tree_map_only(Tensor, Tensor.cpu, first_bodies))
-        if _agrees(model, batches, expected):
-            return
-        model.tail = None
-    if runs_once and _agrees(model, batches, expected):
-        return
-    model.blocks = []
-    model.notes.append(f"{model.name} cannot be run a block at a time, so it is held whole.")
-    if model.checkpoint and not _agrees(model, batches, expected):
+    blocks = [block for block in model.blocks if block.name not in reached] + first_order
+    ways = []
+    if len(reached) == len(first_order):  # each runs once
+        if with_tail and first_bodies:
+            tail = Tail(batches[0], tree_map_only(Tensor, Tensor.cpu, first_bodies))
+            ways.append(model.running_as(blocks, tail))
+        ways.append(model.running_as(blocks))
+    for way in ways:
+        if _agrees(way, placement, batches, expected):
+            return way
+    whole = model.running_as([])
+    if model.checkpoint and not _agrees(whole, placement, batches, expected):
         raise UserError(
             f"As read here, {model.name} does not compute what it does in transformers. Load it "
             "with `from_pretrained`, and pass it to `pipeline.compress`."
         )
+    return whole
 
 
 def _predicted(network: Network, batch: Any) -> Tensor:
@@ -93,16 +97,18 @@ def _bodies(model: Model) -> list[str]:
     return sorted(name for name in holders if not head.startswith(f"{name}."))
 
 
-def _stock(model: Model) -> nn.Module | None:
+def _stock(model: Model, placement: Placement) -> nn.Module | None:
     """A model that is streamed, or not in float safetensors, is checked against its `forward`."""
-    if model.streamed or not (model.checkpoint and model.checkpoint.plain):
+    if placement.streamed or not (model.checkpoint and model.checkpoint.plain):
         return None
     with silenced(), torch.random.fork_rng(devices=[]):
         return type(model.module).from_pretrained(model.checkpoint.folder, dtype=torch.float32)
 
 
-def _agrees(model: Model, batches: Sequence[Any], expected: Sequence[Tensor]) -> bool:
-    network = Network(model)
+def _agrees(
+    model: Model, placement: Placement, batches: Sequence[Any], expected: Sequence[Tensor]
+) -> bool:
+    network = Network(model, placement)
     try:
         predictions = Sweep(network, batches, "checking the model").finish()
         with network.running():
@@ -120,7 +126,7 @@ def _agrees(model: Model, batches: Sequence[Any], expected: Sequence[Tensor]) ->
 
 
 @torch.no_grad()
-def refuse_damage(model: Model, batch: Any) -> NoReturn:
+def refuse_damage(model: Model, placement: Placement, batch: Any) -> NoReturn:
     """For a model whose output is not finite: name the first layer that is handed inf or NaN."""
     remedy = "Check the data, and that the original model works."
 
@@ -128,7 +134,7 @@ def refuse_damage(model: Model, batch: Any) -> NoReturn:
         if not product.input.isfinite().all():
             raise UserError(f"The input of {product.layer.name} holds inf or NaN. {remedy}")
 
-    network = Network(model)
+    network = Network(model, placement)
     with loading_blocks(network), network.running(Tap(network, 0, visit)):
         network.predict(batch)
     raise UserError(f"The model's output holds inf or NaN. {remedy}")

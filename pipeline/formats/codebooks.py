@@ -27,6 +27,7 @@ from bitkernels.lanes import LANES
 from pipeline import memory
 from pipeline.formats.ggml_blocks import SUPER_BLOCK, block_bytes, pack_blocks, unpack_blocks
 from pipeline.formats.schemes import Arrays, Encoded, Layout, QParams, ScaledScheme, bracket
+from pipeline.support.placement import IN_MEMORY, Placement
 
 _BITS = (np.arange(256)[:, None] >> np.arange(8)) & 1  # of each byte, from the lowest
 _EVEN_BYTES = (np.arange(128) | _BITS[:128].sum(1) % 2 << 7).astype(np.uint8)  # by 7 of their bits
@@ -145,11 +146,9 @@ class CodebookScheme(ScaledScheme):
         signed = chosen.mul_(signs) if self.signs <= EVEN_SIGNS else chosen.add_(signs, alpha=SHIFT)
         return signed.view(len(codes), -1)
 
-    def decode(self, codes: Tensor, qparams: QParams) -> Tensor:
-        out, scales = (
-            memory.empty(len(codes), codes.shape[1] * self.vector_length),
-            self.group_scales(qparams),
-        )
+    def decode(self, codes: Tensor, qparams: QParams, placement: Placement = IN_MEMORY) -> Tensor:
+        out = placement.empty(len(codes), codes.shape[1] * self.vector_length)
+        scales = self.group_scales(qparams)
         for rows in memory.chunks(out.shape):
             points = self.points(codes[rows]).view(*scales[rows].shape, -1)
             torch.mul(points, scales[rows, :, None], out=out[rows].view_as(points))

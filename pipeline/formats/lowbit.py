@@ -15,13 +15,14 @@ from pipeline.formats.schemes import Layout, QParams, Scheme
 _ROUNDS = 8  # of Lloyd's algorithm: assign the weights to levels, then refit the levels
 
 
-def lowbit_warning(schemes: Iterable[Scheme], kl: float, remedy: str) -> list[str]:
+def lowbit_warning(schemes: Iterable[Scheme], kl: float) -> list[str]:
     """A note with the measured loss, if any layer has three levels or fewer."""
     if not (count := sum(s.name.startswith(("binary", "ternary", "TQ")) for s in schemes)):
         return []
     return [
         f"{count} layers are binary or ternary, and the measured KL is {kl:.3g}. Rounding alone "
-        f"ruins a model that was not trained for these: train it under the plan with {remedy}."
+        "ruins a model that was not trained for these: train it under the plan with "
+        "quantize.train_steps or pipeline.distil."
     ]
 
 

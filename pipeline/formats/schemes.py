@@ -12,6 +12,7 @@ from pipeline import memory
 from pipeline.errors import UserError
 from pipeline.formats.inputs import InputFormat, InputQuantizer, InputType
 from pipeline.formats.ranges import grid_errors
+from pipeline.support.placement import IN_MEMORY, Placement
 
 QParams = dict[str, Tensor]  # scales, zero points and the like, each with one row a row
 Layout = dict[str, tuple[torch.dtype, tuple[int, ...]]]  # each stored array's type and shape
@@ -35,8 +36,8 @@ class Encoded:
     def shape(self) -> tuple[int, int]:
         return len(self.codes), self.codes.shape[1] * self.scheme.vector_length
 
-    def decode(self) -> Tensor:
-        return self.scheme.decode(self.codes, self.qparams)
+    def decode(self, placement: Placement = IN_MEMORY) -> Tensor:
+        return self.scheme.decode(self.codes, self.qparams, placement)
 
     def take(self, rows: slice) -> "Encoded":
         return Encoded(self.scheme, self.codes[rows], {k: v[rows] for k, v in self.qparams.items()})
@@ -91,7 +92,7 @@ class Scheme(ABC):
         """The code that decodes closest to each weight, or to each vector of weights."""
 
     @abstractmethod
-    def decode(self, codes: Tensor, qparams: QParams) -> Tensor:
+    def decode(self, codes: Tensor, qparams: QParams, placement: Placement = IN_MEMORY) -> Tensor:
         """Float32 [rows, cols]."""
 
     @abstractmethod
@@ -142,8 +143,8 @@ class FloatScheme(Scheme):
         largest = torch.finfo(self.dtype).max
         return weight.clamp(-largest, largest).to(self.dtype)
 
-    def decode(self, codes: Tensor, qparams: QParams) -> Tensor:
-        return memory.floats(codes)
+    def decode(self, codes: Tensor, qparams: QParams, placement: Placement = IN_MEMORY) -> Tensor:
+        return placement.empty(*codes.shape).copy_(codes.detach())
 
     def layout(self, rows: int, cols: int) -> Layout:
         return {"codes": (self.dtype, (rows, cols))}
@@ -211,8 +212,8 @@ class GridScheme(ScaledScheme):
         midpoints = torch.from_numpy((levels[1:] + levels[:-1]) / 2)
         return torch.bucketize(units.contiguous(), midpoints.to(units.device))
 
-    def decode(self, codes: Tensor, qparams: QParams) -> Tensor:
-        out, levels = memory.empty(*codes.shape), torch.from_numpy(self.levels)
+    def decode(self, codes: Tensor, qparams: QParams, placement: Placement = IN_MEMORY) -> Tensor:
+        out, levels = placement.empty(*codes.shape), torch.from_numpy(self.levels)
         for rows in memory.chunks(out.shape):
             scale, offset = self.grid({name: values[rows] for name, values in qparams.items()})
             torch.index_select(levels, 0, codes[rows].flatten().int(), out=out[rows].view(-1))
@@ -272,7 +273,7 @@ class Activated(Scheme):
     def nearest(self, weight: Tensor, qparams: QParams) -> Tensor:
         return self.stored.nearest(weight, qparams)
 
-    def decode(self, codes: Tensor, qparams: QParams) -> Tensor:
+    def decode(self, codes: Tensor, qparams: QParams, placement: Placement = IN_MEMORY) -> Tensor:
         return self.stored.decode(codes, qparams)
 
     def layout(self, rows: int, cols: int) -> Layout:

@@ -10,7 +10,8 @@ from omegaconf import DictConfig
 from pydantic import ValidationError
 
 from pipeline import __version__, console
-from pipeline.config import CONF, resolved
+from pipeline.config import resolved
+from pipeline.engine.options import CONF
 from pipeline.errors import MachineError, UserError, exit_code_of
 from pipeline.gradients.experiment import Experiment, run_rank
 from pipeline.gradients.hook import check_compressor

@@ -12,7 +12,7 @@ import torch.distributed as dist
 import torch.multiprocessing
 from torch.nn.parallel import DistributedDataParallel
 
-from pipeline.algorithms.linalg import use_threads
+from pipeline.algorithms.linalg import using_threads
 from pipeline.gradients.statistics import Statistics
 from pipeline.gradients.workloads import Workload
 from pipeline.machine import cores
@@ -61,9 +61,9 @@ def on_ranks(ranks: int, work: Callable[..., None], *arguments: Any) -> None:
 
 
 def _rank(rank: int, ranks: int, meeting: str, work: Callable[..., None], arguments: Any) -> None:
-    use_threads(max(1, cores() // ranks))
     dist.init_process_group("gloo", meeting, rank=rank, world_size=ranks)
     try:
-        work(*arguments)
+        with using_threads(max(1, cores() // ranks)):
+            work(*arguments)
     finally:
         dist.destroy_process_group()

@@ -3,21 +3,22 @@
 import inspect
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer
 
-from pipeline.algorithms import devices
 from pipeline.console import log, progress
 from pipeline.models.model import Model, Weights
 from pipeline.models.network import Network
-from pipeline.models.products import Precision
 from pipeline.models.tasks import moved
+from pipeline.support.placement import CPU, Placement
 
 
 class _Preallocated(DynamicLayer):
@@ -64,6 +65,11 @@ class _SharedKeys(TorchFunctionMode):
         return func(grouped, keys, *others, **kwargs).flatten(1, 2)[:, :, None]
 
 
+def token_ids(batch: Any) -> Tensor:
+    """[rows, tokens], of a language model's batch in any form."""
+    return batch["input_ids"] if isinstance(batch, Mapping) else tree_leaves(batch)[0]
+
+
 def cache_argument(model: Any) -> str:
     """transformers is renaming it, a model at a time."""
     arguments = inspect.signature(model.forward).parameters
@@ -71,14 +77,13 @@ def cache_argument(model: Any) -> str:
 
 
 def whole_network(
-    model: Model, weights: Weights | nn.Module | None = None, precision: Precision = "fp32"
+    model: Model, placement: Placement, weights: Weights | nn.Module | None = None
 ) -> Network:
-    """With every weight in memory: the GPU's, if they fit."""
-    device = model.device
-    if not devices.holds(device, 4 * model.parameters):
+    """With every weight in memory: the GPU's, if they leave half of it free."""
+    if 8 * model.parameters > placement.device_bytes:
         log.warning("The whole model does not fit the GPU, so it writes text on the CPU.")
-        device = devices.CPU
-    return Network(model, weights, precision, device).hold_all()
+        placement = replace(placement, device=CPU)
+    return Network(model, placement, weights).hold_all()
 
 
 @torch.no_grad()

@@ -11,7 +11,6 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from pipeline import memory
 from pipeline.errors import UserError
 from pipeline.files import digest, file_digest, read_json
 from pipeline.formats.inputs import InputQuantizer
@@ -19,6 +18,7 @@ from pipeline.formats.schemes import FLOAT_SCHEMES, Encoded, FloatScheme
 from pipeline.models.checkpoint import Checkpoint, load_tokenizer
 from pipeline.models.layers import Block, Layer, expert_counts, find_blocks, find_layers, is_router
 from pipeline.models.tasks import Task
+from pipeline.support.placement import IN_MEMORY, Placement
 
 
 class Weights(Protocol):
@@ -67,9 +67,7 @@ class Model:
         self.sha256: Callable[[Path], str] = file_digest  # a store's remembers unchanged files
         self.in_memory = False  # whether the weights are a module's, and not the checkpoint's
         self.home = torch.device("cpu")  # where the user's own copy of the model was
-        # How it runs: `engine.estimates.place` and `engine.verify` settle these.
-        self.device, self.streamed = torch.device("cpu"), False
-        self.tail: Tail | None = None
+        self.tail: Tail | None = None  # see `running_as`
 
         self._state = state_of(module)
         matrices = {id(module.get_parameter(layer.parameter)) for layer in layers}
@@ -102,17 +100,22 @@ class Model:
     def encoded(self, layer: Layer) -> Encoded:
         return Encoded(layer.original, layer.matrix(self.tensor(layer.parameter)), {})
 
-    def weight(self, layer: Layer) -> Tensor:
+    def weight(self, layer: Layer, placement: Placement = IN_MEMORY) -> Tensor:
         """Float32 [rows, cols]."""
-        return self.encoded(layer).decode()
+        return self.encoded(layer).decode(placement)
 
-    def parameter(self, layers: Sequence[Layer], encoded: Callable[[Layer], Encoded]) -> Tensor:
+    def parameter(
+        self,
+        layers: Sequence[Layer],
+        encoded: Callable[[Layer], Encoded],
+        placement: Placement = IN_MEMORY,
+    ) -> Tensor:
         """The float32 parameter that holds these layers: one, or each of its fused experts."""
         first, shape = layers[0], self.shape(layers[0].parameter)
         if first.expert is None:
-            matrix = encoded(first).decode()
+            matrix = encoded(first).decode(placement)
             return matrix.T if first.transposed else matrix.view(shape)
-        parameter = memory.empty(*shape)
+        parameter = placement.empty(*shape)
         for layer in layers:
             layer.store(parameter, encoded(layer).decode())
         return parameter
@@ -121,6 +124,12 @@ class Model:
         """The same model, with each tensor passed through `change` as it is read."""
         other = copy.copy(self)
         other.tensor = lambda name: change(name, self.tensor(name))
+        return other
+
+    def running_as(self, blocks: Sequence[Block], tail: Tail | None = None) -> "Model":
+        """The same model, with its blocks in this order, and perhaps a head that can run alone."""
+        other = copy.copy(self)
+        other.blocks, other.tail = list(blocks), tail
         return other
 
     def rebuilt(self, weights: Weights, dtype: torch.dtype | None = None) -> nn.Module:

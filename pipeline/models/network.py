@@ -14,7 +14,8 @@ from pipeline.formats.schemes import Encoded
 from pipeline.models import tasks
 from pipeline.models.layers import Block, Layer
 from pipeline.models.model import Model, Weights, by_parameter
-from pipeline.models.products import Precision, fast_products
+from pipeline.models.products import fast_products
+from pipeline.support.placement import CPU, Placement, Precision
 
 _LOGIT_ROWS = 256  # logits exist for this many predictions at a time
 
@@ -35,21 +36,21 @@ class Network:
     def __init__(
         self,
         model: Model,
+        placement: Placement,
         weights: Weights | nn.Module | None = None,
         precision: Precision = "fp32",
-        device: torch.device | None = None,
     ) -> None:
         """`weights` are by default the original's. A loaded module may stand for them."""
-        self.model, self.precision = model, precision
+        self.model, self.placement, self.precision = model, placement, precision
         self.loaded: dict[int, list[Layer]] = {}  # by the identity of their parameter
         self._current: Block | None = None
         self._quantizing: set[str] = set()
         if isinstance(weights, nn.Module):
             self.module: Any = weights
-            self.device, self._resident = torch.device("cpu"), True
+            self.device, self._resident = CPU, True
         else:
             self.module, self._weights = copy.deepcopy(model.module), weights or model
-            self.device, self._resident = device or model.device, False
+            self.device, self._resident = placement.device, False
             self._fill()
         for part in self.module.modules():  # a block that runs twice would write to a cache twice
             if hasattr(getattr(part, "config", None), "use_cache"):
@@ -90,7 +91,8 @@ class Network:
 
     def _load(self, block: Block) -> None:
         for name, layers in by_parameter(block.layers).items():
-            self.put(name, self.model.parameter(layers, self._encoded).to(self.device), layers)
+            parameter = self.model.parameter(layers, self._encoded, self.placement)
+            self.put(name, parameter.to(self.device), layers)
 
     def _encoded(self, layer: Layer) -> Encoded:
         """A layer as it is loaded. If its scheme says so, its input is rounded from then on."""

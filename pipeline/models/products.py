@@ -2,15 +2,14 @@
 
 import contextlib
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from pipeline.algorithms.linalg import matmul, prefers_numpy
-
-Precision = Literal["fp32", "bf16"]
+from pipeline.support.placement import Precision
 
 
 def native_precision(device: torch.device) -> Precision:

@@ -3,52 +3,27 @@
 import shutil
 import time
 from collections import Counter
-from collections.abc import Sequence
 from pathlib import Path
 
 import pandas as pd
 
-from pipeline import machine
+from pipeline.algorithms.linalg import using_threads
+from pipeline.config import Config
 from pipeline.console import log, megabytes
 from pipeline.engine import estimates
+from pipeline.engine.job import Job
 from pipeline.engine.probe import measure_costs
-from pipeline.engine.splits import lacks_answers
 from pipeline.errors import UserError
 from pipeline.files import size_bytes
-from pipeline.models.cache import cache_bytes
 from pipeline.sizes import DEFAULT_BITS
-from pipeline.stages.inputs import Inputs
 
 _LEAST_STORE_LIMIT = 5_000_000_000
 
 
-def check_settings(inputs: Inputs) -> None:
-    config, model, target = inputs.config, inputs.model, inputs.target
-    given = inputs.search.given
-    smallest = target.file_bytes(given) if given else inputs.choices.reach()[0]
-    cache = cache_bytes(model, config.objective.context, target.cache_value_bytes)
-    inputs.limits.check_reach(smallest, model, cache)
-    if not model.streamed:
-        return
-    remedy = "or raise memory.limit so that it fits"
-    if lacks_answers(model, inputs.splits):
-        raise UserError(
-            "The model is streamed, so it cannot write its own answers. Give data.path with "
-            f"answers, {remedy}."
-        )
-    for key, asked in (
-        ("quantize.kv_cache", config.quantize.kv_cache != "none"),
-        ("evaluate.tasks", config.evaluate.tasks),
-    ):
-        if asked:
-            raise UserError(f"{key} needs the whole model in memory. Leave it out, {remedy}.")
-
-
-def check_memory(inputs: Inputs, sharers: int) -> None:
+def check_memory(job: Job, sharers: int) -> None:
     """A stated limit is enforced. The machine's own memory only earns a warning."""
-    limit = inputs.config.memory.limit
-    needed = estimates.memory_bytes(inputs.model, inputs.work, inputs.model.streamed)
-    if needed <= (share := (limit or machine.available_bytes()) // sharers):
+    limit, share = job.options.memory.limit, job.placement.memory_bytes
+    if (needed := estimates.memory_bytes(job.model, job.work, job.placement.streamed)) <= share:
         return
     whose = "memory.limit allows" if limit else "this machine has free"
     each = f" for each of {sharers} jobs" if sharers > 1 else ""
@@ -58,12 +33,11 @@ def check_memory(inputs: Inputs, sharers: int) -> None:
     log.warning(problem)
 
 
-def check_disk(members: Sequence[Inputs]) -> None:
-    inputs, config = members[-1], members[-1].config
-    others = sum(3 * (member.limits.max_bytes or 0) for member in members[:-1])
+def check_disk(config: Config, job: Job) -> None:
     if config.sensitivity.table and config.stop_after in ("sensitivity", "search"):
         return
-    if (needed := _disk_bytes(inputs) + others) > (free := _free_bytes(inputs.store.root)):
+    others = sum(3 * (size.limits.max_bytes or 0) for size in job.sizes()[:-1])
+    if (needed := _disk_bytes(job) + others) > (free := _free_bytes(job.cache.root)):
         raise UserError(
             f"The run needs about {megabytes(needed)} more disk, and {config.store} has "
             f"{megabytes(free)} free. Choose another `store`, or `bitbudget store prune`."
@@ -74,23 +48,23 @@ def _free_bytes(folder: Path) -> int:
     return shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
 
 
-def _disk_bytes(inputs: Inputs) -> int:
-    file = min(inputs.limits.max_bytes or inputs.model.parameters, inputs.choices.reach()[1])
-    return estimates.disk_bytes(inputs.model, inputs.work, file)
+def _disk_bytes(job: Job) -> int:
+    file = min(job.limits.max_bytes or job.model.parameters, job.choices.reach()[1])
+    return estimates.disk_bytes(job.model, job.work, job.placement.streamed, file)
 
 
-def hessian_limit(inputs: Inputs) -> int:
+def hessian_limit(config: Config, job: Job) -> int:
     """`store.limit`. Its default gives way where the disk is short, since Hessians are a cache."""
-    if (limit := inputs.config.store_limit) is not None:
+    if (limit := config.store_limit) is not None:
         return limit
-    held = size_bytes(inputs.store.root / "hessians")
-    spare = _free_bytes(inputs.store.root) + held - _disk_bytes(inputs)
-    return min(max(2 * inputs.model.size_bytes, _LEAST_STORE_LIMIT), max(spare, 0))
+    held = size_bytes(job.cache.root / "hessians")
+    spare = _free_bytes(job.cache.root) + held - _disk_bytes(job)
+    return min(max(2 * job.model.size_bytes, _LEAST_STORE_LIMIT), max(spare, 0))
 
 
-def describe(inputs: Inputs) -> str:
+def describe(job: Job) -> str:
     """What a run would do."""
-    model, work, choices = inputs.model, inputs.work, inputs.choices
+    model, work, choices, placement = job.model, job.work, job.choices, job.placement
     alike = Counter(
         (layer.kind, f"{layer.rows} x {layer.cols}", " ".join(s.name for s in unit.schemes))
         for unit in choices.units
@@ -103,28 +77,29 @@ def describe(inputs: Inputs) -> str:
     def size(count: int) -> str:
         return f"{count:,} bytes ({8 * count / model.parameters:.2f} bits a weight)"
 
-    (smallest, largest), budget = choices.reach(), inputs.limits.max_bytes
-    keeps, disk = estimates.kept_bytes(model, work) <= hessian_limit(inputs), _disk_bytes(inputs)
+    (smallest, largest), budget = choices.reach(), job.limits.max_bytes
+    keeps, disk = estimates.kept_bytes(model, work) <= job.hessian_bytes, _disk_bytes(job)
     if keeps:
         disk += estimates.kept_bytes(model, work)
-    usual = min(inputs.target.defaults(), key=lambda scheme: abs(scheme.bits - DEFAULT_BITS))
+    usual = min(job.target.defaults(), key=lambda scheme: abs(scheme.bits - DEFAULT_BITS))
     started = time.process_time()  # what this process took to get here, a run takes too
-    costs = measure_costs(model, inputs.precision, usual.weights)
-    seconds = started + estimates.seconds(model, work, costs, keeps)
+    with using_threads(placement.threads):
+        costs = measure_costs(model, placement, usual.weights)
+    seconds = started + estimates.seconds(model, work, placement.streamed, costs, keeps)
     return "\n".join(
         [
             f"{model.name}: {model.parameters:,} parameters in {megabytes(model.size_bytes)}, "
-            f"for target={inputs.target.name}",
+            f"for target={job.target.name}",
             "",
             f"{head}  legal schemes",
             *(f"{line}  {names}" for line, (_, _, names) in zip(body, alike, strict=True)),
             "",
-            *(f"Note: {note}" for note in inputs.notes),
+            *(f"Note: {note}" for note in job.notes),
             f"Reachable: {size(smallest)} to {size(largest)}",
             f"Budget:    {'none' if budget is None else size(budget)}",
             "Estimates for a cold run: "
             f"{seconds / 60:.1f} minutes, "
-            f"{megabytes(estimates.memory_bytes(model, work, model.streamed))} of memory, "
+            f"{megabytes(estimates.memory_bytes(model, work, placement.streamed))} of memory, "
             f"{megabytes(disk)} of disk",
         ]
     )

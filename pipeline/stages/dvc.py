@@ -11,11 +11,12 @@ from typing import Any, get_args
 from omegaconf import OmegaConf
 
 from pipeline import __version__, manifest
-from pipeline.config import Stage, parse_config, resolved
+from pipeline.config import parse_config, resolved
+from pipeline.engine.cache import VERSIONS
+from pipeline.engine.options import Stage
 from pipeline.errors import UserError
 from pipeline.files import json_text
 from pipeline.stages.job import check_tracking, enforce_gate, find_model, prepare
-from pipeline.stages.store import VERSIONS
 
 MANIFESTS = Path("manifests")
 _WRITTEN = {"inputs": ["inputs", "saved"], "evaluate": ["metrics", "sizes", "blocks"]}
@@ -32,31 +33,32 @@ def run_stage(name: Any) -> None:
         manifest.check(MANIFESTS, f"{file}.json", [f"{file}.json"])
     if name == "inputs":
         check_tracking(config)
-    members = prepare(config, find_model(config))
+    job = prepare(config, find_model(config))
+    from pipeline.engine.chain import run_chain
+    from pipeline.engine.job import model_key
     from pipeline.report import plots
-    from pipeline.stages import family, output
-    from pipeline.stages.inputs import model_key
+    from pipeline.stages import output
+    from pipeline.stages.inputs import file_data
     from pipeline.targets.foreign import weight_files
 
     if name == "inputs":
-        first, versions = members[0], [__version__, VERSIONS]
         saved = [Path(path) for path in (config.sensitivity.table, config.search.plan) if path]
-        saved += weight_files(first.like) if first.like else []
-        inputs = {"model": model_key(first.model), "text": first.splits.digest()}
-        _write("inputs", inputs | {"code": versions})
-        _write("saved", [first.store.content_digest(path) for path in saved])
+        saved += weight_files(job.like) if job.like else []
+        inputs = {"model": model_key(job.model), "text": file_data(job).splits.digest()}
+        _write("inputs", inputs | {"code": [__version__, VERSIONS]})
+        _write("saved", [job.cache.content_digest(path) for path in saved])
         return
-    results = family.run_stages(members, name)
+    results = run_chain(job, name)
     if name != "evaluate":
         _write(name, {"key": " ".join(dict.fromkeys(made.folders[name].name for made in results))})
         return
-    everything, _ = family.conclude(config, members, results)
+    everything, _ = output.conclude(config, results)
     by_size = {f"{own.config['objective']['bits']} bits": own.scalars() for own in everything}
-    _write("metrics", by_size if config.is_family else everything[0].scalars())
+    _write("metrics", by_size if config.lists_sizes else everything[0].scalars())
     _write("sizes", plots.sizes(everything))
     _write("blocks", plots.blocks(everything))
     output.track(config, everything, started)
-    enforce_gate([findings.metrics for findings in everything], config.output)
+    enforce_gate([findings.metrics for findings in everything])
 
 
 def _write(name: str, value: Any) -> None:

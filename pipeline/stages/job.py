@@ -11,14 +11,14 @@ from pipeline.models.checkpoint import Checkpoint, find_checkpoint
 from pipeline.stages.unchanged import Memo
 
 if TYPE_CHECKING:
-    from pipeline.stages.inputs import Inputs
+    from pipeline.engine.job import Job
 
 Receipt = dict[str, Any]  # a finished job's MLflow run id and metrics
 
 
 def find_model(config: Config) -> Checkpoint:
     assert config.model.path
-    return find_checkpoint(config.model.path, config.model.revision)
+    return find_checkpoint(config.model.path, config.model.revision, headers_only=config.dry_run)
 
 
 def check_tracking(config: Config) -> None:
@@ -27,39 +27,32 @@ def check_tracking(config: Config) -> None:
     Tracker(Path(config.store), config.tracking.experiment).check()
 
 
-def prepare(config: Config, checkpoint: Checkpoint, sharers: int = 1) -> list["Inputs"]:
-    """One for each size. Refuse what cannot work, and say what will not be as asked."""
+def prepare(config: Config, checkpoint: Checkpoint, sharers: int = 1) -> "Job":
+    """Refuse what cannot work, and say what will not be as asked."""
     from pipeline.allocate.journals import database
-    from pipeline.stages import checks, cluster, family, output, tasks
-    from pipeline.stages.inputs import open_inputs, target_options
-    from pipeline.targets.foreign import open_beside
+    from pipeline.engine.job import check_evaluation, check_reach
+    from pipeline.stages import checks, cluster, output
+    from pipeline.stages.inputs import file_data, job_of
 
-    inputs = open_inputs(config.members()[-1], checkpoint, sharers)
-    members = [inputs.for_member(member) for member in config.members()]
-    log.info(inputs.splits.description)
+    job = job_of(config, checkpoint, sharers)
+    splits = file_data(job).splits
+    log.info(splits.description)
     if config.dry_run:
-        print(checks.describe(inputs))
-        checks.check_settings(members[0])
-        return members
-    checks.check_memory(inputs, sharers)
-    checks.check_settings(members[0])
-    checks.check_disk(members)
-    for place in checkpoint.places:
-        output.check_places(config, place, inputs.target.file)
-    if config.is_family:
-        family.check(inputs)
-    else:
-        output.check(inputs)
-    if inputs.like:
-        open_beside(inputs.model, inputs.like, target_options(inputs))
-    tasks.check(config.evaluate, inputs.model)
+        print(f"{splits.example}\n{checks.describe(job)}".strip())
+        check_reach(job)
+        return job
+    checks.check_memory(job, sharers)
+    check_reach(job)
+    checks.check_disk(config, job)
+    output.check(config, job)
+    check_evaluation(job)
     if config.cluster.address:
         cluster.check(config)
     if url := config.cluster.studies:
-        database(url, inputs.store.root)
-    for note in inputs.notes:
+        database(url, job.cache.root)
+    for note in job.notes:
         log.warning(note)
-    return members
+    return job
 
 
 def run_job(config: Config, sharers: int = 1, receipt: Receipt | None = None) -> None:
@@ -70,7 +63,7 @@ def run_job(config: Config, sharers: int = 1, receipt: Receipt | None = None) ->
 
         repeated = Repeat(config)
         config = repeated.config
-    if receipt is not None and config.is_family:
+    if receipt is not None and config.lists_sizes:
         raise UserError("A sweep takes no list in objective.bits. Leave out -m, or the brackets.")
     checkpoint = find_model(config)
     memo = Memo(config, checkpoint)
@@ -79,39 +72,40 @@ def run_job(config: Config, sharers: int = 1, receipt: Receipt | None = None) ->
         for note in dict.fromkeys(note for own in saved["metrics"] for note in own["notes"]):
             log.warning(note)
         print(saved["printed"], flush=True)
-        enforce_gate(saved["metrics"], config.output)
+        enforce_gate(saved["metrics"])
         return
     if config.stop_after == "evaluate" and not config.dry_run:
         check_tracking(config)
-    members = prepare(config, checkpoint, sharers)
+    job = prepare(config, checkpoint, sharers)
     if config.dry_run:
         return
-    from pipeline.stages import family, output
-    from pipeline.stages.inputs import data_sha256
+    from pipeline.engine.chain import run_chain
+    from pipeline.stages import output
+    from pipeline.stages.inputs import data_sha256, file_data
 
-    inputs = members[0]
     if repeated:
-        repeated.check_data(data_sha256(inputs.data, inputs.store, inputs.splits.picture_files))
-    results = family.run_stages(members, config.stop_after)
+        repeated.check_data(data_sha256(job))
+    results = run_chain(job, config.stop_after)
     if config.stop_after != "evaluate":
-        output.publish(inputs, results[0], config.stop_after, {})
-        log.info(f"Stopped after {config.stop_after}. Results are in {config.output}")
+        folder = output.publish_unfinished(config, results[0])
+        log.info(f"Stopped after {config.stop_after}. Results are in {folder}")
         return
-    everything, table = family.conclude(config, members, results)
+    everything, table = output.conclude(config, results)
     metrics, receipt = [own.metrics for own in everything], {} if receipt is None else receipt
     receipt["metrics"] = metrics[0]
     receipt["run_id"], pointer = output.track(config, everything, started)
     # Only now, so that a rerun can log it.
-    memo.keep(f"{table}\n{pointer}", metrics, inputs.splits.picture_files)
-    enforce_gate(metrics, config.output)
+    memo.keep(f"{table}\n{pointer}", metrics, file_data(job).splits.picture_files)
+    enforce_gate(metrics)
     if repeated:
         repeated.check_result(metrics[0])
 
 
-def enforce_gate(metrics: list[dict[str, Any]], folder: str) -> None:
+def enforce_gate(metrics: list[dict[str, Any]]) -> None:
     """For each size."""
     if breaches := [breach for own in metrics for breach in own["gate"]["breaches"]]:
         raise GateError(
-            f"The result fails the quality gate: {'; '.join(breaches)}. It is in {folder}, marked "
-            "as failed. Loosen the limit, raise the budget, or raise data.search_samples."
+            f"The result fails the quality gate: {'; '.join(breaches)}. It is marked as failed, "
+            "and has replaced no earlier model. Loosen the limit, raise the budget, or raise "
+            "data.search_samples."
         )

@@ -5,7 +5,8 @@ from pathlib import Path
 from omegaconf import OmegaConf
 
 from pipeline import manifest
-from pipeline.config import CONF, parse_config
+from pipeline.config import parse_config
+from pipeline.engine.options import CONF
 from pipeline.errors import UserError
 from pipeline.files import write_text
 from pipeline.overrides import composed

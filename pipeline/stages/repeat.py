@@ -5,9 +5,10 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from pipeline.config import Config, defaults, parse_config
+from pipeline.config import Config, parse_config
 from pipeline.console import log
 from pipeline.data.places import locate
+from pipeline.engine.options import defaults
 from pipeline.errors import GateError, UserError
 from pipeline.files import digest, read_json
 from pipeline.report.tracking import Tracker

@@ -12,29 +12,17 @@ import uuid
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock, Timeout
 
 from pipeline.console import log
+from pipeline.engine.cache import VERSIONS, Cache
 from pipeline.files import digest, file_digest, remove, size_bytes, write_text
 
-# Each kind of result, and the version of the code that makes it: raise it when the result changes.
-VERSIONS = {
-    "targets": 1,
-    "splits": 2,
-    "calibrate": 2,
-    "hessians": 2,
-    "sensitivity": 5,
-    "rounded": 4,
-    "trials": 3,
-    "search": 4,
-    "studies": 3,
-    "corrected": 3,
-    "quantize": 5,
-    "scores": 5,
-    "evaluate": 5,
-}
+if TYPE_CHECKING:  # `bitbudget store` starts without torch
+    from pipeline.tensorfiles import TensorCache
+
 # What can be made again, the kinds of earlier releases included. Studies are never pruned.
 CACHES = {*VERSIONS, "curvature", "reference", "smoothing", "inputs", "trained"} - {"studies"}
 # The store may be a folder that the user also works in, so only what has our names is ours.
@@ -58,41 +46,34 @@ def create(root: Path) -> None:
         write_text(root / ".gitignore", "*\n")
 
 
-class Store:
-    def __init__(self, root: Path) -> None:
-        self.root, self._leased = root, set[str]()
-        self.made: set[Path] = set()  # by this process
+class Store(Cache):
+    lasts = True
+
+    def __init__(self, root: Path, studies_url: str | None = None) -> None:
+        super().__init__(root)
+        self.studies_url, self._leased = studies_url, set[str]()
         self._lease = root / "leases" / uuid.uuid4().hex
         self._holder: FileLock | None = None  # released with this object, or with the process
 
-    @staticmethod
-    def key(kind: str, options: Any, *inputs: Path | str) -> str:
-        """From the code's version, its options, and the keys or folders of what it is given."""
-        return digest(kind, VERSIONS[kind], options, [Path(given).name for given in inputs])
-
     def place(self, kind: str, options: Any, *inputs: Path | str) -> Path:
-        """Where that result is or will be. It is safe from pruning while this store is open."""
-        key = self.key(kind, options, *inputs)
-        place = self.root / kind / key
-        if kind in CACHES and f"{kind}/{key}" not in self._leased:
+        """It is safe from pruning while this store is open."""
+        place = super().place(kind, options, *inputs)
+        if kind in CACHES and _name(place) not in self._leased:
             with self._guard():
                 if self._holder is None:
                     self._holder = FileLock(self._lease.with_suffix(".lock"), thread_local=False)
                     self._holder.acquire()
                 with self._lease.open("a") as lease:
-                    lease.write(f"{kind}/{key}\n")
+                    lease.write(f"{_name(place)}\n")
                 if place.exists():
                     os.utime(place)
-            self._leased.add(f"{kind}/{key}")
+            self._leased.add(_name(place))
         return place
 
     def build(
         self, kind: str, options: Any, inputs: Sequence[Path | str], builder: Callable[[Path], None]
     ) -> Path:
-        """The finished folder, made by `builder` if there is none.
-
-        The builder works in a folder that outlives a kill, so it can carry on from what it finds.
-        """
+        """The builder's folder outlives a kill, so it can carry on from what it finds."""
         done = self.place(kind, options, *inputs)
         if done.is_dir():
             return done
@@ -115,6 +96,14 @@ class Store:
         finally:
             lock.release()
         return done
+
+    def tensors(self, place: Path) -> "TensorCache":
+        from pipeline.tensorfiles import TensorFolder
+
+        return TensorFolder(place)
+
+    def trim(self, kind: str, keep_bytes: int) -> None:
+        self.prune(keep_bytes=keep_bytes, kinds=[kind])
 
     def content_digest(self, file: Path) -> str:
         """A file's SHA-256, read again only when the file has changed."""

@@ -18,11 +18,11 @@ from pipeline.console import log
 from pipeline.errors import gist, outcome_of
 from pipeline.files import read_json, write_json
 from pipeline.machine import cores
+from pipeline.outputs import COMPARISON
 from pipeline.stages import cluster
 from pipeline.stages.job import Receipt
 
 FOLDER_VARIABLE = "BITBUDGET_SWEEP_FOLDER"
-_COMPARISON = "comparison.html"
 _on_cluster: dict[int, Any] = {}  # the tasks of the jobs that Ray runs
 
 
@@ -45,7 +45,7 @@ def run_one(
     try:
         if config.stop_after == "evaluate" and not config.dry_run:
             receipt |= {"store": config.store, "experiment": config.tracking.experiment}
-            manifest.check(folder, _COMPARISON, [_COMPARISON])
+            manifest.check(folder, COMPARISON, [COMPARISON])
         if config.cluster.address:
             cluster.check(config)
             assert config.threads
@@ -109,7 +109,7 @@ def _compare(receipts: list[Receipt], first: Receipt) -> None:
 
     table, path = comparison.table(receipts), None
     if "metrics" in first:
-        path = Path(first["output"]).parent / _COMPARISON
+        path = Path(first["output"]).parent / COMPARISON
         manifest.write_text(path, comparison.render(table))
         print(f"\n{table.to_string(index=False, na_rep='')}\n\nComparison: {path}", flush=True)
     tracker, children = Tracker(Path(first["store"]), first["experiment"]), []

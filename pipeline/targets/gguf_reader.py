@@ -13,7 +13,6 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoConfig
 
-from pipeline import memory
 from pipeline.errors import UserError, gist
 from pipeline.formats.registry import NAMED_SCHEMES
 from pipeline.formats.schemes import Encoded
@@ -209,7 +208,7 @@ def _gather(found: Found, start: int, count: int) -> Tensor:
         if piece.columns:
             blocks = blocks[:, (piece.columns.values()[::span] // span).argsort()]
         if gathered is None:
-            gathered = memory.empty(count, *data.shape[1:], dtype=data.dtype).zero_()
+            gathered = data.new_zeros(count, *data.shape[1:])
         gathered[rows[wanted]] = blocks.to(gathered.dtype)
     assert gathered is not None
     return gathered

@@ -11,7 +11,6 @@ import gguf
 import torch
 from torch import Tensor
 
-from pipeline import memory
 from pipeline.console import progress
 from pipeline.errors import UserError
 from pipeline.formats.schemes import Scheme
@@ -127,7 +126,7 @@ class Blueprint:
         first, (span, block_bytes) = entry.pieces[0], block_of(kind)
         dtype = FLOAT_TYPES.get(kind, torch.uint8)
         shape = (entry.values // first.width, first.width // span, block_bytes // dtype.itemsize)
-        data = memory.empty(*shape, dtype=dtype).zero_()  # zero bytes decode to 0 in every type
+        data = torch.zeros(shape, dtype=dtype)  # zero bytes decode to 0 in every type
         for piece in entry.pieces:
             layers, rows = self._groups[piece.parameter], piece.rows.values()
             owners, places = rows // layers[0].rows, piece.places.values()

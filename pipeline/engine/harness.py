@@ -9,23 +9,23 @@ from typing import Any
 import torch
 from torch import nn
 
-from pipeline.config import Evaluate
 from pipeline.console import log, silenced
+from pipeline.engine.cache import Cache
+from pipeline.engine.options import EvaluateOptions
 from pipeline.errors import UserError, suggestion
 from pipeline.files import digest
 from pipeline.models.model import Model, Weights
-from pipeline.stages.store import Store
 
 
-def key(options: Evaluate, store: Store) -> str | None:
+def key(options: EvaluateOptions, cache: Cache) -> str | None:
     if not options.tasks:
         return None
     own = sorted(Path(options.task_folder).rglob("*")) if options.task_folder else []
-    contents = [store.content_digest(file) for file in own if file.is_file()]
+    contents = [cache.content_digest(file) for file in own if file.is_file()]
     return digest(options.tasks, options.task_limit, contents)
 
 
-def check(options: Evaluate, model: Model) -> None:
+def check(options: EvaluateOptions, model: Model) -> None:
     if not options.tasks:
         return
     if not model.task.continues_text:
@@ -42,7 +42,7 @@ def check(options: Evaluate, model: Model) -> None:
 
 
 def scores(
-    options: Evaluate, model: Model, weights: Weights | nn.Module
+    options: EvaluateOptions, model: Model, weights: Weights | nn.Module
 ) -> dict[str, dict[str, float]]:
     """By `task/metric`: the original's and the compressed model's score."""
     if not options.tasks:
@@ -63,7 +63,7 @@ def _manager(folder: str | None) -> Any:
     return TaskManager(include_path=folder)
 
 
-def _score(options: Evaluate, module: nn.Module, tokenizer: Any) -> dict[str, float]:
+def _score(options: EvaluateOptions, module: nn.Module, tokenizer: Any) -> dict[str, float]:
     from lm_eval import simple_evaluate
     from lm_eval.models.huggingface import HFLM
 

@@ -1,0 +1,175 @@
+"""The last step of a job: reload the written file, measure it, and hold it to the limits."""
+
+import functools
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from pipeline.algorithms.linalg import using_threads
+from pipeline.allocate.plan import Assignment, names
+from pipeline.console import log
+from pipeline.engine import harness
+from pipeline.engine.evaluate import evaluate, generations, layer_figures, mean_loss, worst_tokens
+from pipeline.engine.file_data import FileData
+from pipeline.engine.job import Job, Subject, model_key, template_options
+from pipeline.engine.reference import Reference
+from pipeline.engine.splits import batches_digest
+from pipeline.engine.steps import SUMMARY, Calibrated, export_key, remove_export, write_export
+from pipeline.engine.verify import verified
+from pipeline.errors import UserError, parsing
+from pipeline.files import read_json, write_json
+from pipeline.models.cache import cache_bytes
+from pipeline.models.divergence import Divergence
+from pipeline.models.generation import token_ids
+from pipeline.runtime import speed
+from pipeline.targets.foreign import open_beside, weight_files
+from pipeline.targets.gguf_converter import template_files
+from pipeline.targets.registry import format_of
+
+Original = Callable[[], Reference]  # measures the original once, if that is needed at all
+
+
+def evaluate_step(
+    job: Job, calibrated: Calibrated, written: Path, uniform: Assignment | None, details: bool
+) -> Path:
+    cache, target, options = job.cache, job.target, job.options.evaluate
+    model, placement, batches = calibrated.rounder.model, job.placement, calibrated.batches.report
+    original = functools.cache(lambda: Reference.measure(model, placement, batches))
+    speaks, quotes = model.task.continues_text, options.quote or not job.data.is_private
+    times = speaks and job.wants("speed") and not placement.streamed
+
+    def build(folder: Path) -> None:
+        path, summary = written / target.file, dict[str, Any](notes=[], like=None, runtime=None)
+        summary["uniform"] = uniform and _score_uniform(job, calibrated, uniform, original)
+        log.info("evaluate: measuring the reloaded file")
+        summary["metrics"], measured, weights = _reloaded(job, original(), path)
+        if like := job.like:
+            summary["like"] = {"name": like.name} | _score_file(job, batches, original, like)
+            summary["notes"] += [f"{like.name}: {note}" for note in summary["like"]["notes"]]
+        original.cache_clear()
+        summary["sha256"] = {f.name: cache.content_digest(f) for f in target.weight_files(path)}
+        summary["tasks"] = harness.scores(options, model, weights)
+        summary |= {"layers": {}, "worst_tokens": [], "generations": []}
+        if details:
+            summary["layers"] = layer_figures(model, placement, target.read(path), batches[0])
+        if details and speaks and quotes:
+            summary["worst_tokens"] = worst_tokens(model, batches, measured)
+        if details and speaks and not placement.streamed:
+            summary["generations"] = generations(
+                model, placement, weights, batches if quotes else []
+            )
+        del weights
+        if times:
+            log.info("evaluate: timing the packed runtime")
+            try:
+                prompt = token_ids(batches[0])[:1]
+                summary["runtime"] = speed.measure(target.export(written), prompt)
+            except UserError as error:
+                summary["notes"].append(f"Speed was not measured: {error}")
+        write_json(folder / SUMMARY, summary)
+
+    like = job.like and [job.like.name, *map(cache.content_digest, weight_files(job.like))]
+    tasks, baseline = harness.key(options, cache), uniform and names(uniform)
+    settings = [baseline, times, quotes, details, like, tasks, placement.streamed]
+    return cache.build("evaluate", settings, [written, batches_digest(batches)], build)
+
+
+def _reloaded(job: Job, reference: Reference, path: Path) -> tuple[dict[str, Any], Divergence, Any]:
+    """Its metrics, each prediction's figures, and its weights.
+
+    The stock runtime loads it, where that is torch's and the model fits.
+    """
+    target, stock = job.target, None if job.placement.streamed else job.target.load(path)
+    weights = stock or target.read(path)
+    size = sum(file.stat().st_size for file in target.weight_files(path))
+    metrics, measured = evaluate(reference, weights, size)
+    if job.loss:
+        metrics["loss"] = mean_loss(reference, weights, job.loss)
+        metrics["original_loss"] = mean_loss(reference, reference.network.model, job.loss)
+    return metrics, measured, weights
+
+
+def _score_uniform(
+    job: Job, calibrated: Calibrated, uniform: Assignment, original: Original
+) -> dict[str, Any]:
+    """The baseline's file is written, measured like the result, and deleted."""
+
+    def build(folder: Path) -> None:
+        log.info("evaluate: the uniform plan")
+        write_export(job, calibrated, uniform, folder)
+        write_json(folder / SUMMARY, _reloaded(job, original(), folder / job.target.file)[0])
+        remove_export(job, folder)
+
+    settings, sources = export_key(job, calibrated, uniform)
+    sources.append(batches_digest(calibrated.batches.report))
+    folder = job.cache.build("scores", [settings, job.placement.streamed], sources, build)
+    return read_json(folder / SUMMARY)
+
+
+def score_files(subject: Subject, data: FileData, places: Sequence[Path]) -> list[dict[str, Any]]:
+    """Anyone's files, on the report split."""
+    for place in places:
+        open_beside(subject.model, place, template_options(subject))  # a refusal comes first
+    cache, placement = subject.cache, subject.placement
+    with using_threads(placement.threads):
+        model = verified(subject.model, placement, data.examples())
+        own_text = cache.tensors(cache.place("splits", {}, model_key(model)))
+        batches = data.report(model, placement, own_text)
+        original = functools.cache(lambda: Reference.measure(model, placement, batches))
+        return [_score_file(subject, batches, original, place) for place in places]
+
+
+def _score_file(
+    subject: Subject, batches: Sequence[Any], original: Original, place: Path
+) -> dict[str, Any]:
+    """The metrics of anyone's file, and `notes`."""
+    model, cache, files = subject.model, subject.cache, weight_files(place)
+
+    def build(folder: Path) -> None:
+        log.info(f"measuring {place.name}")
+        with parsing(place, f"Check that it is a whole file of {model.name}."):
+            weights = open_beside(model, place, template_options(subject))
+            size = sum(file.stat().st_size for file in files)
+            metrics = evaluate(original(), weights, size)[0]
+        write_json(folder / SUMMARY, metrics | {"notes": getattr(weights, "notes", [])})
+
+    read, target = [*files, *place.glob("config.json")], subject.options.target
+    if format_of(place) == "gguf":  # another tool's is read through a template
+        read += template_files(target.converter, target.template)
+    contents = [cache.content_digest(file) for file in read]
+    sources = [model_key(model), batches_digest(batches), *contents]
+    return read_json(cache.build("scores", {}, sources, build) / SUMMARY)
+
+
+def metrics_of(job: Job, searched: dict[str, Any], evaluated: dict[str, Any]) -> dict[str, Any]:
+    """What metrics.json holds, from the summaries of those two steps."""
+    model, target = job.model, job.target
+
+    def without_original(figures: dict[str, Any]) -> dict[str, Any]:
+        return {k: v for k, v in figures.items() if not k.startswith(("original_", "notes"))}
+
+    measured = evaluated["metrics"]
+    metrics = {"format": "bitbudget-metrics", "version": 1, **without_original(measured)}
+    metrics["original"] = {"bytes": model.size_bytes, "parameters": model.parameters} | {
+        k.removeprefix("original_"): v for k, v in measured.items() if k.startswith("original_")
+    }
+    metrics["uniform"] = None
+    if uniform := evaluated["uniform"]:
+        metrics["uniform"] = {"scheme": searched["uniform"], **without_original(uniform)}
+    if like := evaluated["like"]:
+        metrics["like"] = without_original(like)
+    if target.stays_packed:
+        cache = cache_bytes(model, job.options.objective.context, target.cache_value_bytes)
+        metrics["memory_mb"] = (metrics["bytes"] + cache) / 1e6
+    if "latency_ms" in searched:
+        metrics["predicted_latency_ms"] = searched["latency_ms"]
+    breaches = job.limits.breaches(metrics)
+    return metrics | {
+        "budget_bytes": job.limits.max_bytes,
+        "gate": {"passed": not breaches, "breaches": breaches},
+        "tasks": evaluated["tasks"],
+        "runtime": evaluated["runtime"],
+        "task": model.task.reported_name,
+        "divergence": model.task.divergence_name,
+        "sha256": evaluated["sha256"],
+    }

@@ -1,0 +1,233 @@
+"""From options to the plain values that the chain works on, each checked before any work."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from pipeline import machine
+from pipeline.algorithms import devices
+from pipeline.allocate.choices import Choices, Constraints, find_choices
+from pipeline.allocate.limits import Limits
+from pipeline.allocate.plan import Assignment
+from pipeline.allocate.table import Table
+from pipeline.engine import estimates, harness
+from pipeline.engine.cache import Cache
+from pipeline.engine.objectives import limits_of, saved_plan, saved_table
+from pipeline.engine.options import Options
+from pipeline.engine.search import SearchSpec
+from pipeline.engine.splits import Data
+from pipeline.errors import UserError
+from pipeline.files import digest, file_digest
+from pipeline.formats.registry import parse_scheme
+from pipeline.models.cache import cache_bytes
+from pipeline.models.model import Model
+from pipeline.models.products import native_precision
+from pipeline.models.tasks import Loss
+from pipeline.support.placement import CPU, Placement
+from pipeline.targets.base import Target, TargetOptions
+from pipeline.targets.foreign import open_beside
+from pipeline.targets.registry import TARGETS, find_export
+
+_LARGE_PARAMETERS = 1_000_000_000
+
+# Has other machines run `work(job, calibrated, argument, share)` for their shares, which leaves
+# the results in the cache. It is given `work`, `argument`, a label and the most shares of any use.
+Spread = Callable[[Callable[..., None], Any, str, int], None]
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A model and its data, placed on this machine."""
+
+    options: Options
+    cache: Cache
+    model: Model
+    data: Data
+    work: estimates.Workload
+    placement: Placement
+
+
+@dataclass(frozen=True)
+class Job(Subject):
+    """A subject with a target and a budget."""
+
+    target: Target
+    choices: Choices
+    limits: Limits
+    search: SearchSpec
+    table: Table | None  # a saved one, in place of measuring
+    like: Path | None  # another tool's file, to be measured beside ours
+    notes: list[str]  # what is known, before any work, to go otherwise than one might expect
+    loss: Loss | None = None  # the caller's own measure of what matters
+    hessian_bytes: int = 0  # the most that the cache may keep of them
+    spread: Spread | None = None
+
+    def sizes(self) -> list["Job"]:
+        """One for each size in `objective.bits`, from the smallest; or this one."""
+        if not self.options.lists_sizes:
+            return [self]
+        return [
+            replace(self, options=options, limits=limits_of(options, self.choices, self.like))
+            for options in self.options.sizes()
+        ]
+
+    def wants(self, measurement: str) -> bool:
+        return _wants(self.options, measurement, self.model)
+
+
+def _wants(options: Options, measurement: str, model: Model) -> bool:
+    """`auto` leaves a measurement out where it would take long."""
+    setting = getattr(options.evaluate, measurement)
+    return model.parameters <= _LARGE_PARAMETERS if setting == "auto" else bool(setting)
+
+
+def place(
+    options: Options, model: Model, data: Data, cache: Cache, spill_folder: Path, sharers: int = 1
+) -> Subject:
+    """The one place that asks the machine what it has. `sharers` jobs share its memory."""
+    work, device = _with_search(data.work, options, model), devices.choose(options.device)
+    budget = (options.memory.limit or machine.available_bytes()) // sharers
+    asked, fits = options.calibrate.precision, estimates.memory_bytes(model, work, False) <= budget
+    placement = Placement(
+        device=device,
+        precision=native_precision(device) if asked == "auto" else asked,
+        memory_bytes=budget,
+        device_bytes=devices.free_bytes(device),
+        spill_folder=None if fits else spill_folder,
+        threads=min(options.threads or machine.cores(), machine.cores()),
+    )
+    return Subject(options, cache, model, data, work, placement)
+
+
+def _with_search(work: estimates.Workload, options: Options, model: Model) -> estimates.Workload:
+    search, data = options.search, options.data
+    plans, roundings, sweeps = search.frontier, 1 + min(search.frontier, 8) / 2, 2
+    if search.trials:  # the two baselines, of which one is mostly pruned
+        plans += 2
+    if search.trials and not search.stop_early:  # the probe is worth three plans
+        plans, roundings, sweeps = plans + 4 + search.trials // 2, roundings + 1.3, 3
+    rows = data.search_samples * plans + data.report_samples * 3
+    return replace(
+        work,
+        measured=rows * work.fit // data.samples,
+        roundings=roundings + 0.7 * _wants(options, "uniform", model),
+        sweeps=sweeps,
+        dynamic_groups=options.quantize.groups == "dynamic",
+        refines=options.quantize.correction or bool(options.quantize.train_steps),
+        trained=options.quantize.train_steps * work.batch,
+    )
+
+
+def open_job(subject: Subject, dry_run: bool = False) -> Job:
+    """A dry run reads no weights and makes nothing, so its sizes may be estimates."""
+    options, model, search = subject.options, subject.model, subject.options.search
+    given = replace(template_options(subject), **options.target.model_dump(exclude={"name"}))
+    given = replace(
+        given,
+        dry_run=dry_run,
+        fp8_cache=options.quantize.kv_cache == "fp8",
+        int8_biases=options.quantize.bias == "int8",
+    )
+    target = TARGETS[options.target.name](model, given)
+    constraints = Constraints(
+        schemes=None if search.schemes is None else list(map(parse_scheme, search.schemes)),
+        bits=search.bits,
+        skip=search.skip,
+        pins={pattern: parse_scheme(name) for pattern, name in (search.pins or {}).items()},
+        hardware=options.hardware,
+        activations=options.quantize.activations,
+        vision=search.vision,
+    )
+    choices = find_choices(target, constraints)
+    plan: Assignment | None = None
+    if search.plan:
+        plan = saved_plan(search.plan, target, options.hardware)
+    if search.vision and not subject.data.shows_pictures:
+        raise UserError(
+            "search.vision=true needs pictures among the first data.samples rows, since text never "
+            "reaches the vision tower. Give chat rows with pictures in data.path, or leave "
+            "search.vision out to keep the tower in float."
+        )
+    like = find_export(options.objective.like) if options.objective.like else None
+    work = replace(subject.work, predictions=len(target.defaults()) * options.sensitivity.rows)
+    return Job(
+        **vars(replace(subject, work=work)),
+        target=target,
+        choices=choices,
+        limits=limits_of(options.sizes()[-1], choices, like),
+        search=SearchSpec(
+            search.trials,
+            search.frontier,
+            search.protect_above,
+            options.hardware,
+            options.seed,
+            plan,
+            search.stop_early,
+        ),
+        table=saved_table(path, model) if (path := options.sensitivity.table) else None,
+        like=like,
+        notes=[*model.notes, *target.notes, *choices.notes, *subject.data.notes, *_notes(subject)],
+    )
+
+
+def _notes(subject: Subject) -> list[str]:
+    options, placement, notes = subject.options, subject.placement, []
+    if placement.streamed:
+        notes.append(
+            "The model is streamed. So evaluate reads the file a block at a time, with our own "
+            "reader for compressed-tensors, and leaves out speed and sample generations."
+        )
+    for key, what in (("uniform", "The uniform plan"), ("speed", "Speed")):
+        if getattr(options.evaluate, key) == "auto" and not _wants(options, key, subject.model):
+            notes.append(f"{what} is not measured on so large a model. Set evaluate.{key}=true.")
+    if placement.device != CPU and (problem := devices.kernel_problem(placement.device)):
+        notes.append(f"Rounding runs in plain torch, which is slower than our kernel. {problem}")
+    return notes
+
+
+def check_reach(job: Job) -> None:
+    """Refuse a budget that no plan meets, and what a streamed model cannot do."""
+    options, model, target, given = job.options, job.model, job.target, job.search.given
+    smallest = target.file_bytes(given) if given else job.choices.reach()[0]
+    cache = cache_bytes(model, options.objective.context, target.cache_value_bytes)
+    job.sizes()[0].limits.check_reach(smallest, model, cache)
+    if not job.placement.streamed:
+        return
+    remedy = "or raise memory.limit so that it fits"
+    if job.data.lacks_answers:
+        raise UserError(
+            "The model is streamed, so it cannot write its own answers. Give data.path with "
+            f"answers, {remedy}."
+        )
+    for key, asked in (
+        ("quantize.kv_cache", options.quantize.kv_cache != "none"),
+        ("evaluate.tasks", options.evaluate.tasks),
+    ):
+        if asked:
+            raise UserError(f"{key} needs the whole model in memory. Leave it out, {remedy}.")
+
+
+def check_evaluation(job: Job) -> None:
+    """Refuse now what would otherwise stop the last step."""
+    if job.like:
+        open_beside(job.model, job.like, template_options(job))
+    harness.check(job.options.evaluate, job.model)
+
+
+def model_key(model: Model) -> str:
+    """Of its weights, class, config, tokenizer and card."""
+    files = []
+    if checkpoint := model.checkpoint:
+        folder = checkpoint.folder
+        files = [*folder.glob("README.md"), folder / "config.json", *checkpoint.companions]
+    contents = {file.name: file_digest(file) for file in files}  # small, and maybe temporary
+    task = [] if model.task.continues_text else [model.task.name]  # one class may serve several
+    return digest(model.weights_id, type(model.module).__name__, contents, *task)
+
+
+def template_options(subject: Subject) -> TargetOptions:
+    """Those that say where a template comes from, and where it is kept."""
+    cache = subject.cache.place("targets", subject.model.name) if subject.cache.lasts else None
+    given = subject.options.target.model_dump(include={"template", "converter"})
+    return TargetOptions(**given, cache=cache)

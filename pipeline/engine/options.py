@@ -1,0 +1,210 @@
+"""Options: all that decides a job's result. `conf/config.yaml` has the defaults and meanings.
+
+It loads without torch, so that the command can refuse a mistake at once.
+"""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import yaml
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+)
+
+from pipeline.allocate.hardware import Hardware
+from pipeline.errors import UserError
+from pipeline.sizes import MAX_TRAIN_RATE, Megabytes, parse_size, with_units
+from pipeline.support.validation import Section, updated
+
+_PACKAGE = Path(__file__).resolve().parent.parent
+CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+
+PATH_KEYS = (
+    "model.path",
+    "data.path",
+    "data.report_path",
+    "objective.like",
+    "target.template",
+    "target.converter",
+    "sensitivity.table",
+    "search.plan",
+    "evaluate.task_folder",
+)
+_MAY_BE_ON_THE_HUB = ("model.path", "data.path", "data.report_path")
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str | int) else value
+
+
+Size = Annotated[PositiveInt, BeforeValidator(parse_size)]
+Tokens = Annotated[PositiveInt, with_units({"k": 1024, "m": 1024**2})]
+Bits = Annotated[
+    PositiveFloat | Annotated[list[PositiveFloat], Field(min_length=1)],
+    with_units({"bit": 1, "bits": 1, "bpw": 1}),
+]
+Names = Annotated[list[str], BeforeValidator(_listed)]
+Stage = Literal["calibrate", "sensitivity", "search", "quantize", "evaluate"]
+
+
+class ModelOptions(Section):
+    path: str | None
+    revision: str | None
+    task: str  # opening the model checks it, since a program can add tasks
+
+
+class DataOptions(Section):
+    path: str | None
+    report_path: str | None
+    column: str | None
+    samples: PositiveInt
+    length: Annotated[Tokens, Field(ge=4)]
+    gradient_samples: PositiveInt
+    search_samples: Annotated[int, Field(ge=2)]  # a standard error needs two rows
+    report_samples: Annotated[int, Field(ge=2)]
+    processor: dict[str, Any] | None = None
+
+
+class ObjectiveOptions(Section):
+    max_bytes: Size | None
+    ratio: Annotated[PositiveFloat, with_units({"x": 1})] | None
+    bits: Bits | None
+    like: str | None = None
+    memory_mb: Megabytes | None
+    context: Tokens
+    max_kl: PositiveFloat | None
+    max_perplexity_rise: Annotated[PositiveFloat, with_units({"%": 0.01})] | None
+    cost_weight: PositiveFloat | None
+
+    @property
+    def is_set(self) -> bool:
+        return bool(self.model_dump(exclude={"context"}, exclude_none=True))
+
+
+class TargetChoice(Section):
+    name: Literal["transformers", "vllm", "llamacpp", "mlx", "onnx", "native"]
+    tensor_parallel: PositiveInt = 1
+    device: Literal["gpu", "cpu"] = "gpu"
+    capability: PositiveFloat | None = None
+    version: str | None = None
+    template: str | None = None
+    converter: str | None = None
+    split_bytes: Size | None = None
+
+
+class CalibrateOptions(Section):
+    precision: Literal["auto", "fp32", "bf16"]
+    observer: Literal["maxabs", "ema", "percentile", "entropy", "mse"]
+
+
+class SensitivityOptions(Section):
+    rows: PositiveInt
+    table: str | None
+
+
+class SearchOptions(Section):
+    schemes: Annotated[Names, Field(min_length=1)] | None
+    bits: Annotated[list[PositiveInt], BeforeValidator(_listed), Field(min_length=1)] | None
+    skip: Names
+    pins: dict[str, str] | None
+    vision: bool = False
+    protect_above: NonNegativeFloat | None
+    trials: NonNegativeInt
+    stop_early: bool = True
+    setting_trials: NonNegativeInt = 0
+    frontier: NonNegativeInt
+    plan: str | None
+
+
+class QuantizeOptions(Section):
+    rounding: Literal["gptq", "nearest"]
+    range: Literal["search", "minmax"]
+    damping: NonNegativeFloat
+    mix: Annotated[float, Field(ge=0, le=1)] = 0.5
+    groups: Literal["static", "dynamic"]
+    correction: bool
+    train_steps: NonNegativeInt
+    train_rate: Annotated[PositiveFloat, Field(le=MAX_TRAIN_RATE)]
+    activations: Literal["none", "dynamic", "static"]
+    smoothing: bool
+    bias: Literal["none", "int8"]
+    kv_cache: Literal["none", "fp8"]
+
+
+class EvaluateOptions(Section):
+    uniform: bool | Literal["auto"]
+    speed: bool | Literal["auto"]
+    quote: bool = False
+    tasks: Names
+    task_folder: str | None
+    task_limit: PositiveInt | None
+
+
+class MemoryOptions(Section):
+    limit: Size | None
+
+
+class Options(Section):
+    model: ModelOptions
+    data: DataOptions
+    objective: ObjectiveOptions
+    target: TargetChoice
+    hardware: Hardware | None = None
+    calibrate: CalibrateOptions
+    sensitivity: SensitivityOptions
+    search: SearchOptions
+    quantize: QuantizeOptions
+    evaluate: EvaluateOptions
+    memory: MemoryOptions
+    seed: Annotated[int, Field(ge=0, lt=2**32)]
+    device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")]
+    threads: PositiveInt | None
+
+    @property
+    def lists_sizes(self) -> bool:
+        return isinstance(self.objective.bits, list)
+
+    def sizes(self) -> list[Self]:
+        """One for each size in `objective.bits`, from the smallest; or this one."""
+        if not isinstance(listed := self.objective.bits, list):
+            return [self]
+        if self.search.plan:
+            raise UserError("A list in objective.bits takes no search.plan. Give one size.")
+        return [self.with_keys({"objective.bits": bits}) for bits in sorted(set(listed))]
+
+    @property
+    def scores_plans(self) -> bool:
+        """Whether anything is decided on the search split."""
+        search, objective = self.search, self.objective
+        trials = search.trials + search.frontier + search.setting_trials
+        limit = objective.max_kl or objective.max_perplexity_rise
+        return bool(trials or limit or self.quantize.train_steps)
+
+    def with_paths_from(self, folder: Path, keys: Iterable[str] = PATH_KEYS) -> Self:
+        """With its paths made absolute."""
+        values, paths = self.model_dump(), {}
+        for key in keys:
+            section, _, name = key.rpartition(".")
+            if (given := (values[section] if section else values).get(name)) is not None:
+                path = (folder / Path(given).expanduser()).resolve()
+                if key not in _MAY_BE_ON_THE_HUB or path.exists():
+                    paths[key] = str(path)
+        return self.with_keys(paths)
+
+
+def defaults() -> dict[str, Any]:
+    """`conf/config.yaml` without Hydra's own parts."""
+    values = yaml.safe_load((CONF / "config.yaml").read_bytes())
+    return {key: value for key, value in values.items() if key not in ("defaults", "hydra")}
+
+
+def options_from(changes: Mapping[str, Any]) -> Options:
+    """The defaults with these changes, among which is `target.name`."""
+    usual = {key: value for key, value in defaults().items() if key in Options.model_fields}
+    return Options.parse(updated(usual, changes)).with_paths_from(Path.cwd())
