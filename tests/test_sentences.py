@@ -14,6 +14,7 @@ from conftest import quick, slow
 from support.encoders import TEXTS, save_encoder
 
 import pipeline
+from pipeline.engine.job import model_key
 from pipeline.errors import UserError
 from pipeline.models.checkpoint import find_checkpoint
 from pipeline.models.pretrained import open_checkpoint
@@ -163,7 +164,9 @@ def test_the_data_is_read_as_the_library_reads_it(project, tmp_path):
         project.open("target=native", "data.length=5")
 
 
-@pytest.mark.parametrize(("target", "safe"), [("native", True)])
+@pytest.mark.parametrize(
+    ("target", "safe"), [("native", False), slow("onnx", False), slow("onnx", True)]
+)
 def test_an_export_keeps_the_modules_and_is_measured_after_them(project, tmp_path, target, safe):
     project.model = save_elaborate(tmp_path / "source", safe=safe, prompts={"query": "which "})
     edit(project.model / GENERAL, prompts={"query": "which "})
@@ -216,6 +219,19 @@ def test_a_gguf_refuses_a_setting_that_it_cannot_hold(project, tmp_path, file, s
     edit(project.model / file, **settings)
     with pytest.raises(UserError, match=f"no place for this model's {named},.*target=onnx"):
         project.open("target=llamacpp")
+
+
+def test_each_modules_config_is_in_the_stores_key(tmp_path):
+    folder, keys = save_model(tmp_path / "source", "mean", ("dense", "normalize")), set()
+    for file, change in {
+        "config.json": {"layer_norm_eps": 0.1},
+        "1_Pooling/config.json": {"include_prompt": False},
+        "2_Dense/config.json": {"activation_function": "torch.nn.ReLU"},
+        ENCODER: {"max_seq_length": 9},
+    }.items():
+        edit(folder / file, **change)
+        keys.add(model_key(open_checkpoint(find_checkpoint(str(folder)))))
+    assert len(keys) == 4
 
 
 def test_a_gguf_refuses_modules_before_any_work(project, tmp_path):

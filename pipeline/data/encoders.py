@@ -45,10 +45,10 @@ def tagged(document: Document, tokenizer: Any, length: int, config: Any) -> dict
         return dict(encoded)
     known = class_numbers(config)
     if not isinstance(tags, list) or len(tags) != len(words):
-        raise UserError(f"The row {document.text[:40]!r} needs a list with a tag for each word.")
-    if unknown := [tag for tag in tags if str(tag).lower() not in known]:
+        raise UserError("A row needs a list with a tag for each word.")
+    if any(str(tag).lower() not in known for tag in tags):
         names = ", ".join(config.id2label.values())
-        raise UserError(f"The data has the tag {unknown[0]!r}. Use the model's: {names}.")
+        raise UserError(f"The data has a tag that the model lacks. Use the model's: {names}.")
     owners = encoded.word_ids()
     labels = [
         IGNORED if word in (None, before) else known[str(tags[word]).lower()]

@@ -20,7 +20,7 @@ VERSIONS = {
     "splits": 2,
     "calibrate": 2,
     "hessians": 2,
-    "sensitivity": 5,
+    "sensitivity": 6,
     "rounded": 4,
     "trials": 3,
     "search": 5,

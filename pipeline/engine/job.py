@@ -217,11 +217,11 @@ def check_evaluation(job: Job) -> None:
 
 def model_key(model: Model) -> str:
     """Of its weights, class, config, tokenizer and card."""
-    files = []
+    contents = []
     if checkpoint := model.checkpoint:
         folder = checkpoint.folder
         files = [*folder.glob("README.md"), folder / "config.json", *checkpoint.companions]
-    contents = {file.name: file_digest(file) for file in files}  # small, and maybe temporary
+        contents = sorted((file.name, file_digest(file)) for file in files)  # small and fleeting
     task = [] if model.task.continues_text else [model.task.name]  # one class may serve several
     return digest(model.weights_id, type(model.module).__name__, contents, *task)
 

@@ -34,7 +34,10 @@ Candidates = Mapping[Layer, Sequence[Scheme]]
 
 def candidates(choices: Choices) -> Candidates:
     """Each layer's choices and the target's usual ones, so that a new skip reuses the table."""
-    target, usual = choices.target, choices.target.defaults()
+    target = choices.target
+    # Calibration has observed the inputs only for the formats that some layer may get.
+    observed = {None, *(scheme.activations for unit in choices.units for scheme in unit.schemes)}
+    usual = [scheme for scheme in target.defaults() if scheme.activations in observed]
     own = {layer: unit.schemes for unit in choices.units for layer in unit.layers}
     listed = {}
     for layer in target.source.layers:

@@ -23,6 +23,7 @@ from pipeline.models.tasks import Embedding, Task, task_named, values_of
 from pipeline.report.findings import Findings
 from pipeline.runtime.loading import load
 from pipeline.targets.onnx_file import GRAPH, OnnxSession
+from pipeline.targets.publishing import remove_local_names
 
 FORMAT, VERSION = "bitbudget-pyfunc", 2
 _SETTINGS, _TOKENIZER = "bitbudget.json", "tokenizer"
@@ -44,13 +45,14 @@ def save(findings: Findings, path: Path) -> None:
             copy(source, data / source.name)
         export.checkpoint.copy_companions(data / _TOKENIZER)
         write_json(data / _TOKENIZER / "config.json", export.checkpoint.settings)
+        remove_local_names(data / _TOKENIZER)
         write_json(data / "metrics.json", findings.metrics)
         settings = {"format": FORMAT, "version": VERSION, "task": export.task.name}
         write_json(
             data / _SETTINGS,
             settings | {"file": export.files[0].name, "embeds": export.task.embeds},
         )
-        extra = "[onnx]" if findings.config["target"]["name"] == "onnx" else ""
+        extra = "[onnx]" if (export.files[0] / GRAPH).exists() else ""
         mlflow.pyfunc.save_model(
             str(path),
             loader_module=__name__,

@@ -13,7 +13,7 @@ from pipeline.console import log, megabytes
 from pipeline.engine import estimates
 from pipeline.engine.job import Job
 from pipeline.engine.probe import measure_costs
-from pipeline.errors import UserError
+from pipeline.errors import MachineError, UserError
 from pipeline.files import size_bytes
 from pipeline.sizes import DEFAULT_BITS
 
@@ -38,7 +38,7 @@ def check_disk(config: Config, job: Job) -> None:
         return
     others = sum(3 * (size.limits.max_bytes or 0) for size in job.sizes()[:-1])
     if (needed := _disk_bytes(job) + others) > (free := _free_bytes(job.cache.root)):
-        raise UserError(
+        raise MachineError(
             f"The run needs about {megabytes(needed)} more disk, and {config.store} has "
             f"{megabytes(free)} free. Choose another `store`, or `bitbudget store prune`."
         )
