@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from experiments.bench import Bench, Record, arguments, job_with, show
-from pipeline import console
 from pipeline.allocate.plan import Assignment, Plan
 from pipeline.data.text import text_rows
 from pipeline.engine import steps
@@ -19,6 +18,7 @@ from pipeline.engine.quantize import quantize
 from pipeline.engine.reference import Reference
 from pipeline.engine.refine import Refinement
 from pipeline.engine.rounder import Rounder, entry, entry_name
+from pipeline.support import console
 
 _TEXT_TOKENS = 2048
 # Overrides, and the parts of the solver that are taken out.

@@ -6,10 +6,10 @@ from pathlib import Path
 import pandas as pd
 
 from experiments.bench import Bench, Record, arguments
-from pipeline.files import write_json
 from pipeline.models.checkpoint import find_checkpoint
 from pipeline.models.pretrained import open_checkpoint
-from pipeline.targets.llamacpp import LlamaCpp
+from pipeline.support.files import write_json
+from pipeline.targets.llamacpp.target import LlamaCpp
 
 
 def convert(model: str, path: Path) -> Record:

@@ -4,7 +4,7 @@ import sys
 from functools import partial
 
 from experiments.bench import PEERS, Bench, Record, answer, arguments, best_seconds, show
-from pipeline import console
+from pipeline.support import console
 
 SHAPES = ((576, 1536), (4096, 4096))
 

@@ -9,11 +9,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import pipeline
 from experiments.bench import Bench, Record, arguments, job_with, show
-from pipeline import console
-from pipeline.files import read_json
 from pipeline.formats.registry import parse_scheme
 from pipeline.gradients import workloads
 from pipeline.models.tasks import Classification
+from pipeline.support import console
+from pipeline.support.files import read_json
 
 
 def task(bench: Bench, name: str) -> Record:

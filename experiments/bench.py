@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from pipeline.files import read_json, write_json
+from pipeline.support.files import read_json, write_json
 
 if TYPE_CHECKING:
     from pipeline.engine.job import Job
@@ -44,9 +44,9 @@ def arguments(description: str | None, scored: bool = True) -> argparse.Argument
 
 def job_with(overrides: list[str]) -> "Job":
     """The heavy imports wait until here, since not every benchmark needs them."""
-    from pipeline.overrides import config_from
+    from pipeline.cli.overrides import config_from
+    from pipeline.cli.run import find_model
     from pipeline.stages.inputs import job_of
-    from pipeline.stages.job import find_model
 
     config = config_from(overrides)
     return job_of(config, find_model(config))

@@ -14,7 +14,6 @@ import pipeline
 from bitkernels.xnor import BitMatrix, pack_signs, xnor_product
 from experiments.bench import best_seconds, show
 from experiments.runtime_speed import SIDE, cycled, llama_cpp_speeds, packed_maker, speeds
-from pipeline import console
 from pipeline.algorithms.fake import Simulated, fitted
 from pipeline.formats.registry import parse_scheme
 from pipeline.formats.schemes import Encoded
@@ -22,7 +21,8 @@ from pipeline.gradients.workloads import digit_images
 from pipeline.models.checkpoint import find_checkpoint
 from pipeline.models.layers import Layer, find_layers
 from pipeline.models.pretrained import open_checkpoint
-from pipeline.targets.llamacpp import LlamaCpp
+from pipeline.support import console
+from pipeline.targets.llamacpp.target import LlamaCpp
 
 
 def products(args: argparse.Namespace) -> None:

@@ -7,8 +7,8 @@ from pathlib import Path
 import pandas as pd
 from matplotlib.axes import Axes
 
-from pipeline.files import read_json
 from pipeline.report import charts
+from pipeline.support.files import read_json
 
 
 def main() -> None:

@@ -16,7 +16,6 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from pipeline import machine
 from pipeline.algorithms.linalg import gram, using_threads
 from pipeline.algorithms.rounding import row_losses
 from pipeline.algorithms.solver import Solver, SolverOptions
@@ -25,6 +24,7 @@ from pipeline.formats.ggml_blocks import SUPER_BLOCK
 from pipeline.formats.registry import parse_scheme
 from pipeline.formats.schemes import Scheme
 from pipeline.models.layers import Layer, find_layers
+from pipeline.support import machine
 
 LENGTH = 512  # tokens in a row
 

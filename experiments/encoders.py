@@ -17,9 +17,9 @@ from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 from torch import Tensor
 
 from experiments.bench import Bench, Record, arguments, show
-from pipeline import console
 from pipeline.models.tasks import values_of
-from pipeline.targets.onnx_file import OnnxSession
+from pipeline.support import console
+from pipeline.targets.onnx.reader import OnnxSession
 
 MODELS = {
     "embedding": "sentence-transformers/all-MiniLM-L6-v2",

@@ -18,8 +18,8 @@ from transformers import AutoTokenizer, Qwen3MoeConfig
 
 from experiments.bench import Bench, Record, arguments, job_with, show
 from experiments.random_models import llama, save_model
-from pipeline import console, files
 from pipeline.stages import checks
+from pipeline.support import console, files
 
 # The shapes of granite-3.1-1b-a400m.
 EXPERTS = Qwen3MoeConfig(

@@ -7,7 +7,7 @@ import torch
 from accelerate import init_empty_weights
 from transformers import AutoModelForCausalLM, LlamaConfig
 
-from pipeline.tensorfiles import file_head, file_size, stream_tensors
+from pipeline.support.tensorfiles import file_head, file_size, stream_tensors
 
 
 def llama(blocks: int, width: int, inner: int, heads: int, shared: int, vocabulary: int) -> Any:

@@ -12,7 +12,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import pipeline
 from experiments.bench import PEERS, Record, answer, best_seconds, show
-from pipeline import console
 from pipeline.algorithms.fake import Simulated, fitted
 from pipeline.formats.registry import parse_scheme
 from pipeline.models.generation import cache_argument
@@ -22,6 +21,7 @@ from pipeline.runtime.matrix import PackedMatrix
 from pipeline.runtime.modules import PackedLinear, weight_bytes
 from pipeline.runtime.profiling import measure_machine
 from pipeline.runtime.speed import time_tokens
+from pipeline.support import console
 
 SIDE, PROMPT, CONTEXT, STEPS = 4096, 512, 16, 64
 _CYCLED_BYTES = 400_000_000  # of weights: far more than any cache holds

@@ -16,9 +16,9 @@ from pipeline.allocate.table import Table
 from pipeline.engine import steps
 from pipeline.engine.chain import run_chain
 from pipeline.engine.reference import Reference
-from pipeline.files import read_json
 from pipeline.formats.registry import parse_scheme
 from pipeline.models.divergence import Divergence
+from pipeline.support.files import read_json
 
 
 def at_budget(overrides: list[str]) -> Record:

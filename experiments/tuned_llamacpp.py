@@ -11,7 +11,7 @@ from pathlib import Path
 
 from experiments.against_llamacpp import importance_matrix
 from experiments.bench import Bench, Record, arguments, show
-from pipeline.targets.gguf_file import Container, block_of, size_bytes
+from pipeline.targets.gguf_container import Container, block_of, size_bytes
 
 EMBEDDING = ("IQ4_NL", "Q5_0", "Q5_1", "Q8_0")
 # The MLP's last matrix is the widest, so in a narrow model it alone takes blocks of 256.

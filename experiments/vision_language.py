@@ -17,8 +17,8 @@ from sklearn.datasets import load_sample_image
 from transformers import AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
 
 from experiments.bench import Bench, Record, arguments, show
-from pipeline import console
-from pipeline.files import read_json
+from pipeline.support import console
+from pipeline.support.files import read_json
 
 QUESTION = "Describe this picture."
 NEW_TOKENS = 64

@@ -1,5 +1,5 @@
 # ruff: noqa: E402
-from pipeline import console
+from pipeline.support import console
 
 console.configure()  # before the libraries read their environment
 
@@ -13,11 +13,11 @@ import pytest
 import tiny
 from hypothesis import settings
 
+from pipeline.cli.overrides import config_from
+from pipeline.cli.run import find_model, prepare, run_job
 from pipeline.engine import estimates, steps
 from pipeline.engine.chain import run_chain
-from pipeline.overrides import config_from
 from pipeline.stages.inputs import job_of
-from pipeline.stages.job import find_model, prepare, run_job
 
 os.environ.pop("MLFLOW_TRACKING_URI", None)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)

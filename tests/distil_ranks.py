@@ -6,7 +6,7 @@ from ranks import assert_ranks_agree
 from test_api import mlp, noise
 
 import pipeline
-from pipeline.engine import distillation
+from pipeline.api import distillation
 
 dist.init_process_group("gloo")
 torch.manual_seed(0)

@@ -10,9 +10,9 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from pipeline.errors import UserError
 from pipeline.gradients import COMPRESSORS, attach
 from pipeline.gradients.training import on_ranks
+from pipeline.support.errors import UserError
 
 DEVICE = os.environ.get("RANKS_DEVICE", "cpu")
 torch.backends.cudnn.deterministic = True

@@ -7,8 +7,8 @@ from conftest import slow
 from safetensors.torch import load_file, save_file
 
 from pipeline.allocate.plan import Plan
-from pipeline.errors import UserError
 from pipeline.models.generation import whole_network
+from pipeline.support.errors import UserError
 from pipeline.support.placement import IN_MEMORY
 
 IDS = torch.arange(3, 43)[None]

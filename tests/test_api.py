@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import pipeline
 from pipeline import UserError
 from pipeline.engine.quantize import Export
-from pipeline.files import file_digest
+from pipeline.support.files import file_digest
 from pipeline.support.placement import Placement
 
 

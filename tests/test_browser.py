@@ -14,7 +14,7 @@ import tiny
 from conftest import program
 from playwright.sync_api import expect, sync_playwright
 
-from pipeline.stages.job import run_job
+from pipeline.cli.run import run_job
 
 pytestmark = pytest.mark.slow
 

@@ -8,8 +8,9 @@ import time
 import pytest
 from mlflow import MlflowClient
 
-from pipeline import __version__, machine
+from pipeline import __version__
 from pipeline.report.tracking import Tracker
+from pipeline.support import machine
 
 
 def runs_in(store):

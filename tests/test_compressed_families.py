@@ -10,8 +10,8 @@ from safetensors.torch import load_file, save_file
 from test_targets import open_model, write
 
 import pipeline
-from pipeline.errors import UserError
 from pipeline.formats.registry import parse_scheme
+from pipeline.support.errors import UserError
 from pipeline.targets.base import TargetOptions
 from pipeline.targets.registry import TARGETS
 

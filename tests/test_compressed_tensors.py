@@ -13,9 +13,9 @@ from transformers import AutoModelForCausalLM
 
 from pipeline.allocate.choices import Constraints, find_choices
 from pipeline.allocate.plan import Plan
-from pipeline.errors import UserError
 from pipeline.formats.integer import IntScheme
 from pipeline.formats.registry import parse_scheme
+from pipeline.support.errors import UserError
 from pipeline.targets.base import TargetOptions
 from pipeline.targets.registry import TARGETS
 

@@ -4,10 +4,10 @@ from pathlib import Path
 import pytest
 from omegaconf import OmegaConf
 
-from pipeline.config import Config, choices
-from pipeline.errors import UserError
-from pipeline.overrides import command_for, composed, config_from
-from pipeline.support.validation import keys
+from pipeline.cli.overrides import command_for, composed, config_from
+from pipeline.stages.config import Config, choices
+from pipeline.support.errors import UserError
+from pipeline.support.settings import keys
 
 ROOT = Path(__file__).parent.parent
 

@@ -29,8 +29,8 @@ from pipeline.data.sources import open_source
 from pipeline.data.splits import DataOptions, read_report_split, read_splits
 from pipeline.data.text import text_rows
 from pipeline.engine import steps
-from pipeline.errors import UserError
-from pipeline.files import digest, file_digest
+from pipeline.support.errors import UserError
+from pipeline.support.files import digest, file_digest
 
 TOKENIZER = tiny.byte_level_tokenizer()
 

@@ -10,7 +10,7 @@ from pipeline.data import records
 from pipeline.data.documents import documents
 from pipeline.data.sources import open_source
 from pipeline.data.text import text_rows
-from pipeline.errors import UserError
+from pipeline.support.errors import UserError
 
 TOKENIZER = tiny.byte_level_tokenizer()
 TEXTS = ['She said "café"; no, more', "two\nlines\there", "plain words"]

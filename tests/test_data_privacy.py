@@ -7,7 +7,7 @@ import tiny
 import transformers
 
 from pipeline.data.splits import DataOptions, read_splits
-from pipeline.errors import UserError
+from pipeline.support.errors import UserError
 
 TOKENIZER = tiny.byte_level_tokenizer()
 TOKENIZER.pad_token = "<|end|>"

@@ -9,8 +9,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from pipeline.algorithms import devices
 from pipeline.engine import verify
 from pipeline.engine.chain import run_chain
-from pipeline.errors import UserError
-from pipeline.files import read_json
+from pipeline.support.errors import UserError
+from pipeline.support.files import read_json
 
 META = torch.device("meta")
 aten = torch.ops.aten

@@ -13,7 +13,7 @@ from conftest import slow
 from test_compressed_families import REFUSED, REFUSED_BY_VLLM
 
 from pipeline.__main__ import SUBCOMMANDS
-from pipeline.overrides import config_from
+from pipeline.cli.overrides import config_from
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -15,13 +15,13 @@ from test_targets import SCHEMES, open_model, write
 import pipeline
 from pipeline.algorithms.rounding import encode, plain_feedback
 from pipeline.engine.hessians import curvatures
-from pipeline.errors import UserError
 from pipeline.formats.inputs import InputQuantizer, to_uint8_levels
 from pipeline.formats.registry import parse_scheme
 from pipeline.models.divergence import rank_agreement
 from pipeline.models.tasks import TASKS, values_of
-from pipeline.targets.onnx import Onnx
-from pipeline.targets.onnx_file import OnnxSession
+from pipeline.support.errors import UserError
+from pipeline.targets.onnx.reader import OnnxSession
+from pipeline.targets.onnx.target import Onnx
 
 onnx = pytest.importorskip("onnx")
 onnxruntime = pytest.importorskip("onnxruntime")
@@ -98,8 +98,8 @@ def test_a_batch_is_rounded_as_onnxruntime_rounds_it(shift):
 
 @pytest.mark.parametrize("scheme", ["W8A8-batch", "W8A8-static", "int8-g64-sym", "F32"])
 def test_each_kind_of_product_adds_its_bias_once(scheme):
-    from pipeline.targets import onnx_layers
-    from pipeline.targets.onnx_writer import as_file
+    from pipeline.targets.onnx import layers as onnx_layers
+    from pipeline.targets.onnx.writer import as_file
 
     scheme, generator = parse_scheme(scheme), torch.Generator().manual_seed(0)
     weight, x, bias = (

@@ -10,7 +10,6 @@ import torch
 from conftest import quick
 
 import pipeline
-from pipeline import machine
 from pipeline.algorithms.linalg import using_threads
 from pipeline.algorithms.solver import Solver
 from pipeline.engine.sweep import Sweep, backward
@@ -21,6 +20,7 @@ from pipeline.models.checkpoint import find_checkpoint
 from pipeline.models.model import Model
 from pipeline.models.network import Network
 from pipeline.models.pretrained import open_checkpoint
+from pipeline.support import machine
 from pipeline.support.placement import IN_MEMORY, Placement
 
 NATIVE = ("target=native", "objective.bits=9", "evaluate.uniform=false", "search.bits=[4,8]")

@@ -10,8 +10,8 @@ import torch
 from test_compatibility import SAMPLES, skeleton
 
 import pipeline
-from pipeline.errors import UserError, exit_code_of, parsing
-from pipeline.overrides import config_from
+from pipeline.cli.overrides import config_from
+from pipeline.support.errors import UserError, exit_code_of, parsing
 
 
 def fill_the_gpu():

@@ -10,7 +10,7 @@ from pipeline.algorithms.curvature import pool_experts
 from pipeline.allocate.choices import Constraints, find_choices
 from pipeline.engine.hessians import curvatures
 from pipeline.models.routing import routing_metrics
-from pipeline.targets.native import Native
+from pipeline.targets.native.target import Native
 
 
 def sampled(covariance, counts, generator):

@@ -19,12 +19,12 @@ from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 import pipeline
 from pipeline.engine.job import model_key
-from pipeline.errors import UserError
 from pipeline.models.checkpoint import find_checkpoint
 from pipeline.models.plain import plain_folder
 from pipeline.models.pretrained import open_checkpoint
 from pipeline.models.sources.gguf_config import ARCHITECTURES
 from pipeline.models.sources.gguf_splits import RULES
+from pipeline.support.errors import UserError
 from pipeline.targets.registry import TARGETS
 
 AWKWARD = (

@@ -15,8 +15,8 @@ from test_targets import open_model, write
 import pipeline
 from pipeline.formats.registry import parse_scheme
 from pipeline.targets.base import TargetOptions
-from pipeline.targets.gguf_converter import FETCH, fetched_folder, find_converter
-from pipeline.targets.llamacpp import LlamaCpp
+from pipeline.targets.llamacpp.converter import FETCH, fetched_folder, find_converter
+from pipeline.targets.llamacpp.target import LlamaCpp
 
 # llama.cpp needs these sizes to be multiples of its blocks, or takes for granted what all of a
 # family's real models have in common.

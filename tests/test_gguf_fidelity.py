@@ -12,11 +12,11 @@ from conftest import program
 from tokenizers import AddedToken, Tokenizer, normalizers, pre_tokenizers, processors
 from transformers import AutoTokenizer
 
-from pipeline.errors import UserError
 from pipeline.models.checkpoint import find_checkpoint
 from pipeline.models.pretrained import open_checkpoint
-from pipeline.targets.gguf_architecture import Architecture
-from pipeline.targets.gguf_vocabulary import PRE_TOKENIZERS, Vocabulary
+from pipeline.support.errors import UserError
+from pipeline.targets.llamacpp.architecture import Architecture
+from pipeline.targets.llamacpp.vocabulary import PRE_TOKENIZERS, Vocabulary
 
 CARD = "---\nlicense: apache-2.0\nbase_model: [acme/Tiny-1M, /home/me/run, ../run]\n---\n# Tiny\n"
 

@@ -15,15 +15,15 @@ from test_llamacpp import call, log_probabilities, second_half
 from test_targets import open_model, write
 
 import pipeline
-from pipeline.errors import UserError
-from pipeline.files import read_json
 from pipeline.formats.fp4 import MXFP4
 from pipeline.formats.registry import parse_scheme
 from pipeline.models.checkpoint import Checkpoint
+from pipeline.support.errors import UserError
+from pipeline.support.files import read_json
 from pipeline.targets.base import TargetOptions
-from pipeline.targets.gguf_converter import CACHE_VARIABLE, FETCH, find_converter
-from pipeline.targets.gguf_file import FLOAT_TYPES, Container
-from pipeline.targets.llamacpp import LlamaCpp
+from pipeline.targets.gguf_container import FLOAT_TYPES, Container
+from pipeline.targets.llamacpp.converter import CACHE_VARIABLE, FETCH, find_converter
+from pipeline.targets.llamacpp.target import LlamaCpp
 
 GGUF = ("target=llamacpp", "evaluate.uniform=false")
 

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 import pipeline
 from bitkernels import factors_torch
 from bitkernels import gradients_torch as twin
-from pipeline.errors import UserError
 from pipeline.gradients import COMPRESSORS, adaptive, analyze, benchmark, compressor, lowrank
 from pipeline.gradients.base import kernel
+from pipeline.support.errors import UserError
 
 VARIANTS = [(name, {}) for name in COMPRESSORS]
 VARIANTS += [(f"int{bits}", {"stochastic": True}) for bits in (8, 4, 2, 1)]

@@ -11,9 +11,9 @@ import torch.distributed as dist
 from mlflow import MlflowClient
 
 import pipeline
-from pipeline.errors import UserError
 from pipeline.gradients.hook import HookState
 from pipeline.report.tracking import Tracker
+from pipeline.support.errors import UserError
 
 
 def python(*arguments):

@@ -13,11 +13,11 @@ from conftest import slow
 from huggingface_hub import constants
 from support.hub import COMMIT, running_hub
 
-from pipeline.errors import UserError
-from pipeline.files import file_digest
 from pipeline.models.checkpoint import find_checkpoint
 from pipeline.models.hollow import whole_sha256
 from pipeline.models.pretrained import open_checkpoint
+from pipeline.support.errors import UserError
+from pipeline.support.files import file_digest
 from pipeline.targets.registry import TARGETS
 
 WEIGHTS = (".safetensors", ".bin", ".gguf")

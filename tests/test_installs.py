@@ -15,8 +15,8 @@ from conftest import program
 from omegaconf import OmegaConf
 from test_release import quantized_by_llamacpp
 
-from pipeline.errors import UserError
-from pipeline.overrides import composed
+from pipeline.cli.overrides import composed
+from pipeline.support.errors import UserError
 
 pytestmark = pytest.mark.slow
 
@@ -79,7 +79,9 @@ def test_a_release_is_made_outside_the_checkout(project, clone, tmp_path, origin
         return shell(own, *command, PYTHONPATH=str(site), DVC_NO_ANALYTICS="1", **environment)
 
     own.mkdir()
-    where = "import bitkernels, pipeline.config as c; print(bitkernels.__file__); print(c.CONF)"
+    where = (
+        "import bitkernels, pipeline.stages.config as c; print(bitkernels.__file__); print(c.CONF)"
+    )
     assert all(line.startswith(str(site)) for line in run(sys.executable, "-c", where).splitlines())
     settings = project.overrides("store=.bitbudget", "output=output", "evaluate.uniform=false")
     run("bitbudget", "init", *settings, "target=llamacpp", "tracking.register=mine")

@@ -19,8 +19,8 @@ from conftest import quick, slow
 from huggingface_hub import ModelCard
 
 import pipeline
-from pipeline.stages.compare import run_compare
-from pipeline.targets.gguf_converter import CACHE_VARIABLE, fetched_folder, find_converter
+from pipeline.cli.compare import run_compare
+from pipeline.targets.llamacpp.converter import CACHE_VARIABLE, fetched_folder, find_converter
 from pipeline.targets.publishing import public_settings
 
 PLACE, TEXT = "zqplace", "zqtext"  # in the names of folders, files and columns; in the rows

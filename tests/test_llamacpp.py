@@ -17,13 +17,13 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import pipeline
 from pipeline.allocate.choices import Constraints, find_choices
 from pipeline.allocate.table import Table
-from pipeline.errors import UserError
 from pipeline.formats.ggml import GGML_SCHEMES
 from pipeline.formats.registry import parse_scheme
-from pipeline.targets.gguf_converter import CACHE_VARIABLE
-from pipeline.targets.gguf_file import Container
-from pipeline.targets.gguf_vocabulary import PRE_TOKENIZERS
-from pipeline.targets.llamacpp import LlamaCpp
+from pipeline.support.errors import UserError
+from pipeline.targets.gguf_container import Container
+from pipeline.targets.llamacpp.converter import CACHE_VARIABLE
+from pipeline.targets.llamacpp.target import LlamaCpp
+from pipeline.targets.llamacpp.vocabulary import PRE_TOKENIZERS
 
 AWKWARD = "It's  1984427, we'LL see\n\n   x=y+1\tcafé Über 東京 🙂 the  42 <b>bold</b> a/\n/b "
 ROPE = {"rope_theta": 500.0, "factor": 4.0}

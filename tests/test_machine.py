@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 import bitkernels
-from pipeline import machine
+from pipeline.support import machine
 
 GB = 10**9
 V2 = ("0::/pod/job", "/ {}/v2 rw shared:4 - cgroup2 cgroup2 rw")

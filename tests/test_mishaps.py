@@ -9,9 +9,9 @@ import time
 import huggingface_hub
 import pytest
 
-from pipeline import tensorfiles
 from pipeline.engine import chain
-from pipeline.errors import UserError, exit_code_of
+from pipeline.support import tensorfiles
+from pipeline.support.errors import UserError, exit_code_of
 
 
 def truncate(path):

@@ -12,8 +12,8 @@ from safetensors import safe_open
 from test_targets import open_model, write
 
 import pipeline
-from pipeline.errors import UserError
-from pipeline.targets.mlx import Mlx
+from pipeline.support.errors import UserError
+from pipeline.targets.mlx.target import Mlx
 
 mx = pytest.importorskip("mlx.core")
 mlx_lm = pytest.importorskip("mlx_lm")

@@ -19,7 +19,6 @@ from pipeline.engine.reference import Reference
 from pipeline.engine.rounder import Rounded
 from pipeline.engine.sweep import Sweep
 from pipeline.engine.verify import verified
-from pipeline.errors import UserError
 from pipeline.formats.registry import parse_scheme
 from pipeline.models import products
 from pipeline.models.checkpoint import find_checkpoint
@@ -27,6 +26,7 @@ from pipeline.models.generation import whole_network, write_rows
 from pipeline.models.network import Network
 from pipeline.models.pretrained import open_checkpoint
 from pipeline.models.weights import ShardReader
+from pipeline.support.errors import UserError
 from pipeline.support.placement import IN_MEMORY
 
 IDS = torch.randint(3, 378, (3, 40), generator=torch.Generator().manual_seed(0))

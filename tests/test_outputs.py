@@ -12,11 +12,13 @@ import torch
 from conftest import quick, slow
 
 import pipeline
-from pipeline import manifest, outputs, profile
 from pipeline.allocate.limits import Limits
-from pipeline.errors import GateError, UserError
-from pipeline.files import digest
+from pipeline.cli import profile
+from pipeline.stages import publication
 from pipeline.stages.store import Store
+from pipeline.support import manifest
+from pipeline.support.errors import GateError, UserError
+from pipeline.support.files import digest
 
 
 def put(folder, *names):
@@ -185,19 +187,19 @@ def test_a_stop_at_any_rename_leaves_no_false_metrics_and_the_next_run_recovers(
                 raise KeyboardInterrupt
             return real(source, target)
 
-        outputs.publish(tmp_path, generation(1), [])
+        publication.publish(tmp_path, generation(1), [])
         with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
             patched.setattr(Path, "replace", replace)
-            outputs.publish(tmp_path, generation(2), [])
+            publication.publish(tmp_path, generation(2), [])
         if "metrics.json" in (left := contents(tmp_path)):
             assert len(set(left.values())) == 1
-        outputs.publish(tmp_path, generation(3), [])
+        publication.publish(tmp_path, generation(3), [])
         assert contents(tmp_path) == dict.fromkeys(generation(3), b"3")
 
 
 def test_runs_that_share_an_output_take_turns(tmp_path):
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda n: outputs.publish(tmp_path, generation(n), []), range(8)))
+        list(pool.map(lambda n: publication.publish(tmp_path, generation(n), []), range(8)))
     last = (tmp_path / "metrics.json").read_text()
     assert contents(tmp_path) == dict.fromkeys(generation(last), last.encode())
 
@@ -207,7 +209,7 @@ def test_a_damaged_manifest_is_refused(tmp_path, groups):
     header = '"format": "bitbudget-manifest", "version": 1'
     (tmp_path / manifest.FILE).write_text(f'{{{header}, "groups": {groups}}}')
     with pytest.raises(UserError, match="is damaged"):
-        outputs.publish(tmp_path, generation(1), [])
+        publication.publish(tmp_path, generation(1), [])
 
 
 def test_a_result_is_saved_over_our_files_only(tmp_path):

@@ -6,10 +6,13 @@ from pathlib import Path
 import pytest
 import tiny
 
-from pipeline import Calibrator, Observer, Plan, UserError, manifest, outputs
+from pipeline import Calibrator, Observer, Plan, UserError
+from pipeline.api.result import save_model
 from pipeline.data.documents import documents
 from pipeline.data.places import data_files
 from pipeline.data.sources import open_source
+from pipeline.stages import publication
+from pipeline.support import manifest
 
 SAMPLES = Path(__file__).with_name("samples") / "v1"
 FINISHED = {"plan.json": "plan", "model/config.json": "model", "metrics.json": "metrics"}
@@ -36,29 +39,29 @@ def test_saving_replaces_only_a_file_of_the_same_format(tmp_path, kind):
 
 def test_a_comparison_goes_when_one_of_its_jobs_changes(tmp_path):
     comparison = tmp_path / "comparison.html"
-    outputs.publish(tmp_path / "0", FINISHED, [])
+    publication.publish(tmp_path / "0", FINISHED, [])
     manifest.write_text(comparison, "ours")
-    outputs.publish(tmp_path / "0", {"plan.json": "another"}, [])
+    publication.publish(tmp_path / "0", {"plan.json": "another"}, [])
     assert comparison.exists()
-    outputs.publish(tmp_path / "0", {"model/config.json": "another"}, [])
+    publication.publish(tmp_path / "0", {"model/config.json": "another"}, [])
     assert not comparison.exists()
 
     manifest.write_text(comparison, "ours")
     comparison.write_text("edited")
-    outputs.publish(tmp_path / "0", FINISHED, [])
+    publication.publish(tmp_path / "0", FINISHED, [])
     assert comparison.read_text() == "edited"
 
 
 def test_a_result_is_not_saved_into_the_export_of_a_run(tmp_path):
     export = {"model/config.json": "run", "model/bitbudget_plan.json": "run"}
-    outputs.publish(tmp_path, export, [])
+    publication.publish(tmp_path, export, [])
     with pytest.raises(UserError, match=r"config\.json"):
-        outputs.save_model(tmp_path / "model", lambda to: (to / "config.json").write_text("saved"))
+        save_model(tmp_path / "model", lambda to: (to / "config.json").write_text("saved"))
     assert (tmp_path / "model/config.json").read_text() == "run"
 
 
 def test_only_the_files_that_we_wrote_are_left_out_of_the_data(tmp_path):
-    outputs.publish(tmp_path, FINISHED, [])
+    publication.publish(tmp_path, FINISHED, [])
     manifest.write_text(tmp_path / "sweep/comparison.html", "ours")
     manifest.write_text(tmp_path / "manifests/inputs.json", "{}")
     users = [tmp_path / "model/notes.txt", tmp_path / "report.html"]

@@ -18,14 +18,14 @@ from test_llamacpp import call
 from transformers import AutoModelForCausalLM
 
 import pipeline
+from pipeline.cli.compare import run_compare
+from pipeline.cli.init import init
+from pipeline.cli.overrides import command_for, composed
 from pipeline.engine.chain import run_chain
-from pipeline.errors import GateError, UserError
-from pipeline.overrides import composed
 from pipeline.report import page
 from pipeline.report.tracking import Tracker
-from pipeline.stages.compare import run_compare
 from pipeline.stages.findings import gather_findings
-from pipeline.stages.project import init
+from pipeline.support.errors import GateError, UserError
 
 
 def quantized_by_llamacpp(project, path, preset="Q4_0"):
@@ -186,7 +186,7 @@ def test_the_help_lists_the_subcommands():
 def test_the_report_advises_and_quotes_only_when_asked(project):
     def findings(*settings):
         inputs = project.open(*settings)
-        return gather_findings(inputs.options, run_chain(inputs)[0])
+        return gather_findings(inputs.options, run_chain(inputs)[0], command_for)
 
     quiet = findings()
     assert not quiet.worst_tokens
@@ -204,7 +204,7 @@ def test_the_report_advises_and_quotes_only_when_asked(project):
 def test_a_report_of_many_experts_stays_small(project, tmp_path):
     project.model = families.save(tmp_path / "source", "mixtral")
     inputs = project.open("target=native", "evaluate.uniform=false")
-    findings = gather_findings(inputs.options, run_chain(inputs)[0])
+    findings = gather_findings(inputs.options, run_chain(inputs)[0], command_for)
     first = findings.layers[findings.layers.block == 0]
     experts = first.dropna(subset="expert")
     block = pd.concat(

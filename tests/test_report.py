@@ -9,14 +9,14 @@ from conftest import quick
 from mlflow import MlflowClient
 from mlflow.utils.validation import _validate_metric_name
 
-from pipeline.config import choices
+from pipeline.cli.overrides import command_for, config_from
+from pipeline.cli.run import run_job
 from pipeline.engine.chain import run_chain
-from pipeline.errors import UserError
-from pipeline.overrides import config_from
 from pipeline.report import page
 from pipeline.report.tracking import Tracker, metric_name
+from pipeline.stages.config import choices
 from pipeline.stages.findings import gather_findings
-from pipeline.stages.job import run_job
+from pipeline.support.errors import UserError
 
 
 def logged(project, *overrides):
@@ -56,7 +56,7 @@ def test_metric_names_are_valid_and_distinct():
 
 def test_names_and_generated_text_stay_text(project):
     inputs = project.open("evaluate.quote=true")
-    findings = gather_findings(inputs.options, run_chain(inputs)[0])
+    findings = gather_findings(inputs.options, run_chain(inputs)[0], command_for)
     markup = '"><img src=x>$\\frac$'
     findings.layers.loc[1, ["layer", "kind"]] = markup
     findings.generations[0]["compressed"] = findings.worst_tokens[0]["context"] = markup

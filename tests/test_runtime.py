@@ -21,12 +21,12 @@ import pipeline
 from bitkernels import reference
 from bitkernels.vectors import available_paths, using_path
 from pipeline.algorithms.rounding import encode
-from pipeline.errors import UserError
 from pipeline.formats.registry import parse_scheme
 from pipeline.formats.schemes import Encoded
 from pipeline.runtime import fused
 from pipeline.runtime.matrix import PackedMatrix
 from pipeline.runtime.modules import weight_bytes
+from pipeline.support.errors import UserError
 
 IDS = torch.arange(3, 43)[None]
 # Between them: every plane, every kind of offset, groups of 16, a table, and floats.

@@ -9,7 +9,7 @@ from torch import nn
 from transformers import AutoModelForCausalLM
 
 import pipeline
-from pipeline.console import log
+from pipeline.support.console import log
 
 IDS = torch.arange(3, 43)[None]
 

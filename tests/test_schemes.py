@@ -21,13 +21,13 @@ from pipeline.algorithms.rounding import (
     typical,
 )
 from pipeline.algorithms.solver import Solver, SolverOptions
-from pipeline.errors import UserError
 from pipeline.formats.fp8 import code_values, value_codes
 from pipeline.formats.ggml import GGML_SCHEMES
 from pipeline.formats.inputs import InputQuantizer
 from pipeline.formats.integer import IntScheme
 from pipeline.formats.registry import FAMILIES, NAMED_SCHEMES, parse_scheme
 from pipeline.formats.schemes import Encoded, GridScheme
+from pipeline.support.errors import UserError
 
 INTEGERS = [
     IntScheme(bits, group, symmetric)

@@ -23,10 +23,10 @@ from pipeline.allocate.study import Outcome, run_study
 from pipeline.allocate.table import Table
 from pipeline.engine import steps
 from pipeline.engine.reference import Reference
-from pipeline.errors import GateError, UserError
-from pipeline.files import read_json
 from pipeline.formats.registry import parse_scheme
 from pipeline.models.divergence import Divergence
+from pipeline.support.errors import GateError, UserError
+from pipeline.support.files import read_json
 
 
 def table_of(project):

@@ -15,12 +15,12 @@ from support.encoders import TEXTS, save_encoder
 
 import pipeline
 from pipeline.engine.job import model_key
-from pipeline.errors import UserError
 from pipeline.models.checkpoint import find_checkpoint
 from pipeline.models.pretrained import open_checkpoint
 from pipeline.models.sentences import POOLINGS
 from pipeline.models.tasks import predict
 from pipeline.report.tracking import Tracker
+from pipeline.support.errors import UserError
 
 PROMPTS = {"query": "which river ", "document": "the "}
 MIXED = [" ".join(text.title().split()[: 2 + 3 * row]) for row, text in enumerate(TEXTS[:5])]

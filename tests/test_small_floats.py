@@ -21,11 +21,11 @@ from pipeline.algorithms.fake import Simulated
 from pipeline.algorithms.rounding import encode
 from pipeline.algorithms.solver import Solver, SolverOptions
 from pipeline.allocate.choices import Constraints, find_choices
-from pipeline.errors import UserError
 from pipeline.formats.fp4 import GGML_NVFP4, MXFP4, NVFP4
 from pipeline.formats.inputs import INPUT_GROUPS, InputFormat, InputQuantizer
-from pipeline.targets.compressed_groups import input_arguments
-from pipeline.targets.compressed_layout import module_encoded
+from pipeline.support.errors import UserError
+from pipeline.targets.compressed.groups import input_arguments
+from pipeline.targets.compressed.layout import module_encoded
 from pipeline.targets.registry import TARGETS
 
 every_fp4 = pytest.mark.parametrize("scheme", [MXFP4, GGML_NVFP4, NVFP4], ids=lambda s: s.name)

@@ -18,8 +18,6 @@ from conftest import slow
 from safetensors.torch import load_file, save_file
 
 from pipeline.engine.job import model_key
-from pipeline.errors import UserError
-from pipeline.files import digest, file_digest
 from pipeline.models.checkpoint import Checkpoint, find_checkpoint
 from pipeline.models.model import Model
 from pipeline.models.plain import plain_folder
@@ -27,6 +25,8 @@ from pipeline.models.pretrained import open_checkpoint
 from pipeline.models.sources.float_gguf import GgufSource
 from pipeline.models.sources.lora import OPTIONS
 from pipeline.models.tasks import task_of
+from pipeline.support.errors import UserError
+from pipeline.support.files import digest, file_digest
 from pipeline.targets.registry import TARGETS
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")

@@ -7,10 +7,10 @@ import pandas as pd
 import pytest
 import tiny
 
-from pipeline import files
 from pipeline.engine import sensitivity
 from pipeline.engine.sweep import Sweep
-from pipeline.errors import UserError, exit_code_of
+from pipeline.support import files
+from pipeline.support.errors import UserError, exit_code_of
 
 AFTER_THE_TABLE = "search quantize evaluate"
 

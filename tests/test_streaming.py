@@ -17,14 +17,15 @@ from safetensors.torch import save_file
 import pipeline
 from pipeline.engine import estimates, steps
 from pipeline.engine.probe import Costs, measure_costs
-from pipeline.errors import UserError
 from pipeline.formats.registry import parse_scheme
 from pipeline.models.checkpoint import Checkpoint
 from pipeline.models.network import Network
 from pipeline.stages.store import Store
 from pipeline.support import placement
-from pipeline.targets import compressed, sharded
-from pipeline.tensorfiles import TYPES, stream_tensors
+from pipeline.support.errors import UserError
+from pipeline.support.tensorfiles import TYPES, stream_tensors
+from pipeline.targets import sharded
+from pipeline.targets.compressed import target as compressed
 
 
 @pytest.fixture

@@ -12,14 +12,14 @@ from test_schemes import REGISTERED
 import pipeline
 from pipeline.algorithms.biases import rounded_bias
 from pipeline.allocate.choices import Constraints, check_assignment, find_choices
-from pipeline.errors import UserError
 from pipeline.formats.inputs import InputQuantizer
 from pipeline.formats.registry import parse_scheme
 from pipeline.formats.schemes import Encoded
 from pipeline.models.checkpoint import find_checkpoint
 from pipeline.models.pretrained import open_checkpoint
+from pipeline.support.errors import UserError
 from pipeline.targets.base import TargetOptions
-from pipeline.targets.gguf_converter import CACHE_VARIABLE
+from pipeline.targets.llamacpp.converter import CACHE_VARIABLE
 from pipeline.targets.registry import TARGETS
 
 DECODER_TARGETS = {name: target for name, target in TARGETS.items() if name != "onnx"}

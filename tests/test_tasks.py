@@ -12,8 +12,8 @@ from conftest import quick
 from PIL import Image
 
 import pipeline
-from pipeline.errors import UserError
 from pipeline.models.tasks import TASKS, Regression
+from pipeline.support.errors import UserError
 
 NAMES = [name for name in families.OTHERS if "Llava" not in name]
 

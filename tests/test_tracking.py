@@ -14,8 +14,8 @@ import pytest
 from mlflow import MlflowClient
 from mlflow.store.db import utils
 
-from pipeline.errors import UserError, exit_code_of
 from pipeline.report.tracking import Tracker
+from pipeline.support.errors import UserError, exit_code_of
 
 CURVE = [{"step": 1, "loss": 0.5}]
 

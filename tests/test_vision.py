@@ -17,20 +17,20 @@ from conftest import Project, slow
 from PIL import Image
 
 import pipeline
+from pipeline.cli.run import find_model
 from pipeline.data.places import data_digest
 from pipeline.data.splits import DataOptions, read_splits
 from pipeline.engine import steps
 from pipeline.engine.chain import run_chain
 from pipeline.engine.file_data import FileData, read_data
 from pipeline.engine.options import options_from
-from pipeline.errors import UserError
-from pipeline.files import file_digest, read_json
 from pipeline.models.checkpoint import find_checkpoint
 from pipeline.models.pretrained import open_checkpoint
-from pipeline.stages.job import find_model
 from pipeline.stages.unchanged import Memo
+from pipeline.support.errors import UserError
+from pipeline.support.files import file_digest, read_json
 from pipeline.support.placement import IN_MEMORY
-from pipeline.tensorfiles import tensors_digest
+from pipeline.support.tensorfiles import tensors_digest
 
 # As LLaVA's does, it writes nothing for a turn whose content is a plain string.
 TEMPLATE = (

@@ -16,8 +16,8 @@ from safetensors.torch import load_file, save_file
 from test_compressed_families import FAMILIES, LLAVA, REFUSED_BY_VLLM, schemes
 from test_targets import SCHEMES, open_model, rounded, write
 
-from pipeline.errors import UserError
 from pipeline.formats.registry import parse_scheme
+from pipeline.support.errors import UserError
 from pipeline.targets.base import TargetOptions
 from pipeline.targets.registry import TARGETS
 

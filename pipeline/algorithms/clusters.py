@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from pipeline import memory
 from pipeline.algorithms.linalg import gram, matmul
 from pipeline.algorithms.sampling import sample_rows
+from pipeline.support import memory
 
 _ROUNDS = 8
 _TOKENS = 4096  # that a cluster's Hessian is estimated from

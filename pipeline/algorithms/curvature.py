@@ -8,10 +8,10 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from pipeline import memory
 from pipeline.algorithms.clusters import OWN_SHARE, cluster_hessian
 from pipeline.algorithms.rounding import typical
 from pipeline.algorithms.solver import Solver, SolverOptions, row_ridge
+from pipeline.support import memory
 
 
 @dataclass(frozen=True)

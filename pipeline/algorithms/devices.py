@@ -11,7 +11,7 @@ import torch
 
 from bitkernels import rounding_torch
 from bitkernels.rounding import round_block
-from pipeline.errors import UserError, gist
+from pipeline.support.errors import UserError, gist
 from pipeline.support.placement import CPU
 
 

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from pipeline.algorithms.scales import Scales
-from pipeline.errors import UserError
 from pipeline.formats.codebooks import CodebookScheme
 from pipeline.formats.registry import parse_scheme
 from pipeline.formats.schemes import Encoded, GridScheme, Scheme
+from pipeline.support.errors import UserError
 
 
 def fake_quantize(tensor: Tensor, scheme: Scheme | str) -> Tensor:

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from bitkernels.histograms import EDGES, OCTAVE_BINS, OCTAVES, count_magnitudes, extremes
 from pipeline.algorithms import thresholds
-from pipeline.errors import UserError, suggestion
-from pipeline.files import check_format, read_json, save_state
 from pipeline.formats.inputs import FP8_MAX, to_fp8
+from pipeline.support.errors import UserError, suggestion
+from pipeline.support.files import check_format, read_json, save_state
 
 FORMAT, VERSION = "bitbudget-observer", 2
 METHODS = ("maxabs", "minmax", "ema", "percentile", "entropy", "mse")

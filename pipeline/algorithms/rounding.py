@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from bitkernels.codebooks import MAX_BLOCK
-from pipeline import memory
 from pipeline.algorithms import devices
 from pipeline.algorithms.linalg import factorize, matmul
 from pipeline.formats.codebooks import CodebookScheme
 from pipeline.formats.schemes import Encoded, GridScheme, QParams, Scheme
+from pipeline.support import memory
 from pipeline.support.placement import CPU
 
 _BLOCK = 96  # columns that the kernel rounds between two matrix products
@@ -100,7 +100,9 @@ def encode(weight: Tensor, scheme: Scheme, feedback: Feedback, search: bool = Tr
     assert isinstance(scheme, GridScheme), "the kernels feed errors forward one weight at a time"
     scale, offset = (side.T.contiguous() for side in scheme.grid(qparams))
     group_of = feedback.order // (weight.shape[1] // len(scale))
-    codes = _sweep(weight, scheme, feedback, _BLOCK, lambda at, _: (group_of[at], scale, offset))
+    codes = _round_columns(
+        weight, scheme, feedback, _BLOCK, lambda at, _: (group_of[at], scale, offset)
+    )
     return Encoded(scheme, codes, {name: values.cpu() for name, values in qparams.items()})
 
 
@@ -123,7 +125,7 @@ def encode_by_groups(
         scale, offset = (side.T.contiguous() for side in scheme.grid(qparams))
         return torch.zeros(span, dtype=torch.long), scale, offset
 
-    codes = _sweep(weight, scheme, feedback, span, fit)
+    codes = _round_columns(weight, scheme, feedback, span, fit)
     groups = [fitted[column] for column in sorted(fitted)]
     return Encoded(
         scheme, codes, {k: torch.cat([g[k] for g in groups], 1).cpu() for k in groups[0]}
@@ -157,7 +159,7 @@ def _encode_vectors(
     return Encoded(scheme, _restored(torch.cat(codes), vector_order), qparams)
 
 
-def _sweep(
+def _round_columns(
     weight: Tensor,
     scheme: GridScheme,
     feedback: Feedback,

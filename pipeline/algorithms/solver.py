@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pipeline import memory
 from pipeline.algorithms.linalg import factorize, matmul
 from pipeline.algorithms.rounding import (
     Feedback,
@@ -17,6 +16,7 @@ from pipeline.algorithms.rounding import (
     plain_feedback,
 )
 from pipeline.formats.schemes import Encoded, Scheme
+from pipeline.support import memory
 from pipeline.support.placement import CPU
 
 _ROW_STEPS = 8  # each step's rows make up for the errors of the steps before

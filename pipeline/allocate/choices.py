@@ -10,12 +10,12 @@ from functools import partial
 
 from pipeline.allocate.hardware import Hardware
 from pipeline.allocate.plan import Assignment
-from pipeline.console import megabytes
-from pipeline.errors import UserError, suggestion
 from pipeline.formats.fp8 import Fp8Scheme
 from pipeline.formats.inputs import InputFormat
 from pipeline.formats.schemes import FLOAT_SCHEMES, Activated, Scheme
 from pipeline.models.layers import Layer
+from pipeline.support.console import megabytes
+from pipeline.support.errors import UserError, suggestion
 from pipeline.targets.base import Target
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from pydantic import BaseModel, ConfigDict, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from pipeline.sizes import Megabytes
+from pipeline.support.sizes import Megabytes
 
 if TYPE_CHECKING:  # the config imports this module, and must load without torch
     from pipeline.formats.schemes import Scheme

@@ -11,7 +11,7 @@ from filelock import FileLock
 from optuna.storages import BaseStorage, JournalStorage, RDBStorage
 from optuna.storages.journal import JournalFileBackend
 
-from pipeline.errors import UserError, gist
+from pipeline.support.errors import UserError, gist
 
 
 class Journal:

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from pipeline.allocate.choices import Choices
-from pipeline.console import megabytes
-from pipeline.errors import UserError
 from pipeline.models.divergence import Divergence
 from pipeline.models.model import Model
+from pipeline.support.console import megabytes
+from pipeline.support.errors import UserError
 
 # Two standard errors of the gap between the search split and a report split of the same size.
 _MARGIN = 2 * math.sqrt(2)

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pipeline.errors import UserError
-from pipeline.files import check_format, digest, read_json, save_state
 from pipeline.formats.registry import parse_scheme
 from pipeline.formats.schemes import Scheme
+from pipeline.support.errors import UserError
+from pipeline.support.files import check_format, digest, read_json, save_state
 from pipeline.targets.publishing import public_name
 
 FORMAT, VERSION = "bitbudget-plan", 1

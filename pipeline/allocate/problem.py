@@ -9,9 +9,9 @@ from pipeline.allocate import knapsack
 from pipeline.allocate.choices import Choices, Unit, density
 from pipeline.allocate.plan import Assignment
 from pipeline.allocate.table import Table
-from pipeline.errors import UserError
 from pipeline.formats.schemes import Scheme
 from pipeline.models.layers import Layer
+from pipeline.support.errors import UserError
 
 Multipliers = Mapping[str, float]  # on predicted KL, by layer name; 1 where absent
 Price = Callable[[Layer, Scheme], float]  # a cost in nats, weighed against KL

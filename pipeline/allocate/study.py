@@ -16,7 +16,7 @@ from optuna.distributions import BaseDistribution
 from optuna.trial import FrozenTrial, TrialState
 
 from pipeline.allocate.journals import Journal
-from pipeline.console import progress
+from pipeline.support.console import progress
 
 Parameters = dict[str, float]
 

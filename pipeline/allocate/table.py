@@ -11,8 +11,8 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from pipeline.errors import UserError
-from pipeline.files import atomic, check_format
+from pipeline.support.errors import UserError
+from pipeline.support.files import atomic, check_format
 from pipeline.targets.publishing import public_name
 
 FORMAT, VERSION = "bitbudget-sensitivity", 1

@@ -12,7 +12,6 @@ from pipeline.allocate.table import Table
 from pipeline.api import inputs
 from pipeline.api.compression import scratch_cache
 from pipeline.api.result import Result, result_of
-from pipeline.console import Listener, reporting_to
 from pipeline.engine import steps
 from pipeline.engine.chain import run_chain
 from pipeline.engine.evaluate import evaluate, layer_figures
@@ -20,10 +19,11 @@ from pipeline.engine.job import Job
 from pipeline.engine.reference import Reference
 from pipeline.engine.rounder import entry_name
 from pipeline.engine.search import SearchSpec
-from pipeline.errors import UserError, suggestion
 from pipeline.formats.schemes import Scheme
 from pipeline.models.layers import Layer
-from pipeline.sizes import check_numbers
+from pipeline.support.console import Listener, reporting_to
+from pipeline.support.errors import UserError, suggestion
+from pipeline.support.sizes import check_numbers
 
 
 def adjust(

@@ -14,7 +14,6 @@ from torch import nn
 from pipeline.allocate.limits import Limits
 from pipeline.api import inputs
 from pipeline.api.result import Result, result_of
-from pipeline.console import Listener, log, reporting_to
 from pipeline.engine import estimates
 from pipeline.engine.cache import Cache
 from pipeline.engine.chain import run_chain
@@ -22,9 +21,10 @@ from pipeline.engine.file_data import FileData
 from pipeline.engine.job import check_evaluation, check_reach, open_job, place
 from pipeline.engine.options import Options, defaults, options_from
 from pipeline.engine.splits import Data
-from pipeline.errors import UserError
 from pipeline.models.model import Model
 from pipeline.models.tasks import Loss
+from pipeline.support.console import Listener, log, reporting_to
+from pipeline.support.errors import UserError
 
 
 def compress(

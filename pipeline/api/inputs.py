@@ -14,12 +14,12 @@ from torch import Tensor, nn
 from pipeline.engine.estimates import Workload
 from pipeline.engine.options import ModelOptions
 from pipeline.engine.splits import Batches, count_tokens
-from pipeline.errors import UserError
 from pipeline.models import tasks
 from pipeline.models.checkpoint import Checkpoint, find_checkpoint, load_tokenizer
 from pipeline.models.model import Model
+from pipeline.support.errors import UserError
 from pipeline.support.placement import Placement
-from pipeline.tensorfiles import TensorCache
+from pipeline.support.tensorfiles import TensorCache
 
 _HELD_OUT = 5  # one batch in this many
 

@@ -1,6 +1,7 @@
 """A compressed model in memory."""
 
-from collections.abc import Sequence
+import glob
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -10,16 +11,18 @@ from torch import nn
 
 from pipeline.allocate.plan import Plan
 from pipeline.allocate.table import Table
-from pipeline.console import log, reporting_to
 from pipeline.engine.chain import Results
 from pipeline.engine.evaluate import size_metrics
 from pipeline.engine.quantize import Export
 from pipeline.engine.steps import TABLE
-from pipeline.errors import GateError, UserError
 from pipeline.formats.schemes import Encoded
 from pipeline.models.divergence import useless_warning
 from pipeline.models.model import Model
-from pipeline.outputs import save_model
+from pipeline.support import manifest
+from pipeline.support.console import log, reporting_to
+from pipeline.support.errors import GateError, UserError
+
+_SINGLE_FILES = (".safetensors", ".gguf")
 
 
 @dataclass
@@ -58,7 +61,7 @@ class Result:
         """Write the target's folder, or its one file if the name says so. Other files are kept."""
         place, target = Path(path).expanduser().absolute(), self.export.target
         ending = {"native": ".safetensors", "llamacpp": ".gguf"}.get(target.name)
-        if place.suffix in (".safetensors", ".gguf") and place.suffix != ending:
+        if place.suffix in _SINGLE_FILES and place.suffix != ending:
             raise UserError(
                 f"A result for target={target.name} is no {place.suffix} file. Name a folder."
             )
@@ -67,6 +70,22 @@ class Result:
         with reporting_to(None):
             save_model(place, self.export.write)
         return place
+
+
+def save_model(path: Path, write: Callable[[Path], object]) -> None:
+    """`write` makes a folder or, if the name ends in .safetensors or .gguf, one file."""
+    if path.suffix in _SINGLE_FILES:
+        if path.is_dir():
+            raise UserError(f"{path} is a folder. Choose another path.")
+        manifest.check(path.parent, path.name, [glob.escape(path.name)])
+        with manifest.staging(path.parent) as scratch:
+            write(scratch / path.name)
+            manifest.install(scratch, path.name)
+    else:
+        manifest.check(path, "model", ["config.json"])  # the folder may hold another model
+        with manifest.staging(path) as scratch:
+            write(scratch)
+            manifest.install(scratch, "model")
 
 
 def result_of(everything: Sequence[Results]) -> Result:

@@ -10,20 +10,20 @@ from torch import Tensor, nn
 from pipeline.algorithms.fake import fitted
 from pipeline.allocate.choices import Constraints, find_choices
 from pipeline.allocate.plan import Plan
+from pipeline.api import distillation
 from pipeline.api.inputs import take_batches, with_answers
 from pipeline.api.result import Result
-from pipeline.console import Listener, reporting_to
-from pipeline.engine import distillation
+from pipeline.api.simulation import encodings, origin, simulated
 from pipeline.engine.quantize import Export, plan_for
-from pipeline.engine.simulation import encodings, origin, simulated
-from pipeline.errors import UserError
 from pipeline.formats.inputs import InputQuantizer
 from pipeline.formats.registry import parse_scheme
 from pipeline.formats.schemes import Encoded
 from pipeline.models import tasks
 from pipeline.models.layers import Layer
 from pipeline.models.model import Model
-from pipeline.targets.native import Native
+from pipeline.support.console import Listener, reporting_to
+from pipeline.support.errors import UserError
+from pipeline.targets.native.target import Native
 
 
 def simulate(

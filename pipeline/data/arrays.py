@@ -12,7 +12,7 @@ from torch import Tensor
 
 from pipeline.data.places import ARRAYS, suffix
 from pipeline.data.sources import Source
-from pipeline.errors import UserError, gist
+from pipeline.support.errors import UserError, gist
 
 _ROWS_AT_ONCE = 64
 

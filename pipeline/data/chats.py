@@ -8,7 +8,7 @@ from typing import Any
 from pipeline.data.pictures import is_picture
 from pipeline.data.records import is_turns
 from pipeline.data.sources import Source
-from pipeline.errors import UserError, gist
+from pipeline.support.errors import UserError, gist
 
 _LITERAL_CHARACTERS = 1 << 20  # Python's parser takes far more memory than the text does
 _ROLES = {"human": "user", "observation": "tool"}

@@ -15,7 +15,7 @@ from pipeline.data.pictures import Picture, Vision, is_picture, read_picture, wi
 from pipeline.data.places import ARRAYS, IMAGES, TABLES, suffix
 from pipeline.data.records import COLUMN_NAME, WORDS, holds_rows, is_turns, open_text, rows_of
 from pipeline.data.sources import Example, Source, encodable
-from pipeline.errors import UserError, suggestion
+from pipeline.support.errors import UserError, suggestion
 
 _CHATS = ("messages", "conversations", "conversation")
 _PROMPTS = ("instruction", "prompt", "question", "query", "problem")

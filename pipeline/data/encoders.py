@@ -8,7 +8,7 @@ from typing import Any
 
 from pipeline.data.documents import Document
 from pipeline.data.sources import Source
-from pipeline.errors import UserError
+from pipeline.support.errors import UserError
 
 IGNORED = -100  # the label that transformers leaves out of a loss
 _MASKED_SHARE = 0.15

@@ -17,7 +17,7 @@ from pipeline.data.images import images
 from pipeline.data.overlap import unseen
 from pipeline.data.sources import Example, Source
 from pipeline.data.text import TOKEN_CHARACTERS
-from pipeline.errors import UserError
+from pipeline.support.errors import UserError
 
 
 def separate_examples(

@@ -5,7 +5,7 @@ from typing import Any
 
 from pipeline.data.places import HUB_NAME
 from pipeline.data.records import without_padding
-from pipeline.errors import UserError
+from pipeline.support.errors import UserError
 
 
 def hub_rows(path: str, decode_images: bool) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -12,7 +12,7 @@ from pipeline.data.hub import hub_rows
 from pipeline.data.places import IMAGES, TABLES, suffix
 from pipeline.data.records import rows_of
 from pipeline.data.sources import Source
-from pipeline.errors import UserError, gist
+from pipeline.support.errors import UserError, gist
 
 Labelled = tuple[Image.Image, Any]
 

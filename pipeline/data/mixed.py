@@ -10,7 +10,7 @@ from torch import Tensor
 from pipeline.data.pictures import Picture
 from pipeline.data.sources import Example, Source
 from pipeline.data.text import FEWER_ROWS, TOKEN_CHARACTERS, start_token
-from pipeline.errors import UserError, gist, out_of_memory, suggestion
+from pipeline.support.errors import UserError, gist, out_of_memory, suggestion
 
 
 @dataclass(frozen=True)

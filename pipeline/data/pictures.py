@@ -14,7 +14,7 @@ from PIL import Image
 
 from pipeline.data.images import open_image
 from pipeline.data.sources import Source
-from pipeline.errors import UserError, gist
+from pipeline.support.errors import UserError, gist
 
 _TYPES = ("image", "image_url", "input_image")
 _KEYS = ("image", "image_url", "path", "url")

@@ -5,9 +5,9 @@ import re
 from collections.abc import Callable, Collection
 from pathlib import Path
 
-from pipeline import manifest
-from pipeline.errors import UserError
-from pipeline.files import digest
+from pipeline.support import manifest
+from pipeline.support.errors import UserError
+from pipeline.support.files import digest
 
 IMAGES = {".jpg", ".jpeg", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff"}
 ARRAYS = {".npy", ".safetensors"}

@@ -5,7 +5,7 @@ import random
 from collections.abc import Iterator
 from typing import Any
 
-from pipeline.errors import UserError, gist
+from pipeline.support.errors import UserError, gist
 
 # Each split has subjects of its own, so no request is shared between two of them.
 _SUBJECTS = {

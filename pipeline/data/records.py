@@ -15,7 +15,7 @@ from typing import IO, Any
 from pydantic_core import from_json
 
 from pipeline.data.places import suffix
-from pipeline.errors import UserError, gist
+from pipeline.support.errors import UserError, gist
 
 MAX_ROW_CHARACTERS = 64_000_000
 COLUMN_NAME = re.compile(

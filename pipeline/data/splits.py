@@ -15,8 +15,8 @@ from pipeline.data.overlap import unseen
 from pipeline.data.pictures import Vision
 from pipeline.data.sources import Example, Source, open_source
 from pipeline.data.text import FEWER_ROWS, causal_examples, packed_rows
-from pipeline.errors import UserError
-from pipeline.tensorfiles import tensors_digest
+from pipeline.support.errors import UserError
+from pipeline.support.tensorfiles import tensors_digest
 
 Rows = dict[str, Tensor]  # the keyword arguments of `forward`, each [rows, ...]
 

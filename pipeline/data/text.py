@@ -13,7 +13,7 @@ from pipeline.data.arrays import array_batches, holds_arrays
 from pipeline.data.documents import PIECE, Document, as_example, documents
 from pipeline.data.pictures import Vision
 from pipeline.data.sources import Example, Source, open_source
-from pipeline.errors import UserError
+from pipeline.support.errors import UserError
 
 _SPARE_TOKENS = 64  # so that the place where reading stopped cannot change a token that is used
 _SHORT_PIECE = re.compile(r".{0,255}(\s|.\Z)|.{256}", re.DOTALL)

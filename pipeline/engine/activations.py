@@ -10,7 +10,6 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from pipeline.algorithms.observers import Observer
-from pipeline.console import progress
 from pipeline.engine.sweep import watch
 from pipeline.formats.inputs import FP4_MAX, InputFormat, InputQuantizer
 from pipeline.formats.schemes import Scheme, bracket
@@ -19,8 +18,9 @@ from pipeline.models.layers import Layer
 from pipeline.models.model import Model
 from pipeline.models.network import Network
 from pipeline.models.taps import Product
+from pipeline.support.console import progress
 from pipeline.support.placement import Placement
-from pipeline.tensorfiles import TensorCache
+from pipeline.support.tensorfiles import TensorCache
 
 InputScales = dict[str, dict[str, float]]  # by layer, and then by a static format's name
 _CACHE_BATCHES = 4

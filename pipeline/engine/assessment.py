@@ -7,7 +7,6 @@ from typing import Any
 
 from pipeline.algorithms.linalg import using_threads
 from pipeline.allocate.plan import Assignment, names
-from pipeline.console import log
 from pipeline.engine import harness
 from pipeline.engine.evaluate import evaluate, generations, layer_figures, mean_loss, worst_tokens
 from pipeline.engine.file_data import FileData
@@ -16,14 +15,15 @@ from pipeline.engine.reference import Reference
 from pipeline.engine.splits import batches_digest
 from pipeline.engine.steps import SUMMARY, Calibrated, export_key, remove_export, write_export
 from pipeline.engine.verify import verified
-from pipeline.errors import UserError, parsing
-from pipeline.files import read_json, write_json
 from pipeline.models.cache import cache_bytes
 from pipeline.models.divergence import Divergence
 from pipeline.models.generation import token_ids
 from pipeline.runtime import speed
+from pipeline.support.console import log
+from pipeline.support.errors import UserError, parsing
+from pipeline.support.files import read_json, write_json
 from pipeline.targets.foreign import open_beside, weight_files
-from pipeline.targets.gguf_converter import template_files
+from pipeline.targets.llamacpp.converter import template_files
 from pipeline.targets.registry import format_of
 
 Original = Callable[[], Reference]  # measures the original once, if that is needed at all

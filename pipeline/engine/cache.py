@@ -9,10 +9,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pipeline.files import digest, file_digest
+from pipeline.support.files import digest, file_digest
 
 if TYPE_CHECKING:  # `bitbudget store` starts without torch
-    from pipeline.tensorfiles import TensorCache
+    from pipeline.support.tensorfiles import TensorCache
 
 # Each kind of result, and the version of the code that makes it: raise it when the result changes.
 VERSIONS = {

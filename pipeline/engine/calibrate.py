@@ -17,25 +17,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pipeline import memory
 from pipeline.algorithms.curvature import lower_triangle
 from pipeline.algorithms.linalg import gram, row_squares
 from pipeline.allocate.choices import Choices
 from pipeline.allocate.plan import Assignment
-from pipeline.console import progress
 from pipeline.engine.activations import InputScales, formats_of, static_scales
 from pipeline.engine.smoothing import rescaled, smoothing_factors
 from pipeline.engine.sweep import backward
 from pipeline.engine.verify import refuse_damage
-from pipeline.errors import UserError
 from pipeline.formats.inputs import InputFormat
 from pipeline.models import tasks
 from pipeline.models.layers import Layer
 from pipeline.models.model import Model
 from pipeline.models.network import Network
 from pipeline.models.taps import Product
+from pipeline.support import memory
+from pipeline.support.console import progress
+from pipeline.support.errors import UserError
 from pipeline.support.placement import Placement
-from pipeline.tensorfiles import TensorCache
+from pipeline.support.tensorfiles import TensorCache
 
 _NOISE = 1e-12  # of the largest |g|²: what rounding leaves of an exact 0
 SMOOTHING = "@smoothing"  # the entry of `Calibration.fisher` that is no layer's

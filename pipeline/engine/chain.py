@@ -12,15 +12,15 @@ from typing import Any
 
 from pipeline.algorithms.linalg import using_threads
 from pipeline.allocate.plan import Assignment, Plan
-from pipeline.console import log
 from pipeline.engine import steps
 from pipeline.engine.assessment import evaluate_step, metrics_of
 from pipeline.engine.job import Job
 from pipeline.engine.options import Stage
 from pipeline.engine.quantize import Export
 from pipeline.engine.steps import PLAN, SUMMARY, UNIFORM, Calibrated
-from pipeline.files import read_json
 from pipeline.formats.lowbit import lowbit_warning
+from pipeline.support.console import log
+from pipeline.support.files import read_json
 
 
 @dataclass

@@ -13,7 +13,6 @@ from pipeline.data.mixed import first_tokens
 from pipeline.data.prompts import asking
 from pipeline.engine.reference import Reference
 from pipeline.engine.sweep import Sweep, loading_blocks
-from pipeline.errors import UserError
 from pipeline.models.divergence import Divergence
 from pipeline.models.generation import answers, whole_network, write_rows
 from pipeline.models.layers import Block
@@ -22,6 +21,7 @@ from pipeline.models.network import Network
 from pipeline.models.routing import routing_metrics
 from pipeline.models.taps import Product
 from pipeline.models.tasks import Loss, is_predicted, picture_token, shows_pictures
+from pipeline.support.errors import UserError
 from pipeline.support.placement import Placement
 
 _WORST_TOKENS, _CONTEXT_TOKENS = 10, 16

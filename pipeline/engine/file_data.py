@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pipeline.console import progress
 from pipeline.data.mixed import PictureRow
 from pipeline.data.pictures import Vision
 from pipeline.data.splits import DataOptions, Rows, Splits, read_report_split, read_splits
@@ -17,12 +16,13 @@ from pipeline.engine.estimates import Workload
 from pipeline.engine.options import Options
 from pipeline.engine.own_text import own_text
 from pipeline.engine.splits import Batches
-from pipeline.errors import UserError
 from pipeline.models.checkpoint import load_image_processor
 from pipeline.models.model import Model
 from pipeline.models.tasks import IGNORED, picture_token, with_answers
+from pipeline.support.console import progress
+from pipeline.support.errors import UserError
 from pipeline.support.placement import IN_MEMORY, Placement
-from pipeline.tensorfiles import TensorCache, tensors_digest
+from pipeline.support.tensorfiles import TensorCache, tensors_digest
 
 _BATCH_TOKENS, _BATCH_IMAGES = 1024, 4
 _ANSWERED_AT_ONCE = 32

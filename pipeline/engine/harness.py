@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from pipeline.console import log, silenced
 from pipeline.engine.cache import Cache
 from pipeline.engine.options import EvaluateOptions
-from pipeline.errors import UserError, suggestion
-from pipeline.files import digest
 from pipeline.models.model import Model, Weights
+from pipeline.support.console import log, silenced
+from pipeline.support.errors import UserError, suggestion
+from pipeline.support.files import digest
 
 
 def key(options: EvaluateOptions, cache: Cache) -> str | None:

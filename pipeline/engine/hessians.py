@@ -8,16 +8,16 @@ from torch import Tensor
 from pipeline.algorithms.clusters import cluster_rows
 from pipeline.algorithms.curvature import Curvature, pool_experts, shrunk
 from pipeline.algorithms.linalg import gram, matmul
-from pipeline.console import progress
 from pipeline.engine.activations import GradientSizes
 from pipeline.engine.calibrate import Calibration
 from pipeline.engine.sweep import Sweep
-from pipeline.errors import UserError
 from pipeline.models.layers import Block, Layer
 from pipeline.models.model import Model, by_parameter
 from pipeline.models.network import Network, spans
 from pipeline.models.taps import Product
 from pipeline.models.tasks import Predictions
+from pipeline.support.console import progress
+from pipeline.support.errors import UserError
 from pipeline.support.placement import Placement
 
 _HEAD_CLUSTERS = 96

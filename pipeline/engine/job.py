@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from pipeline import machine
 from pipeline.algorithms import devices
 from pipeline.allocate.choices import Choices, Constraints, find_choices
 from pipeline.allocate.limits import Limits
@@ -17,13 +16,14 @@ from pipeline.engine.objectives import limits_of, saved_plan, saved_table
 from pipeline.engine.options import Options
 from pipeline.engine.search import SearchSpec
 from pipeline.engine.splits import Data
-from pipeline.errors import UserError
-from pipeline.files import digest, file_digest
 from pipeline.formats.registry import parse_scheme
 from pipeline.models.cache import cache_bytes
 from pipeline.models.model import Model
 from pipeline.models.products import native_precision
 from pipeline.models.tasks import Loss
+from pipeline.support import machine
+from pipeline.support.errors import UserError
+from pipeline.support.files import digest, file_digest
 from pipeline.support.placement import CPU, Placement
 from pipeline.targets.base import Target, TargetOptions
 from pipeline.targets.foreign import open_beside

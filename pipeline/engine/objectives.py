@@ -8,12 +8,12 @@ from pipeline.allocate.hardware import Hardware
 from pipeline.allocate.limits import Limits, size_limits
 from pipeline.allocate.plan import Assignment, Plan
 from pipeline.allocate.table import Table
-from pipeline.console import megabytes
 from pipeline.engine.options import Options
-from pipeline.errors import UserError
 from pipeline.models.cache import cache_bytes
 from pipeline.models.model import Model
-from pipeline.sizes import DEFAULT_BITS
+from pipeline.support.console import megabytes
+from pipeline.support.errors import UserError
+from pipeline.support.sizes import DEFAULT_BITS
 from pipeline.targets.base import Target
 from pipeline.targets.foreign import weight_files
 

@@ -18,9 +18,9 @@ from pydantic import (
 )
 
 from pipeline.allocate.hardware import Hardware
-from pipeline.errors import UserError
-from pipeline.sizes import MAX_TRAIN_RATE, Megabytes, parse_size, with_units
-from pipeline.support.validation import Section, updated
+from pipeline.support.errors import UserError
+from pipeline.support.settings import Section, updated
+from pipeline.support.sizes import MAX_TRAIN_RATE, Megabytes, parse_size, with_units
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"

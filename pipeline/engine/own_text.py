@@ -9,14 +9,14 @@ from torch import Tensor
 
 from pipeline.data.prompts import prompts
 from pipeline.engine.sweep import loading_blocks
-from pipeline.errors import UserError
-from pipeline.files import digest
 from pipeline.models.cache import cache_bytes
 from pipeline.models.generation import write_rows
 from pipeline.models.model import Model
 from pipeline.models.network import Network
+from pipeline.support.errors import UserError
+from pipeline.support.files import digest
 from pipeline.support.placement import Placement
-from pipeline.tensorfiles import TensorCache
+from pipeline.support.tensorfiles import TensorCache
 
 # Wide batches of short texts are sampled much faster than narrow ones of long texts. A chat needs
 # room for its request.

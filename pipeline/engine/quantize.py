@@ -9,7 +9,6 @@ from torch import Tensor
 
 from pipeline.algorithms.biases import rounded_bias
 from pipeline.allocate.plan import Assignment, Plan
-from pipeline.console import log
 from pipeline.engine.activations import cache_scales
 from pipeline.engine.reference import Reference
 from pipeline.engine.refine import Refinement, refine_blocks
@@ -18,8 +17,9 @@ from pipeline.engine.tuning import tune
 from pipeline.formats.schemes import Encoded
 from pipeline.models.layers import Layer
 from pipeline.models.model import Weights
+from pipeline.support.console import log
+from pipeline.support.tensorfiles import TensorCache
 from pipeline.targets.base import Target
-from pipeline.tensorfiles import TensorCache
 
 RECORDED_PLAN = "bitbudget_plan.json"
 

@@ -8,9 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pipeline.console import progress
 from pipeline.engine.sweep import Sweep, backward
-from pipeline.errors import UserError
 from pipeline.models.divergence import Divergence, joined
 from pipeline.models.layers import Layer
 from pipeline.models.model import Model, Weights
@@ -18,6 +16,8 @@ from pipeline.models.network import Network, Opaque, spans
 from pipeline.models.routing import recording_routes
 from pipeline.models.taps import Product
 from pipeline.models.tasks import Predictions, moved, predict
+from pipeline.support.console import progress
+from pipeline.support.errors import UserError
 from pipeline.support.placement import Placement
 from pipeline.targets.stored import Stored
 

@@ -22,7 +22,7 @@ from pipeline.models.model import by_parameter
 from pipeline.models.network import Network
 from pipeline.models.taps import Product
 from pipeline.models.tasks import values_of
-from pipeline.tensorfiles import TensorCache
+from pipeline.support.tensorfiles import TensorCache
 
 
 @dataclass(frozen=True)

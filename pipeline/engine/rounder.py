@@ -17,7 +17,7 @@ from pipeline.formats.schemes import Encoded, Scheme
 from pipeline.models.layers import Layer
 from pipeline.models.model import Model
 from pipeline.support.placement import Placement
-from pipeline.tensorfiles import TensorCache
+from pipeline.support.tensorfiles import TensorCache
 
 
 @dataclass(frozen=True)

@@ -16,14 +16,14 @@ from pipeline.allocate.plan import Assignment, assignment_digest, names
 from pipeline.allocate.problem import HIGH_PRECISION_BITS, Price, Problem
 from pipeline.allocate.search import BASELINES, Search, plan_of
 from pipeline.allocate.table import Table
-from pipeline.console import log
 from pipeline.engine.reference import Reference
 from pipeline.engine.rounder import Rounder
-from pipeline.errors import UserError
 from pipeline.formats.schemes import Scheme
 from pipeline.models.divergence import Divergence, joined
 from pipeline.models.layers import Layer
-from pipeline.tensorfiles import TensorCache
+from pipeline.support.console import log
+from pipeline.support.errors import UserError
+from pipeline.support.tensorfiles import TensorCache
 
 _CURVE_POINTS = 16
 _NOTABLE_SHARE = 0.5  # of predicted KL, and so about a quarter of what is measured

@@ -21,8 +21,8 @@ from pipeline.engine.workers import side_by_side
 from pipeline.formats.integer import IntScheme
 from pipeline.formats.schemes import Scheme
 from pipeline.models.layers import Layer
+from pipeline.support.tensorfiles import TensorCache
 from pipeline.targets.base import INPUT_SPANS, Target
-from pipeline.tensorfiles import TensorCache
 
 # A layer's `sensitivity` is its predicted KL in this scheme, which fits every shape.
 YARDSTICK = IntScheme(4, "channel", symmetric=False)

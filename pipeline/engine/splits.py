@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 from pipeline.engine.estimates import Workload
 from pipeline.models.model import Model
 from pipeline.support.placement import Placement
-from pipeline.tensorfiles import TensorCache, tensors_digest
+from pipeline.support.tensorfiles import TensorCache, tensors_digest
 
 
 @dataclass(frozen=True)

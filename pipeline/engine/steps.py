@@ -9,7 +9,6 @@ from pipeline.algorithms.solver import SolverOptions
 from pipeline.allocate.journals import Journal
 from pipeline.allocate.plan import Assignment, names
 from pipeline.allocate.table import Table
-from pipeline.console import log
 from pipeline.engine.calibrate import Calibration, CalibrationSpec, calibrate, calibration_spec
 from pipeline.engine.estimates import kept_bytes
 from pipeline.engine.job import Job, model_key
@@ -21,9 +20,10 @@ from pipeline.engine.sensitivity import candidates, predict_layers, sensitivity
 from pipeline.engine.settings import choose_settings
 from pipeline.engine.splits import Batches, batches_digest, count_tokens
 from pipeline.engine.verify import verified
-from pipeline.errors import UserError
-from pipeline.files import digest, read_json, remove, size_bytes, write_json
 from pipeline.models.model import Model
+from pipeline.support.console import log
+from pipeline.support.errors import UserError
+from pipeline.support.files import digest, read_json, remove, size_bytes, write_json
 
 TABLE, PLAN, UNIFORM, SUMMARY = "sensitivity.parquet", "plan.json", "uniform.json", "summary.json"
 STATISTICS = "statistics.json"

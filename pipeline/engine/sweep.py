@@ -17,11 +17,11 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.checkpoint import checkpoint
 
-from pipeline.console import progress
 from pipeline.models.layers import Block
 from pipeline.models.network import Network, spans
 from pipeline.models.taps import Tap, Visit
 from pipeline.models.tasks import Predictions
+from pipeline.support.console import progress
 
 
 @dataclass

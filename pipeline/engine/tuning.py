@@ -14,7 +14,6 @@ from torch import Tensor, nn
 
 from pipeline.algorithms.linalg import row_squares
 from pipeline.algorithms.scales import Scales, learning_rate
-from pipeline.console import progress
 from pipeline.engine.reference import Reference
 from pipeline.engine.rounder import Rounded
 from pipeline.engine.sweep import backward
@@ -22,8 +21,9 @@ from pipeline.formats.schemes import Encoded
 from pipeline.models.layers import Layer
 from pipeline.models.network import Network
 from pipeline.models.taps import Product
+from pipeline.support.console import progress
 from pipeline.support.placement import Placement
-from pipeline.tensorfiles import TensorCache
+from pipeline.support.tensorfiles import TensorCache
 
 # Adam's step at rate 1, as a share of a value and of the relative error that rounding has left.
 # Millions of scales step in concert, so it is far smaller than one scale alone could bear.

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from pipeline.console import log, silenced
 from pipeline.engine.sweep import Sweep, loading_blocks
-from pipeline.errors import UserError, gist, out_of_memory
 from pipeline.models import tasks
 from pipeline.models.layers import Block
 from pipeline.models.model import Model, Tail
 from pipeline.models.network import Network, spans
 from pipeline.models.taps import Product, Tap
+from pipeline.support.console import log, silenced
+from pipeline.support.errors import UserError, gist, out_of_memory
 from pipeline.support.placement import Placement
 
 _TOLERANCE = 1e-3  # of the median prediction, since a tie may send one token to another expert

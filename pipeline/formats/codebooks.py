@@ -24,9 +24,9 @@ from bitkernels.codebooks import (
     Codebook,
 )
 from bitkernels.lanes import LANES
-from pipeline import memory
 from pipeline.formats.ggml_blocks import SUPER_BLOCK, block_bytes, pack_blocks, unpack_blocks
 from pipeline.formats.schemes import Arrays, Encoded, Layout, QParams, ScaledScheme, bracket
+from pipeline.support import memory
 from pipeline.support.placement import IN_MEMORY, Placement
 
 _BITS = (np.arange(256)[:, None] >> np.arange(8)) & 1  # of each byte, from the lowest

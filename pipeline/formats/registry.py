@@ -5,7 +5,6 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from pipeline.errors import UserError
 from pipeline.formats.affine import AFFINE_SCHEMES
 from pipeline.formats.fp4 import NVFP4
 from pipeline.formats.fp8 import FP8_BLOCK, Fp8Scheme
@@ -14,6 +13,7 @@ from pipeline.formats.inputs import INPUT_GROUPS, InputFormat
 from pipeline.formats.integer import Extent, IntScheme
 from pipeline.formats.lowbit import BinaryScheme, TernaryScheme
 from pipeline.formats.schemes import FLOAT_SCHEMES, Activated, Scheme
+from pipeline.support.errors import UserError
 
 NAMED_SCHEMES: dict[str, Scheme] = {
     **GGML_SCHEMES,

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pipeline import memory
-from pipeline.errors import UserError
 from pipeline.formats.inputs import InputFormat, InputQuantizer, InputType
 from pipeline.formats.ranges import grid_errors
+from pipeline.support import memory
+from pipeline.support.errors import UserError
 from pipeline.support.placement import IN_MEMORY, Placement
 
 QParams = dict[str, Tensor]  # scales, zero points and the like, each with one row a row

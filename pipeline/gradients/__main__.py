@@ -9,13 +9,14 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 from pydantic import ValidationError
 
-from pipeline import __version__, console
-from pipeline.config import resolved
+from pipeline import __version__
+from pipeline.cli.overrides import resolved
 from pipeline.engine.options import CONF
-from pipeline.errors import MachineError, UserError, exit_code_of
 from pipeline.gradients.experiment import Experiment, run_rank
 from pipeline.gradients.hook import check_compressor
 from pipeline.gradients.training import on_ranks
+from pipeline.support import console
+from pipeline.support.errors import MachineError, UserError, exit_code_of
 
 
 def _start(composed: DictConfig) -> None:

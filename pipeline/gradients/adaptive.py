@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from pipeline.allocate import knapsack
-from pipeline.errors import UserError
 from pipeline.gradients.base import Compressor, check_count
 from pipeline.gradients.lowrank import LowRank
 from pipeline.gradients.registry import compressor
 from pipeline.gradients.sparse import TopK
+from pipeline.support.errors import UserError
 
 Choice = tuple[str, Mapping[str, Any]]  # a compressor's name and options
 

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from pipeline.errors import UserError
 from pipeline.gradients.adaptive import CANDIDATES, Choice, label, trial
 from pipeline.gradients.base import check_finite, flat_values
 from pipeline.gradients.registry import compressor
+from pipeline.support.errors import UserError
 
 if TYPE_CHECKING:
     import pandas as pd

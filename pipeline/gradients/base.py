@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from bitkernels import factors, factors_torch, gradients, gradients_torch
-from pipeline.errors import UserError
+from pipeline.support.errors import UserError
 
 # One tensor's part in a step. It yields a float32 tensor to get the ranks' mean of it, or a tuple
 # of tensors to get every rank's tuple. It returns the mean gradient and this rank's own share of

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from pipeline.errors import UserError
 from pipeline.gradients.base import Compressor, Exchange, Packet, check_count, kernel
+from pipeline.support.errors import UserError
 
 
 @dataclass

@@ -7,11 +7,11 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt
 
-from pipeline import console
-from pipeline.errors import exit_code_of
 from pipeline.gradients import workloads
 from pipeline.gradients.hook import attach
 from pipeline.gradients.training import train
+from pipeline.support import console
+from pipeline.support.errors import exit_code_of
 
 
 class Experiment(BaseModel):

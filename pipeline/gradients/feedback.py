@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from pipeline.errors import UserError
 from pipeline.gradients.base import Compressor, Exchange, Packet, kernel
+from pipeline.support.errors import UserError
 
 
 @dataclass

@@ -16,8 +16,6 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from pipeline.errors import UserError, parsing
-from pipeline.files import check_format, check_replaceable
 from pipeline.gradients import adaptive
 from pipeline.gradients.base import Compressor, cast, check_count, flat_values, is_finite
 from pipeline.gradients.dense import Uncompressed
@@ -25,7 +23,9 @@ from pipeline.gradients.layers import Codecs
 from pipeline.gradients.registry import compressor as make_compressor
 from pipeline.gradients.statistics import Statistics
 from pipeline.gradients.wire import Wire
-from pipeline.tensorfiles import load_with_header, read_header, save_tensors
+from pipeline.support.errors import UserError, parsing
+from pipeline.support.files import check_format, check_replaceable
+from pipeline.support.tensorfiles import load_with_header, read_header, save_tensors
 
 FORMAT, VERSION = "bitbudget-hook", 1
 _LARGEST_STATE = ("powersgd", {"rank": 16})  # of the adaptive candidates

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pipeline.console import log
-from pipeline.errors import UserError
 from pipeline.gradients.adaptive import Choice
 from pipeline.gradients.base import Compressor
 from pipeline.gradients.feedback import ErrorFeedback
 from pipeline.gradients.registry import compressor
+from pipeline.support.console import log
+from pipeline.support.errors import UserError
 
 
 class Codecs:

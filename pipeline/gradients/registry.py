@@ -5,12 +5,12 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
-from pipeline.errors import UserError, suggestion
 from pipeline.gradients.base import Compressor
 from pipeline.gradients.dense import Quantized, Uncompressed
 from pipeline.gradients.feedback import ErrorFeedback
 from pipeline.gradients.lowrank import LowRank, PowerSGD
 from pipeline.gradients.sparse import RandomK, Sketch, Threshold, TopK
+from pipeline.support.errors import UserError, suggestion
 
 COMPRESSORS: dict[str, Callable[..., Compressor]] = {
     "none": Uncompressed,

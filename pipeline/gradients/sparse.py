@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from bitkernels.gradients_torch import mix
-from pipeline.errors import UserError
 from pipeline.gradients.base import (
     Compressor,
     Exchange,
@@ -20,6 +19,7 @@ from pipeline.gradients.base import (
     kept,
     kernel,
 )
+from pipeline.support.errors import UserError
 
 
 def _scatter(count: int, indices: Tensor, values: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from pipeline.algorithms.linalg import using_threads
 from pipeline.gradients.statistics import Statistics
 from pipeline.gradients.workloads import Workload
-from pipeline.machine import cores
+from pipeline.support.machine import cores
 
 Curve = list[dict[str, float]]
 Hook = Callable[[DistributedDataParallel], Statistics | None]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from pipeline.errors import UserError
+from pipeline.support.errors import UserError
 
 _CONTEXT, _WIDTH = 64, 128
 _MOST_TEXT_BYTES = 10_000_000

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from pipeline.algorithms.observers import Observer
-from pipeline.errors import UserError, parsing
-from pipeline.files import check_format, read_json, save_state
 from pipeline.models.layers import is_conv1d
+from pipeline.support.errors import UserError, parsing
+from pipeline.support.files import check_format, read_json, save_state
 
 FORMAT, VERSION = "bitbudget-calibrator", 1
 

@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError, safe_open
 
-from pipeline.console import shell_command
-from pipeline.errors import UserError, gist
-from pipeline.files import read_json
 from pipeline.models import folders
+from pipeline.support.console import shell_command
+from pipeline.support.errors import UserError, gist
+from pipeline.support.files import read_json
 
 if TYPE_CHECKING:  # a run that is already up to date never imports torch
     from torch import Tensor
@@ -66,7 +66,7 @@ class Checkpoint:
 
     def load(self, keys: Sequence[str]) -> dict[str, "Tensor"]:
         """Each shard is opened once, since its index takes longer to read than an expert."""
-        from pipeline.tensorfiles import load_tensors
+        from pipeline.support.tensorfiles import load_tensors
 
         if self.reader:
             return self.reader(keys)

@@ -8,10 +8,10 @@ import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from pipeline.console import log
-from pipeline.errors import UserError, gist
-from pipeline.files import read_json
 from pipeline.models.hollow import copy_header
+from pipeline.support.console import log
+from pipeline.support.errors import UserError, gist
+from pipeline.support.files import read_json
 
 ADAPTER_CONFIG = "adapter_config.json"
 MODELOPT_CONFIG = "hf_quant_config.json"

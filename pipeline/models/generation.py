@@ -14,10 +14,10 @@ from torch.utils._pytree import tree_leaves
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer
 
-from pipeline.console import log, progress
 from pipeline.models.model import Model, Weights
 from pipeline.models.network import Network
 from pipeline.models.tasks import moved
+from pipeline.support.console import log, progress
 from pipeline.support.placement import CPU, Placement
 
 

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pipeline.errors import UserError
 from pipeline.formats.schemes import FLOAT_SCHEMES, FloatScheme
+from pipeline.support.errors import UserError
 
 _NUMBERED = re.compile(r"(.+?)\.(\d+)\.(.+)")  # a stack of blocks, a place in it, and the rest
 

@@ -11,13 +11,13 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from pipeline.errors import UserError
-from pipeline.files import digest, file_digest, read_json
 from pipeline.formats.inputs import InputQuantizer
 from pipeline.formats.schemes import FLOAT_SCHEMES, Encoded, FloatScheme
 from pipeline.models.checkpoint import Checkpoint, load_tokenizer
 from pipeline.models.layers import Block, Layer, expert_counts, find_blocks, find_layers, is_router
 from pipeline.models.tasks import Task
+from pipeline.support.errors import UserError
+from pipeline.support.files import digest, file_digest, read_json
 from pipeline.support.placement import IN_MEMORY, Placement
 
 

@@ -6,10 +6,10 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from pipeline.files import write_json
 from pipeline.models.model import Model, state_of
 from pipeline.models.sources.computed import with_parameters
-from pipeline.tensorfiles import stream_tensors
+from pipeline.support.files import write_json
+from pipeline.support.tensorfiles import stream_tensors
 
 
 @contextlib.contextmanager

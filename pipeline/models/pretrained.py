@@ -8,8 +8,6 @@ import transformers
 from accelerate import init_empty_weights
 from torch import Tensor, nn
 
-from pipeline.console import megabytes
-from pipeline.errors import UserError, gist
 from pipeline.models.checkpoint import Checkpoint
 from pipeline.models.folders import ADAPTER_CONFIG
 from pipeline.models.layers import Layer, find_layers
@@ -21,6 +19,8 @@ from pipeline.models.sources.pickles import unpickled
 from pipeline.models.sources.quantized import dequantized
 from pipeline.models.tasks import CLASSIFIERS, Embedding, task_named, task_of
 from pipeline.models.weights import ShardReader
+from pipeline.support.console import megabytes
+from pipeline.support.errors import UserError, gist
 
 
 def open_checkpoint(checkpoint: Checkpoint, asked: str = "auto") -> Model:

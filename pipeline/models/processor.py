@@ -6,8 +6,8 @@ from unittest.mock import patch
 from transformers import AutoProcessor, BaseImageProcessor, ProcessorMixin
 from transformers.processing_utils import MODALITY_TO_BASE_CLASS_MAPPING
 
-from pipeline.errors import UserError, gist
 from pipeline.models.checkpoint import TORCHVISION, Checkpoint, load_image_processor, load_tokenizer
+from pipeline.support.errors import UserError, gist
 
 
 def load_processor(checkpoint: Checkpoint) -> Any:

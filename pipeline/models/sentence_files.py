@@ -9,12 +9,12 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from pipeline.errors import UserError, gist, parsing
-from pipeline.files import read_json
 from pipeline.models.checkpoint import Checkpoint
 from pipeline.models.sentences import POOLINGS, Dense, LayerNorm, Normalize, Sentences
 from pipeline.models.sources.pickles import unpickled
-from pipeline.tensorfiles import load_tensors
+from pipeline.support.errors import UserError, gist, parsing
+from pipeline.support.files import read_json
+from pipeline.support.tensorfiles import load_tensors
 
 _MODULES = "modules.json"
 _AFTER_POOLING = ("Dense", "LayerNorm", "Normalize", "Dropout")

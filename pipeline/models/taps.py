@@ -15,10 +15,10 @@ from torch import Tensor, overrides
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from pipeline import memory
 from pipeline.algorithms.linalg import matmul
 from pipeline.models.layers import Layer
 from pipeline.models.network import Network
+from pipeline.support import memory
 
 _MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
 # The places of the input and of the weight among a call's arguments.

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from pipeline.errors import UserError, suggestion
 from pipeline.models.divergence import Divergence, accuracies, nearest, perplexities, rank_agreement
 from pipeline.models.sentences import PROMPT_LENGTH, Sentences
+from pipeline.support.errors import UserError, suggestion
 
 IGNORED = -100  # a label that is padding, or not known
 _LABEL_KEYS = ("labels", "label")

@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, dot_natural_key, rename_source_key
 
-from pipeline.errors import UserError, gist
 from pipeline.models.checkpoint import Checkpoint
-from pipeline.tensorfiles import TYPES
+from pipeline.support.errors import UserError, gist
+from pipeline.support.tensorfiles import TYPES
 
 
 class ShardReader:

@@ -2,8 +2,8 @@
 
 from bisect import bisect
 
-from pipeline.console import megabytes
 from pipeline.report.findings import Findings
+from pipeline.support.console import megabytes
 
 _GRADES = (
     "This is very close to the original, and few users could tell the two apart.",

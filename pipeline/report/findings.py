@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pipeline.console import megabytes, shell_command
 from pipeline.models.checkpoint import Checkpoint
 from pipeline.models.divergence import useless_warning
 from pipeline.models.tasks import Task
 from pipeline.report.figures import side_by_side
+from pipeline.support.console import megabytes, shell_command
 from pipeline.targets.publishing import public_name
 
 _PRIVATE = ("data.path", "data.report_path", "data.column", "cluster.", "tracking.")

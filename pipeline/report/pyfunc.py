@@ -14,15 +14,15 @@ from PIL import Image
 
 from pipeline import __version__
 from pipeline.data.prompts import asking
-from pipeline.errors import UserError
-from pipeline.files import check_format, read_json, write_json
 from pipeline.models.checkpoint import Checkpoint, load_image_processor, load_tokenizer
 from pipeline.models.sentence_files import read_sentences
 from pipeline.models.sentences import PROMPT_LENGTH, Normalize, Sentences, SentenceTokenizer
 from pipeline.models.tasks import Embedding, Task, task_named, values_of
 from pipeline.report.findings import Findings
 from pipeline.runtime.loading import load
-from pipeline.targets.onnx_file import GRAPH, OnnxSession
+from pipeline.support.errors import UserError
+from pipeline.support.files import check_format, read_json, write_json
+from pipeline.targets.onnx.reader import GRAPH, OnnxSession
 from pipeline.targets.publishing import remove_local_names
 
 FORMAT, VERSION = "bitbudget-pyfunc", 2

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pandas as pd
 
-from pipeline.console import shell_command
 from pipeline.report import advice
 from pipeline.report.figures import side_by_side
 from pipeline.report.findings import Findings
+from pipeline.support.console import shell_command
 
 
 def render(findings: Findings, model: Path, report: Path) -> str:

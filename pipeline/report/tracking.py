@@ -19,11 +19,11 @@ from urllib.parse import quote, urlsplit
 import pandas as pd
 from filelock import FileLock
 
-from pipeline.console import log, shell_command
-from pipeline.errors import UserError
-from pipeline.files import atomic, digest, json_text, read_json, write_json
 from pipeline.report import page
 from pipeline.report.findings import Findings, flatten
+from pipeline.support.console import log, shell_command
+from pipeline.support.errors import UserError
+from pipeline.support.files import atomic, digest, json_text, read_json, write_json
 
 Point = tuple[str, float, int]  # a metric's name, value and step
 

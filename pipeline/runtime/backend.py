@@ -16,11 +16,11 @@ from torch.fx.node import map_arg
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from bitkernels.vectors import using_path
-from pipeline.console import log
-from pipeline.errors import UserError
 from pipeline.runtime.graph import Graph, capture
 from pipeline.runtime.subgraph import LEVELS, Subgraph
-from pipeline.sizes import parse_size
+from pipeline.support.console import log
+from pipeline.support.errors import UserError
+from pipeline.support.sizes import parse_size
 
 _GRAPHS = 8  # input shapes whose captured graphs a model keeps
 

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from pipeline.errors import UserError, gist
 from pipeline.formats.lowbit import BinaryScheme, TernaryScheme
 from pipeline.formats.schemes import Encoded
+from pipeline.support.errors import UserError, gist
 
 aten = torch.ops.aten
 PRODUCTS = (aten.linear, aten.addmm, aten.mm, aten.matmul, aten.conv2d)

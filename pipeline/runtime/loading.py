@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pipeline.console import log
-from pipeline.errors import UserError, parsing
 from pipeline.formats.schemes import Encoded
 from pipeline.models.layers import Layer, find_layers, is_conv1d
 from pipeline.runtime.matrix import PackedMatrix, stays_packed
 from pipeline.runtime.modules import PackedConv2d, PackedEmbedding, PackedLayer, PackedLinear
+from pipeline.support.console import log
+from pipeline.support.errors import UserError, parsing
 from pipeline.targets.foreign import weight_files
 from pipeline.targets.registry import find_export, format_of, open_export
 from pipeline.targets.stored import Stored

@@ -12,8 +12,8 @@ from bitkernels import products, tiles
 from bitkernels.tiles import BLOCK, ROWS, Format, Kind, Mode
 from bitkernels.vectors import current_path
 from pipeline.algorithms import devices
-from pipeline.errors import UserError
 from pipeline.formats.schemes import Encoded, GridScheme
+from pipeline.support.errors import UserError
 
 _MANY_TOKENS, _NARROW_BITS = 48, 4
 _DENSE = {torch.bfloat16: Kind.BF16, torch.float16: Kind.F16, torch.float32: Kind.F32}

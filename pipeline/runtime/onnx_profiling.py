@@ -9,15 +9,15 @@ from onnx import TensorProto, helper
 
 from pipeline.algorithms.rounding import encode, plain_feedback
 from pipeline.allocate.hardware import Hardware
-from pipeline.console import progress
-from pipeline.errors import UserError
 from pipeline.formats.inputs import InputQuantizer
 from pipeline.formats.registry import parse_scheme
 from pipeline.formats.schemes import Scheme
-from pipeline.targets import onnx_layers
-from pipeline.targets.onnx import DEFAULTS, stores
-from pipeline.targets.onnx_file import OnnxSession
-from pipeline.targets.onnx_writer import as_file
+from pipeline.support.console import progress
+from pipeline.support.errors import UserError
+from pipeline.targets.onnx import layers as onnx_layers
+from pipeline.targets.onnx.reader import OnnxSession
+from pipeline.targets.onnx.target import DEFAULTS, stores
+from pipeline.targets.onnx.writer import as_file
 
 _SHAPES = ((2048, 512), (512, 2048))
 _TOKENS = 512  # a batch of 16 sentences

@@ -9,7 +9,6 @@ from transformers import LlamaConfig
 
 from pipeline.algorithms.rounding import encode, plain_feedback
 from pipeline.allocate.hardware import Hardware
-from pipeline.console import progress
 from pipeline.formats.registry import parse_scheme
 from pipeline.formats.schemes import Scheme
 from pipeline.models.layers import find_layers
@@ -17,6 +16,7 @@ from pipeline.models.pretrained import empty_model
 from pipeline.runtime.fused import FusedForward
 from pipeline.runtime.loading import assemble
 from pipeline.runtime.speed import time_tokens
+from pipeline.support.console import progress
 
 _DEPTH, _WIDTH = 24, 768
 _PROMPT = torch.zeros(1, 16, dtype=torch.long)

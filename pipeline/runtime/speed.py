@@ -10,10 +10,10 @@ import psutil
 import torch
 from torch import Tensor
 
-from pipeline import memory
 from pipeline.models.generation import cache_argument
 from pipeline.runtime.loading import load
 from pipeline.runtime.modules import weight_bytes
+from pipeline.support import memory
 
 
 @torch.no_grad()

@@ -8,14 +8,14 @@ from pathlib import Path
 import pandas as pd
 
 from pipeline.algorithms.linalg import using_threads
-from pipeline.config import Config
-from pipeline.console import log, megabytes
 from pipeline.engine import estimates
 from pipeline.engine.job import Job
 from pipeline.engine.probe import measure_costs
-from pipeline.errors import MachineError, UserError
-from pipeline.files import size_bytes
-from pipeline.sizes import DEFAULT_BITS
+from pipeline.stages.config import Config
+from pipeline.support.console import log, megabytes
+from pipeline.support.errors import MachineError, UserError
+from pipeline.support.files import size_bytes
+from pipeline.support.sizes import DEFAULT_BITS
 
 _LEAST_STORE_LIMIT = 5_000_000_000
 

@@ -10,9 +10,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from pipeline import console
-from pipeline.config import Config
-from pipeline.errors import UserError, gist
+from pipeline.stages.config import Config
+from pipeline.support import console
+from pipeline.support.errors import UserError, gist
 
 _RETRIES = 5
 _PASSED_ON = ("MLFLOW_", "PG")  # how workers find the tracking server and log in to PostgreSQL

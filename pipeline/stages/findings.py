@@ -2,24 +2,26 @@
 
 import importlib.metadata
 import platform
+from collections.abc import Callable
 
 import pandas as pd
 
 from pipeline import __version__
 from pipeline.allocate.table import Table
-from pipeline.config import Config
-from pipeline.console import log
 from pipeline.engine.chain import Results
 from pipeline.engine.steps import PLAN, STATISTICS, TABLE
-from pipeline.files import read_json
-from pipeline.overrides import command_for
 from pipeline.report.findings import Findings, Written
+from pipeline.stages.config import Config
 from pipeline.stages.inputs import data_sha256
+from pipeline.support.console import log
+from pipeline.support.files import read_json
+
+CommandFor = Callable[[Config], str]  # the shell command that gives a configuration
 
 _LIBRARIES = ("torch", "transformers", "compressed-tensors", "gguf", "numba", "optuna", "mlflow")
 
 
-def gather_findings(config: Config, results: Results) -> Findings:
+def gather_findings(config: Config, results: Results, command_for: CommandFor) -> Findings:
     job, folders, plan, notes = results.job, results.folders, results.plan, results.notes()
     model, export = job.model, job.target.export(folders["quantize"])
     searched, evaluated = results.summary("search"), results.summary("evaluate")

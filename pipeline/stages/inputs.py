@@ -6,9 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pipeline import manifest
 from pipeline.algorithms.linalg import using_threads
-from pipeline.config import Config
 from pipeline.data.places import data_digest
 from pipeline.engine.cache import Cache
 from pipeline.engine.file_data import FileData
@@ -18,7 +16,9 @@ from pipeline.models.checkpoint import Checkpoint, find_checkpoint
 from pipeline.models.pretrained import open_checkpoint
 from pipeline.stages import cluster
 from pipeline.stages.checks import hessian_limit
+from pipeline.stages.config import Config
 from pipeline.stages.store import Store, create
+from pipeline.support import manifest
 
 
 def open_subject(config: Config, checkpoint: Checkpoint, sharers: int = 1) -> Subject:

@@ -10,10 +10,10 @@ from typing import Any
 from pipeline.engine.chain import Results
 from pipeline.engine.job import Job
 from pipeline.engine.steps import PLAN
-from pipeline.files import json_text
-from pipeline.outputs import FAILED, METRICS, REPORT, REPORTS, UNCHECKED
 from pipeline.report import card, ollama, page
 from pipeline.report.findings import Findings
+from pipeline.stages.publication import FAILED, METRICS, REPORT, REPORTS, UNCHECKED
+from pipeline.support.files import json_text
 
 # `hf upload` leaves these out too.
 _NOT_PUBLISHED = f"/{REPORTS}/\n/{FAILED}/\n/{UNCHECKED}/\n.bitbudget-manifest.*\n"

@@ -4,20 +4,20 @@ import glob
 from collections.abc import Sequence
 from pathlib import Path
 
-from pipeline import manifest, outputs
-from pipeline.config import Config
 from pipeline.engine.chain import Results
 from pipeline.engine.job import Job
 from pipeline.engine.quantize import RECORDED_PLAN
 from pipeline.engine.steps import PLAN, STATISTICS, TABLE
-from pipeline.errors import UserError
-from pipeline.files import json_text
-from pipeline.outputs import FAILED, METRICS, REPORT, UNCHECKED
 from pipeline.report import card, page, summary
 from pipeline.report.findings import Findings
 from pipeline.report.tracking import Tracker
-from pipeline.stages import lineup
-from pipeline.stages.findings import gather_findings
+from pipeline.stages import lineup, publication
+from pipeline.stages.config import Config
+from pipeline.stages.findings import CommandFor, gather_findings
+from pipeline.stages.publication import FAILED, METRICS, REPORT, UNCHECKED
+from pipeline.support import manifest
+from pipeline.support.errors import UserError
+from pipeline.support.files import json_text
 from pipeline.targets.foreign import weight_files
 
 
@@ -38,7 +38,7 @@ def check(config: Config, job: Job) -> None:
     if job.limits.quality_nats is not None:
         aside = FAILED if config.stop_after == "evaluate" else UNCHECKED
     patterns = lineup.patterns(job, folder) if config.lists_sizes else _patterns(config, job)
-    outputs.check(folder, patterns, aside, _kept(config, job))
+    publication.check(folder, patterns, aside, _kept(config, job))
 
 
 def _patterns(config: Config, job: Job) -> list[str]:
@@ -63,7 +63,7 @@ def _patterns(config: Config, job: Job) -> list[str]:
 def _kept(config: Config, job: Job) -> list[Path]:
     assert job.model.checkpoint
     read = (*job.model.checkpoint.places, config.sensitivity.table, config.search.plan)
-    return outputs.inputs_to_keep(Path(config.output), read)
+    return publication.inputs_to_keep(Path(config.output), read)
 
 
 def _made(config: Config, results: Results) -> dict[str, Path | str]:
@@ -84,18 +84,20 @@ def publish_unfinished(config: Config, results: Results) -> Path:
     """After `stop_after`. Returns the folder that was written."""
     aside = None if results.job.limits.quality_nats is None else UNCHECKED
     contents, kept = _made(config, results), _kept(config, results.job)
-    return outputs.publish(Path(config.output), contents, kept, aside)
+    return publication.publish(Path(config.output), contents, kept, aside)
 
 
-def conclude(config: Config, everything: Sequence[Results]) -> tuple[list[Findings], str]:
+def conclude(
+    config: Config, everything: Sequence[Results], command_for: CommandFor
+) -> tuple[list[Findings], str]:
     """Write the output folder. Also returns what it printed."""
-    sizes = [gather_findings(config, results) for results in everything]
+    sizes = [gather_findings(config, results, command_for) for results in everything]
     aside = None if all(findings.metrics["gate"]["passed"] for findings in sizes) else FAILED
     output, kept = Path(config.output), _kept(config, everything[0].job)
     if config.lists_sizes:
         contents, named = lineup.contents(everything, sizes)
-        folder = outputs.publish(output, contents, kept, aside)
-        table = summary.render_family(named, folder, folder / outputs.REPORTS)
+        folder = publication.publish(output, contents, kept, aside)
+        table = summary.render_family(named, folder, folder / publication.REPORTS)
     else:
         findings, export = sizes[0], sizes[0].metrics["file"]
         contents = _made(config, everything[0]) | {
@@ -103,7 +105,7 @@ def conclude(config: Config, everything: Sequence[Results]) -> tuple[list[Findin
             REPORT: page.render(findings),
             METRICS: json_text(findings.metrics),
         }
-        folder = outputs.publish(output, contents, kept, aside)
+        folder = publication.publish(output, contents, kept, aside)
         table = summary.render(findings, folder / export, folder / REPORT)
     print(table, flush=True)
     return sizes, table

@@ -3,15 +3,14 @@
 from pathlib import Path
 from typing import Any
 
-from omegaconf import OmegaConf
-
-from pipeline.config import Config, parse_config
-from pipeline.console import log
 from pipeline.data.places import locate
 from pipeline.engine.options import defaults
-from pipeline.errors import GateError, UserError
-from pipeline.files import digest, read_json
 from pipeline.report.tracking import Tracker
+from pipeline.stages.config import Config, parse_config
+from pipeline.support.console import log
+from pipeline.support.errors import GateError, UserError
+from pipeline.support.files import digest, read_json
+from pipeline.support.settings import updated
 
 
 class Repeat:
@@ -34,7 +33,7 @@ class Repeat:
             "tracking": asked.tracking.model_dump(),
             **asked.model_dump(include={"output", "store", "store_limit", "cluster"}),
         }
-        merged: Any = OmegaConf.to_container(OmegaConf.merge(defaults(), record["config"], places))
+        merged = updated(updated(defaults(), record["config"]), places)
         self.config = parse_config(merged, Path.cwd())
 
     def check_data(self, sha256: str | None) -> None:

@@ -16,12 +16,12 @@ from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock, Timeout
 
-from pipeline.console import log
 from pipeline.engine.cache import VERSIONS, Cache
-from pipeline.files import digest, file_digest, remove, size_bytes, write_text
+from pipeline.support.console import log
+from pipeline.support.files import digest, file_digest, remove, size_bytes, write_text
 
 if TYPE_CHECKING:  # `bitbudget store` starts without torch
-    from pipeline.tensorfiles import TensorCache
+    from pipeline.support.tensorfiles import TensorCache
 
 # What can be made again, the kinds of earlier releases included. Studies are never pruned.
 CACHES = {*VERSIONS, "curvature", "reference", "smoothing", "inputs", "trained"} - {"studies"}
@@ -98,7 +98,7 @@ class Store(Cache):
         return done
 
     def tensors(self, place: Path) -> "TensorCache":
-        from pipeline.tensorfiles import TensorFolder
+        from pipeline.support.tensorfiles import TensorFolder
 
         return TensorFolder(place)
 

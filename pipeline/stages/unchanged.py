@@ -6,13 +6,13 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from pipeline import manifest
-from pipeline.config import Config
 from pipeline.data.places import data_files
-from pipeline.errors import UserError
-from pipeline.files import digest, read_json, write_json
 from pipeline.models.checkpoint import Checkpoint
-from pipeline.targets.gguf_converter import template_files
+from pipeline.stages.config import Config
+from pipeline.support import manifest
+from pipeline.support.errors import UserError
+from pipeline.support.files import digest, read_json, write_json
+from pipeline.targets.llamacpp.converter import template_files
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 

@@ -17,7 +17,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from pipeline import memory
+from pipeline.support import memory
 
 Precision = Literal["fp32", "bf16"]
 

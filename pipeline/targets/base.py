@@ -10,15 +10,15 @@ from typing import Any, ClassVar, Literal
 from torch import Tensor, nn
 
 from pipeline.algorithms.biases import is_bias, rounded_bias
-from pipeline.errors import UserError
 from pipeline.formats.fp4 import MXFP4
 from pipeline.formats.schemes import Encoded, Scheme
 from pipeline.models.layers import Layer
 from pipeline.models.model import Model
 from pipeline.models.tasks import Task
+from pipeline.support.errors import UserError
+from pipeline.support.tensorfiles import TYPE_NAMES, Slot
 from pipeline.targets.publishing import remove_local_names
 from pipeline.targets.stored import Stored
-from pipeline.tensorfiles import TYPE_NAMES, Slot
 
 Encoder = Callable[[Layer], Encoded]
 Tensors = Callable[[str], Tensor]  # those that are not layers, by name

@@ -5,14 +5,14 @@ from pathlib import Path
 
 from torch import nn
 
-from pipeline.errors import UserError, parsing
 from pipeline.models.model import Model
+from pipeline.support.errors import UserError, parsing
 from pipeline.targets.base import TargetOptions
-from pipeline.targets.gguf_file import Container, parts_of
-from pipeline.targets.gguf_pieces import TRACE_KEY
-from pipeline.targets.gguf_reader import GgufFile
-from pipeline.targets.llamacpp import LlamaCpp
-from pipeline.targets.onnx_file import GRAPH, OnnxSession
+from pipeline.targets.gguf_container import Container, parts_of
+from pipeline.targets.llamacpp.pieces import TRACE_KEY
+from pipeline.targets.llamacpp.reader import GgufFile
+from pipeline.targets.llamacpp.target import LlamaCpp
+from pipeline.targets.onnx.reader import GRAPH, OnnxSession
 from pipeline.targets.registry import format_of, open_export
 from pipeline.targets.stored import Stored
 

@@ -9,7 +9,7 @@ import gguf
 import yaml
 
 from pipeline.models.checkpoint import Checkpoint
-from pipeline.targets.gguf_file import Container
+from pipeline.targets.gguf_container import Container
 from pipeline.targets.publishing import holds_path, is_hub_name
 
 _LICENCE_KEYS = ("license", "license_name", "license_link")

@@ -4,8 +4,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from pipeline.console import log
-from pipeline.files import read_json, write_json
+from pipeline.support.console import log
+from pipeline.support.files import read_json, write_json
 
 # Anywhere in a text: /home/me/x, ~/x, ../x, C:\x, \\server\x or file://, but no web address.
 _PATH = re.compile(r"(?<![\w:/.<])(/[^\s/]+/|~[/\\]|\.\.?[/\\]\w|[A-Za-z]:[/\\]|\\\\\w|file://)")

@@ -2,21 +2,22 @@
 
 from pathlib import Path
 
-from pipeline.errors import UserError
-from pipeline.files import read_json
+from pipeline.support.errors import UserError
+from pipeline.support.files import read_json
 from pipeline.targets.base import Target
-from pipeline.targets.bitnet import BitnetFolder
-from pipeline.targets.compressed import Transformers
-from pipeline.targets.compressed_folder import CompressedFolder
-from pipeline.targets.gguf_reader import GgufFile
-from pipeline.targets.llamacpp import LlamaCpp
-from pipeline.targets.mlx import Mlx
-from pipeline.targets.mlx_folder import MlxFolder
-from pipeline.targets.native import FORMAT, WEIGHTS, Native, NativeFile
-from pipeline.targets.onnx import Onnx
-from pipeline.targets.onnx_file import GRAPH, OnnxFile
+from pipeline.targets.compressed.bitnet import BitnetFolder
+from pipeline.targets.compressed.reader import CompressedFolder
+from pipeline.targets.compressed.target import Transformers
+from pipeline.targets.llamacpp.reader import GgufFile
+from pipeline.targets.llamacpp.target import LlamaCpp
+from pipeline.targets.mlx.reader import MlxFolder
+from pipeline.targets.mlx.target import Mlx
+from pipeline.targets.native.reader import FORMAT, WEIGHTS, NativeFile
+from pipeline.targets.native.target import Native
+from pipeline.targets.onnx.reader import GRAPH, OnnxFile
+from pipeline.targets.onnx.target import Onnx
 from pipeline.targets.stored import Stored
-from pipeline.targets.vllm import Vllm
+from pipeline.targets.vllm.target import Vllm
 
 TARGETS: dict[str, type[Target]] = {
     t.name: t for t in (Transformers, Vllm, LlamaCpp, Mlx, Onnx, Native)

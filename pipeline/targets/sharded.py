@@ -8,11 +8,11 @@ from pathlib import Path
 
 from torch import Tensor
 
-from pipeline.files import write_json
 from pipeline.formats.schemes import Scheme
 from pipeline.models.layers import Layer
+from pipeline.support.files import write_json
+from pipeline.support.tensorfiles import Slot, data_bytes, file_size, index_bytes, stream_tensors
 from pipeline.targets.base import Schemes, Target
-from pipeline.tensorfiles import Slot, data_bytes, file_size, index_bytes, stream_tensors
 
 _PREAMBLE_BYTES = 64  # of a safetensors file: the header's length, metadata, braces and padding
 _SHARD_WEIGHTS, _MOST_SHARDS = 500_000_000, 32

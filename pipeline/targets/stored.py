@@ -8,11 +8,11 @@ import transformers
 from torch import Tensor, nn
 from transformers import AutoConfig, GenerationConfig
 
-from pipeline.errors import UserError, gist
-from pipeline.files import read_json
 from pipeline.formats.schemes import FLOAT_SCHEMES, Encoded
 from pipeline.models.layers import Layer
 from pipeline.models.pretrained import empty_model
+from pipeline.support.errors import UserError, gist
+from pipeline.support.files import read_json
 
 
 def saved_architecture(folder: Path) -> str | None:

@@ -11,9 +11,9 @@ import pytest
 import torch
 from conftest import program
 
-from pipeline.targets import gguf_launcher
-from pipeline.targets.gguf_converter import FETCH, fetched_folder, find_converter
-from pipeline.targets.gguf_file import Container
+from pipeline.targets.gguf_container import Container
+from pipeline.targets.llamacpp import launcher as gguf_launcher
+from pipeline.targets.llamacpp.converter import FETCH, fetched_folder, find_converter
 
 
 def call(name, model, *arguments):

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pipeline.errors import parsing
 from pipeline.models.checkpoint import Checkpoint, StoredTensor
-from pipeline.tensorfiles import TYPE_NAMES
+from pipeline.support.errors import parsing
+from pipeline.support.tensorfiles import TYPE_NAMES
 
 
 def decoded_bitsandbytes(checkpoint: Checkpoint, dtype: torch.dtype) -> Checkpoint:

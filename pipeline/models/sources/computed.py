@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from pipeline.models.checkpoint import Checkpoint, StoredTensor
-from pipeline.tensorfiles import TYPE_NAMES
+from pipeline.support.tensorfiles import TYPE_NAMES
 
 
 def with_parameters(

@@ -16,8 +16,6 @@ from transformers.integrations.gguf.reader import (
     read_gguf_metadata,
 )
 
-from pipeline.errors import UserError, gist, out_of_memory
-from pipeline.files import read_json, write_json
 from pipeline.models.checkpoint import Checkpoint, temporary_folder
 from pipeline.models.sources.computed import with_parameters
 from pipeline.models.sources.gguf_config import ARCHITECTURES, Header, read_settings
@@ -26,6 +24,8 @@ from pipeline.models.sources.gguf_rope import FREQS, LONG, SHORT
 from pipeline.models.sources.gguf_splits import RULES
 from pipeline.models.sources.gguf_tensors import Place, find_places, restored
 from pipeline.models.sources.gguf_tokenizer import PREFIX, read_tokenizer
+from pipeline.support.errors import UserError, gist, out_of_memory
+from pipeline.support.files import read_json, write_json
 
 _FLOAT_TYPES = {0: torch.float32, 1: torch.float16, 30: torch.bfloat16}  # by ggml's numbers
 # Beside an architecture's own keys and the tokenizer's, llama.cpp computes with these.

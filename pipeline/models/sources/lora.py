@@ -7,11 +7,11 @@ from typing import Any
 from packaging.version import Version
 from torch import Tensor
 
-from pipeline.errors import UserError
-from pipeline.files import read_json
 from pipeline.models.checkpoint import Checkpoint
 from pipeline.models.folders import ADAPTER_CONFIG
 from pipeline.models.sources.pickles import unpickled
+from pipeline.support.errors import UserError
+from pipeline.support.files import read_json
 
 # For each of peft's task types, model.task. With `auto`, the class in config.json decides.
 TASKS = {

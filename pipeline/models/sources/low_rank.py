@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pipeline.errors import gist
 from pipeline.models.sources.lora import LAYER_OPTIONS, TARGET_OPTIONS, Adapter
+from pipeline.support.errors import gist
 
 FACTORS = ("lora_A.weight", "lora_B.weight")
 

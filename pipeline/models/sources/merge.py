@@ -16,14 +16,14 @@ from torch import Tensor
 from transformers.models.auto.modeling_auto import MODEL_FOR_QUESTION_ANSWERING_MAPPING_NAMES
 from transformers.pytorch_utils import Conv1D
 
-from pipeline.errors import parsing
-from pipeline.files import write_json
 from pipeline.models.checkpoint import Checkpoint, load_tokenizer, temporary_folder
 from pipeline.models.sources.computed import with_parameters
 from pipeline.models.sources.lora import TASKS, Adapter
 from pipeline.models.sources.low_rank import FACTORS, Update, is_targeted
 from pipeline.models.weights import ShardReader
-from pipeline.tensorfiles import TYPES
+from pipeline.support.errors import parsing
+from pipeline.support.files import write_json
+from pipeline.support.tensorfiles import TYPES
 
 Change = Callable[[Tensor], Tensor]
 _WRAPPERS = re.compile(r"\.(base_layer|original_module|modules_to_save|token_adapter)(?=\.|$)")

@@ -12,9 +12,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from pipeline.errors import UserError, gist, out_of_memory
 from pipeline.models.checkpoint import Checkpoint, StoredTensor
-from pipeline.tensorfiles import TYPE_NAMES
+from pipeline.support.errors import UserError, gist, out_of_memory
+from pipeline.support.tensorfiles import TYPE_NAMES
 
 
 def unpickled(checkpoint: Checkpoint) -> Checkpoint:

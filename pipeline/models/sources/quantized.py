@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pipeline.errors import UserError, parsing
-from pipeline.files import read_json
 from pipeline.models.checkpoint import Checkpoint, StoredTensor
 from pipeline.models.folders import MODELOPT_CONFIG
 from pipeline.models.sources.bitsandbytes import decoded_bitsandbytes
-from pipeline.tensorfiles import TYPE_NAMES
+from pipeline.support.errors import UserError, parsing
+from pipeline.support.files import read_json
+from pipeline.support.tensorfiles import TYPE_NAMES
 
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # the fourth bit is the sign
 _FP8 = ("F8_E4M3", "F8_E5M2")

@@ -1,0 +1,1 @@
+"""The command: its subcommands, and Hydra's part in reading their settings."""

@@ -1,0 +1,1 @@
+"""compressed-tensors folders, as transformers loads them."""

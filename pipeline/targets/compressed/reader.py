@@ -1,0 +1,103 @@
+"""The reader of compressed-tensors folders, written by us or by another tool."""
+
+import re
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pipeline.formats.schemes import FLOAT_SCHEMES, Encoded, Scheme
+from pipeline.models.checkpoint import find_checkpoint
+from pipeline.models.layers import Layer
+from pipeline.support.errors import UserError
+from pipeline.support.files import read_json
+from pipeline.support.tensorfiles import load_tensor
+from pipeline.targets.compressed.groups import group_scheme
+from pipeline.targets.compressed.layout import TENSORS, module_encoded
+from pipeline.targets.names import Names, Part
+from pipeline.targets.stored import Stored, saved_architecture
+
+
+class CompressedFolder(Stored):
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self._index = find_checkpoint(str(path)).tensors
+        self._module: nn.Module | None = None
+        self.settings = read_json(path / "config.json").get("quantization_config") or {}
+        self.architecture = saved_architecture(path)
+        if self.settings.get("kv_cache_scheme"):
+            self.notes.append("The attention cache stays in fp32: its FP8 scales are not used.")
+
+    def skeleton(self, model: nn.Module | None) -> Any:
+        self._module = super().skeleton(model)
+        return self._module
+
+    @cached_property
+    def _names(self) -> Names:
+        return Names(self.skeleton(self._module), self._index)
+
+    def schemes(self) -> dict[str, str]:
+        names = {}
+        for key, stored in self._index.items():
+            module, _, last = key.rpartition(".")
+            if last in ("weight", "weight_packed") and f"{module}.weight_scale" in self._index:
+                names[module] = self.scheme(module).name
+            elif last == "weight" and len(stored.shape) == 2:
+                names[module] = stored.dtype
+        return names
+
+    def scheme(self, module: str) -> Scheme:
+        """Of a module, by its stored name."""
+
+        def names(target: str) -> bool:
+            return target == module or bool(target[:3] == "re:" and re.match(target[3:], module))
+
+        try:
+            groups = list(self.settings["config_groups"].values())
+            listed = [group for group in groups if any(map(names, group["targets"]))]
+            return group_scheme((listed or [g for g in groups if "Linear" in g["targets"]])[0])
+        except (LookupError, TypeError, ValueError, AttributeError, re.error) as error:
+            raise UserError(
+                f"{module} in {self.path} has a scheme that only transformers loads ({error})."
+            ) from None
+
+    def tensor(self, name: str) -> Tensor:
+        return self._load(self._names.tensor(name))
+
+    def _load(self, key: str) -> Tensor:
+        if key not in self._index:
+            raise UserError(f"{self.path} lacks {key}. Give a whole export of this model.")
+        return load_tensor(self._index[key].file, key)
+
+    def encoded(self, layer: Layer) -> Encoded:
+        parts = self._names.parts(layer)
+        module = parts[0].module
+        if self.settings.get("transform_config") or f"{module}.weight_g_idx" in self._index:
+            raise UserError(
+                f"{self.path} has transforms or reordered groups. Load it with transformers."
+            )
+        is_split = layer.expert is not None and f"{module}.weight" in self._index
+        if f"{module}.weight_scale" not in self._index and not is_split:
+            return self.unquantized(layer)
+        first, *rest = [self._part(part, layer.cols) for part in parts]
+        if not rest:
+            return first
+        pieces = (first, *rest)
+        qparams = {k: torch.cat([piece.qparams[k] for piece in pieces]) for k in first.qparams}
+        return Encoded(first.scheme, torch.cat([piece.codes for piece in pieces]), qparams)
+
+    def _part(self, part: Part, cols: int) -> Encoded:
+        keys = {name: f"{part.module}.{name}" for name in TENSORS}
+        if keys["weight_scale"] not in self._index:
+            weight = self._load(keys["weight"])
+            return Encoded(FLOAT_SCHEMES[weight.dtype], weight, {})
+        tensors = {name: self._load(key) for name, key in keys.items() if key in self._index}
+        rows = part.rows.stop - part.rows.start
+        try:
+            return module_encoded(self.scheme(part.module), tensors, rows, cols)
+        except KeyError as missing:
+            raise UserError(
+                f"{self.path} lacks {keys[missing.args[0]]}. Give a whole export of this model."
+            ) from None

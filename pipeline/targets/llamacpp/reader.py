@@ -1,0 +1,214 @@
+"""A GGUF export, read as the transformers model that it stands for."""
+
+import math
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import gguf
+import torch
+from torch import Tensor, nn
+from transformers import AutoConfig
+
+from pipeline.formats.registry import NAMED_SCHEMES
+from pipeline.formats.schemes import Encoded
+from pipeline.models.layers import Layer
+from pipeline.models.pretrained import empty_model
+from pipeline.support.errors import UserError, gist
+from pipeline.targets.gguf_container import (
+    CONFIG_KEY,
+    FLOAT_TYPES,
+    STOP_KEYS,
+    Container,
+    block_of,
+    projector_of,
+    row_order,
+)
+from pipeline.targets.llamacpp.pieces import (
+    TRACE_KEY,
+    TRANSFORMS,
+    Piece,
+    as_rows,
+    named_piece,
+    parse_trace,
+)
+from pipeline.targets.stored import Stored
+
+_HEAD = "output.weight"
+Found = Sequence[tuple[Container, Piece]]
+
+
+class GgufFile(Stored):
+    """A file that was made from a template records where the model's tensors are. In any other
+    they are found by their names.
+
+    `untraced` gives the tensors that the file lacks, or holds in a form that only llama.cpp reads.
+    """
+
+    def __init__(
+        self, path: Path, untraced: Callable[[str], Tensor] | None = None, trace: str | None = None
+    ) -> None:
+        """`trace` is that of the model's template, for a file that another tool made from it."""
+        super().__init__(path)
+        self._untraced, self._file = untraced, Container(path)
+        self._files = [self._file]
+        self._traced: dict[str, list[tuple[Container, Piece]]] = defaultdict(list)
+        self._facts = self._add_trace(self._file, trace or self._file.field(TRACE_KEY))
+        if self._facts.get("projector") and trace:
+            self.notes.append("The vision tower is in another file, so it is the original's here.")
+        elif self._facts.get("projector"):
+            self._files.append(tower := Container(_projector_beside(path)))
+            self._add_trace(tower, tower.field(TRACE_KEY))
+
+    def _add_trace(self, file: Container, text: str | None) -> dict[str, Any]:
+        if not text:
+            return {}
+        pieces, facts = parse_trace(text, file.path)
+        for piece in pieces:
+            if piece.tensor not in file.types:
+                raise UserError(
+                    f"{file.path} lacks {piece.tensor}. If it is a file of this model, give the "
+                    "float GGUF that it was made from as target.template."
+                )
+            self._traced[piece.parameter].append((file, piece))
+        return facts
+
+    def schemes(self) -> dict[str, str]:
+        return {k: v for f in self._files for k, v in f.types.items() if len(f.shapes[k]) > 1}
+
+    def encoded(self, layer: Layer) -> Encoded:
+        found = self._find(layer.parameter)
+        if not found or (self._facts and found[0][1].width != layer.cols):
+            return self.unquantized(layer)
+        if (kind := found[0][0].types[found[0][1].tensor]) not in NAMED_SCHEMES:
+            raise UserError(f"{layer.name} in {self.path} is {kind}, which only llama.cpp runs.")
+        if self._facts:
+            blocks = _gather(found, (layer.expert or 0) * layer.rows, layer.rows)
+        else:
+            blocks = _gather(found, 0, len(found[0][1].rows))
+        return NAMED_SCHEMES[kind].unpack(
+            blocks.view(torch.uint8).flatten(), layer.rows, layer.cols
+        )
+
+    def tensor(self, name: str) -> Tensor:
+        if not (found := self._find(name)):
+            if self._untraced is None:
+                raise UserError(
+                    f"{self.path} holds {name} in no form that can be read back. Run the file in "
+                    "llama.cpp, or pass the original model as `model=`."
+                )
+            return self._untraced(name)
+        file, piece = found[0]
+        blocks = _gather(found, 0, math.prod(piece.shape) // piece.width)
+        if (kind := file.types[piece.tensor]) not in FLOAT_TYPES:
+            rows = blocks.flatten(1).numpy()
+            blocks = torch.from_numpy(gguf.dequantize(rows, gguf.GGMLQuantizationType[kind]))
+        return TRANSFORMS[piece.transform][1](blocks.float()).view(piece.shape)
+
+    def own_head(self) -> Tensor | None:
+        if (kind := self._file.types.get(_HEAD)) is None:
+            return None
+        data, rows = self._file.data(_HEAD), self._file.shapes[_HEAD][0]
+        return (
+            NAMED_SCHEMES[kind]
+            .unpack(data.view(torch.uint8), rows, self._file.shapes[_HEAD][1])
+            .decode()
+        )
+
+    def skeleton(self, model: nn.Module | None) -> Any:
+        built = self._empty_model() if model is None else model
+        state = {k: t for k, t in built.state_dict().items() if isinstance(t, Tensor)}
+
+        def own(name: str) -> Tensor:
+            if state[name].is_meta:
+                return GgufFile(self.path).tensor(name)  # which refuses
+            self.notes.append(f"{name} cannot be read from the file, so it is the model's own.")
+            return state[name]
+
+        self._untraced = self._untraced or own
+        return built
+
+    def _empty_model(self) -> Any:
+        file = self._file
+        scales_rope = any("rope.scaling" in key for key in file.records())
+        try:
+            if text := file.field(CONFIG_KEY):
+                config = _parse_config(text)
+            elif scales_rope or "rope_freqs.weight" in file.types:
+                raise ValueError("it scales RoPE")
+            else:  # another tool's file
+                config = AutoConfig.from_pretrained(self.path.parent, gguf_file=self.path.name)
+        except Exception as error:  # config validation raises types of its own
+            raise UserError(
+                f"Cannot tell which transformers model {self.path} is ({gist(error)}). Build it "
+                "yourself, and pass it as `model=`."
+            ) from None
+        tied = self._facts.get("tied", _HEAD not in file.types)
+        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = tied
+        vars(config).pop("quantization_config", None)
+        built = empty_model(config, self._facts.get("class"), self.path)
+        stops = [file.field(f"tokenizer.ggml.{kind}_token_id") for kind in STOP_KEYS]
+        built.generation_config.eos_token_id = [i for i in stops if i is not None] or None
+        return built
+
+    def _find(self, parameter: str) -> Found:
+        if self._facts:
+            return [] if parameter in self._facts["partial"] else self._traced.get(parameter, [])
+        file, kind = self._file, self._file.architecture
+        name = self._names.get_name(parameter, try_suffixes=(".weight", ".bias"))
+        if name not in file.types:
+            raise UserError(f"{self.path} lacks {parameter}. Give a whole export of this model.")
+        head_width = file.field(f"{kind}.attention.key_length") or (
+            file.field(f"{kind}.embedding_length") // file.field(f"{kind}.attention.head_count")
+        )
+        shape = file.shapes[name]
+        order = row_order(kind, parameter, shape[0], head_width)
+        return [(file, named_piece(parameter, name, shape, math.prod(shape[1:]), order))]
+
+    @cached_property
+    def _names(self) -> gguf.TensorNameMap:
+        known = {name: architecture for architecture, name in gguf.MODEL_ARCH_NAMES.items()}
+        if (kind := self._file.architecture) not in known:
+            raise UserError(
+                f"{self.path} has the unknown architecture {kind!r}. Run it in llama.cpp."
+            )
+        return gguf.get_tensor_name_map(known[kind], self._file.field(f"{kind}.block_count"))
+
+
+def _projector_beside(path: Path) -> Path:
+    """Its own, or the one that a family of sizes shares."""
+    beside = list(path.parent.glob("mmproj*.gguf"))
+    if projector_of(path) not in beside and len(beside) != 1:
+        raise UserError(f"{path} needs {projector_of(path).name} beside it. Copy both.")
+    return beside[0] if len(beside) == 1 else projector_of(path)
+
+
+def _parse_config(text: str) -> Any:
+    """transformers has its own spelling of infinity, which it reads only from a file."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(text, "utf-8")
+        return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+
+
+def _gather(found: Found, start: int, count: int) -> Tensor:
+    """Rows of a parameter, [count, blocks, a block's bytes or a float]. Absent ones are zeros."""
+    gathered = None
+    for file, piece in found:
+        span, _ = block_of(file.types[piece.tensor])
+        data, shape = file.data(piece.tensor), file.shapes[piece.tensor]
+        if piece.transposed:
+            data = as_rows(data, shape, piece.width, transposed=True)
+        data = data.reshape(math.prod(shape) // piece.width, piece.width // span, -1)
+        rows = piece.rows.values() - start
+        wanted = (rows >= 0) & (rows < count)
+        blocks = data[piece.places.values()[wanted]]
+        if piece.columns:
+            blocks = blocks[:, (piece.columns.values()[::span] // span).argsort()]
+        if gathered is None:
+            gathered = data.new_zeros(count, *data.shape[1:])
+        gathered[rows[wanted]] = blocks.to(gathered.dtype)
+    assert gathered is not None
+    return gathered

@@ -1,0 +1,239 @@
+"""`target=llamacpp`: one GGUF file, and a second for a vision tower."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from pipeline.algorithms.biases import rounded_bias
+from pipeline.formats.ggml import GGML_SCHEMES
+from pipeline.formats.registry import NAMED_SCHEMES
+from pipeline.formats.schemes import FLOAT_SCHEMES, Scheme
+from pipeline.models.layers import Layer
+from pipeline.models.model import Model
+from pipeline.models.sentences import Normalize
+from pipeline.models.tasks import CausalLanguageModel, Embedding, Reranking
+from pipeline.support.errors import UserError
+from pipeline.targets.base import Encoder, Schemes, Target, Tensors
+from pipeline.targets.gguf_container import FLOAT_TYPES, block_of, parts_of, projector_of, record
+from pipeline.targets.llamacpp.architecture import ARCHITECTURES, Architecture
+from pipeline.targets.llamacpp.builtin import builtin_blueprint
+from pipeline.targets.llamacpp.pieces import TRACE_KEY
+from pipeline.targets.llamacpp.reader import GgufFile
+from pipeline.targets.llamacpp.split import PART_BYTES, split
+from pipeline.targets.llamacpp.template import template_blueprints
+from pipeline.targets.llamacpp.vocabulary import Vocabulary
+from pipeline.targets.llamacpp.writer import Blueprint, Entry
+from pipeline.targets.names import prediction_heads
+
+# IQ4_NL has Q4_0's size and less error, and the ternary types need a model trained for them.
+_NOT_DEFAULTS = ("Q4_0", "TQ1_0", "TQ2_0")
+_ON_REQUEST = ("MXFP4", "NVFP4")  # for processors that multiply 4-bit floats
+
+
+class LlamaCpp(Target):
+    name = "llamacpp"
+    file = "model.gguf"
+    reader = GgufFile
+    snippet = "sh\nllama-cli -m model.gguf"
+
+    def prepare(self) -> None:
+        source = self.source
+        self._require_task(CausalLanguageModel, Embedding, Reranking)
+        if lost := _not_in_gguf(source):
+            raise UserError(
+                f"A GGUF has no place for this model's {', '.join(lost)}, so llama.cpp would give "
+                "other embeddings. Use target=onnx or target=native, which keep them."
+            )
+        self.blueprints = self._builtin() if self._is_built_in() else self._from_templates()
+        self._entries: dict[str, list[Entry]] = {}  # by parameter, those that hold it
+        for entry in (entry for blueprint in self.blueprints for entry in blueprint.entries):
+            for piece in entry.pieces:
+                self._entries.setdefault(piece.parameter, []).append(entry)
+        if any(layer.vision for layer in source.layers):
+            self.snippet = "sh\nllama-mtmd-cli -m model.gguf --mmproj mmproj.gguf --image my.png"
+        if not source.task.continues_text:
+            mode = "--reranking" if source.task.ranks else "--embeddings"
+            self.snippet = f"sh\nllama-server -m model.gguf {mode}"
+        if source.task.ranks and getattr(source.config, "type_vocab_size", 1) > 1:
+            self.notes.append(
+                "llama.cpp gives the query and the passage one token type, unlike the original. "
+                "Its scores therefore differ from those measured here, even in floating point."
+            )
+        records = self.blueprints[0].records
+        if self.options.dry_run or any(key.endswith(".nextn_predict_layers") for key in records):
+            self.carried = set(prediction_heads(source))
+        self._note_what_is_not_searched()
+        if self.options.int8_biases and not self.options.dry_run:
+            self._refuse_lost_changes(lambda name: rounded_bias(name, source.tensor(name)))
+
+    def _is_built_in(self) -> bool:
+        source, options = self.source, self.options
+        assert source.checkpoint
+        is_gguf = source.checkpoint.gguf and not source.in_memory
+        wants_template = options.template or options.converter or is_gguf
+        is_known = source.task.continues_text and source.config.model_type in ARCHITECTURES
+        return is_known and not wants_template
+
+    def _builtin(self) -> list[Blueprint]:
+        source = self.source
+        try:
+            architecture = Architecture(source)
+            try:
+                vocabulary = Vocabulary(source)
+            except UserError as refusal:
+                return self._for_another_tokenizer(refusal)
+        except UserError as error:
+            if any(layer.transposed for layer in source.layers):  # compressed-tensors has no Conv1D
+                raise UserError(str(error).replace("=transformers", "=native")) from None
+            raise
+        self.notes += architecture.notes + vocabulary.notes
+        return [builtin_blueprint(source, architecture, vocabulary)]
+
+    def _for_another_tokenizer(self, refusal: UserError) -> list[Blueprint]:
+        """The converter knows more tokenizers than the built-in writer does."""
+        try:
+            return self._from_templates()
+        except UserError as error:
+            raise UserError(f"{refusal} {error}") from None
+
+    def _from_templates(self) -> list[Blueprint]:
+        blueprints, notes = template_blueprints(self.source, self.options)
+        self.notes += notes
+        return blueprints
+
+    def _note_what_is_not_searched(self) -> None:
+        source = self.source
+        for name, scheme in self.untouched().items():
+            if scheme.bits < source.untouched[name].bits:
+                self.notes.append(f"{name} is rounded to {scheme.name}, and not searched.")
+        if lost := [x for x in source.layers if x.parameter not in self._entries]:
+            self.notes.append(
+                f"{_kinds(lost)} cannot be traced in the template. The file keeps in floating "
+                "point whatever the converter made of it, and the measurements use the original."
+            )
+        floats = [x for x in source.layers if any(e.kind for e in self._holders(x))]
+        if floats := [layer for layer in floats if not layer.router]:
+            self.notes.append(
+                f"{_kinds(floats)} stays in floating point: llama.cpp needs that, or holds it in "
+                "a layout that our blocks do not fit."
+            )
+
+    def _holders(self, layer: Layer) -> list[Entry]:
+        return self._entries.get(layer.parameter, [])
+
+    @property
+    def files(self) -> list[str]:
+        parts = ["model-*-of-*.gguf"] if self.options.split_bytes else []
+        return [self.file, *parts, *(["mmproj.gguf"] if self.blueprints[1:] else [])]
+
+    @property
+    def trace(self) -> str | None:
+        """Where the model's tensors lie, if its file comes from a template."""
+        stored = self.blueprints[0].records.get(TRACE_KEY)
+        return stored[len(record("")) :].decode() if stored else None
+
+    def identity(self) -> Any:
+        origins = [blueprint.origin for blueprint in self.blueprints]
+        return [origins, self.options.int8_biases, self.options.split_bytes]
+
+    def defaults(self) -> list[Scheme]:
+        halved = [FLOAT_SCHEMES[torch.float16]] if self.source.stored_as.bits > 16 else []
+        usual = [s for name, s in GGML_SCHEMES.items() if name not in _NOT_DEFAULTS + _ON_REQUEST]
+        return [*usual, *halved, *self._inherited()]
+
+    def on_request(self) -> list[Scheme]:
+        return [GGML_SCHEMES[name] for name in _ON_REQUEST]
+
+    def allows(self, layer: Layer, scheme: Scheme) -> bool:
+        holders = self._holders(layer)
+        if not holders or any(entry.kind for entry in holders):
+            return scheme == layer.original
+        if scheme != GGML_SCHEMES.get(scheme.name) and scheme.name not in FLOAT_TYPES:
+            return False
+        span, _ = block_of(scheme.name)
+        orders = [piece.columns for entry in holders for piece in entry.pieces if piece.columns]
+        return layer.cols % span == 0 and all(order.moves_whole(span) for order in orders)
+
+    def input_span(self, scheme: Scheme) -> int | None:
+        """On a CPU. One outlier coarsens a whole span, which can cost more than the weights do."""
+        if scheme.is_float:
+            return None
+        return 256 if block_of(scheme.name)[0] == 256 else 32
+
+    def units(self) -> list[tuple[Layer, ...]]:
+        """A tensor has one type, which its layers share with any that they are tied to."""
+        units = {layer.name: {layer.name} for layer in self.source.layers}
+        for layers in (own for blueprint in self.blueprints for own in blueprint.layers.values()):
+            joined = set().union(*(units[layer.name] for layer in layers))
+            units.update(dict.fromkeys(joined, joined))
+        members: dict[int, list[Layer]] = {}
+        for layer in self.source.layers:
+            members.setdefault(id(units[layer.name]), []).append(layer)
+        return list(map(tuple, members.values()))
+
+    def untouched(self) -> dict[str, Scheme]:
+        return {
+            name: NAMED_SCHEMES[str(self._entries[name][0].kind)] if name in self._entries else kept
+            for name, kept in self.source.untouched.items()
+        }
+
+    def learnable(self) -> list[str]:
+        return [name for name in super().learnable() if name in self._entries]
+
+    def fixed_bytes(self) -> int:
+        size = sum(blueprint.fixed_bytes for blueprint in self.blueprints)
+        if most := self.options.split_bytes:  # two neighbouring parts hold more than `most`
+            parts = 2 * (size + 4 * self.source.parameters) // most + 2
+            size += PART_BYTES * min(parts, len(self.blueprints[0].entries) + 1)
+        return size
+
+    def tensor_bytes(self, layer: Layer, scheme: Scheme) -> int:
+        return sum(blueprint.tensor_bytes(layer, scheme) for blueprint in self.blueprints)
+
+    def overhead_bytes(self, layer: Layer, scheme: Scheme) -> int:
+        return sum(blueprint.overhead_bytes(layer, scheme) for blueprint in self.blueprints)
+
+    def _write(self, path: Path, schemes: Schemes, encoder: Encoder, tensors: Tensors) -> None:
+        self._refuse_lost_changes(tensors)
+        for blueprint, file in zip(self.blueprints, (path, projector_of(path)), strict=False):
+            blueprint.write(file, schemes, encoder, tensors)
+        if self.options.split_bytes:
+            split(path, self.options.split_bytes)
+
+    def _refuse_lost_changes(self, tensors: Tensors) -> None:
+        """A small tensor with no known place in the file is copied from the template."""
+        for name in (name for name in self.source.untouched if name not in self._entries):
+            if not tensors(name).float().equal(self.source.tensor(name).float()):
+                raise UserError(
+                    f"{name} cannot be traced in the template, so a change to it would not reach "
+                    "the file. Leave out quantize.bias, or use target=native."
+                )
+
+    def read(self, path: Path) -> GgufFile:
+        return GgufFile(path, self.source.tensor)
+
+    def weight_files(self, path: Path) -> list[Path]:
+        return [*parts_of(path), *([projector_of(path)] if self.blueprints[1:] else [])]
+
+
+def _not_in_gguf(source: Model) -> list[str]:
+    """llama.cpp pools every token in one of three ways, and can only normalize the result."""
+    if not isinstance(source.task, Embedding):
+        return []
+    sentences = source.task.sentences
+    lost = [f"{type(x).__name__} module" for x in sentences.modules if type(x) is not Normalize]
+    if (pooling := " and ".join(sentences.poolings)) not in ("mean", "cls", "lasttoken"):
+        lost.append(f"pooling by {pooling}")
+    settings = {
+        "include_prompt=false": not sentences.pools_prompt,
+        "truncate_dim": sentences.dimensions,
+        "do_lower_case": sentences.lower_case
+        and not getattr(source.tokenizer, "do_lower_case", False),
+    }
+    return lost + [name for name, is_set in settings.items() if is_set]
+
+
+def _kinds(layers: Iterable[Layer]) -> str:
+    return ", ".join(dict.fromkeys(layer.kind for layer in layers))

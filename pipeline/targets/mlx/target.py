@@ -1,0 +1,141 @@
+"""`target=mlx`: a folder that `mlx_lm.load` reads. Writing it needs no MLX."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pipeline.formats.affine import AFFINE_SCHEMES, AffineScheme
+from pipeline.formats.schemes import FLOAT_SCHEMES, Scheme
+from pipeline.models.layers import Layer
+from pipeline.models.model import by_parameter
+from pipeline.models.tasks import CausalLanguageModel
+from pipeline.support.console import progress
+from pipeline.support.errors import UserError
+from pipeline.support.files import write_json
+from pipeline.support.tensorfiles import TYPE_NAMES, Slot
+from pipeline.targets.base import Encoder, Schemes, Tensors
+from pipeline.targets.mlx.config import older_keys, quantization
+from pipeline.targets.mlx.reader import ARRAYS, MlxFolder, MlxNames
+from pipeline.targets.sharded import Sharded
+
+# The model types that both mlx-lm 0.32 and transformers have.
+_FAMILY_NAMES = """
+afmoe apertus bailing_hybrid bitnet cohere cohere2 dbrx deepseek_v2 deepseek_v3 deepseek_v32 dots1
+ernie4_5 ernie4_5_moe exaone exaone4 exaone_moe falcon_h1 falcon_mamba gemma gemma2 gemma3
+gemma3_text gemma3n gemma4 gemma4_text gemma4_unified glm glm4 glm4_moe glm4_moe_lite glm_moe_dsa
+gpt2 gpt_bigcode gpt_neox gpt_oss gptj granite granitemoe granitemoehybrid helium hunyuan_v1_dense
+internlm3 jamba kimi_k25 kimi_linear laguna lfm2 lfm2_moe llama llama4 llama4_text longcat_flash
+mamba mamba2 mellum mimo_v2_flash minicpm3 minimax minimax_m2 minimax_m3_vl ministral3 mistral
+mistral3 mistral4 mixtral muse_glimmer muse_spark nanochat nemotron nemotron_h olmo2 olmo3
+olmo_hybrid olmoe phi phi3 phimoe qwen2 qwen2_5_vl qwen2_moe qwen2_vl qwen3 qwen3_5 qwen3_5_moe
+qwen3_moe qwen3_next qwen3_vl qwen3_vl_moe recurrent_gemma seed_oss smollm3 solar_open stablelm
+starcoder2
+"""
+FAMILIES = frozenset(_FAMILY_NAMES.split())
+_REQUANTIZED = ("kv_b_proj",)  # mlx-lm splits and transposes it, and would round it a second time
+
+
+class Mlx(Sharded):
+    name = "mlx"
+    reader = MlxFolder
+    framework = "mlx"
+    snippet = "sh\nmlx_lm.generate --model model --prompt Hello"
+
+    def prepare(self) -> None:
+        source = self.source
+        self._require_task(CausalLanguageModel)
+        assert source.checkpoint
+        if (family := source.config.model_type) not in FAMILIES:
+            raise UserError(f"mlx-lm 0.32 has no {family} model. Use target=native.")
+        self._names = MlxNames(source.module, source.checkpoint.tensors)
+        self._stacks = by_parameter(source.layers)
+        self._fixed_slots = {}
+        for name, (dtype, shape) in self._untouched_slots().items():
+            for key, outputs in self._names.tensors(name, shape):
+                last = [len(range(size)[outputs]) for size in shape[-1:]]
+                self._fixed_slots[key] = (dtype, (*shape[:-1], *last))
+        if any(layer.vision for layer in source.layers):
+            self.notes.append("mlx-lm runs the language model alone, and passes over the tower.")
+
+    def defaults(self) -> list[Scheme]:
+        """MLX computes in the type of the scales, so they have the model's own."""
+        dtype = torch.bfloat16 if self.source.stored_as.dtype == torch.bfloat16 else torch.float16
+        return [scheme for scheme in AFFINE_SCHEMES.values() if scheme.dtype == dtype]
+
+    def allows(self, layer: Layer, scheme: Scheme) -> bool:
+        if scheme.is_float:
+            return scheme == layer.original
+        is_matrix = len(self.source.shape(layer.parameter)) == 2 and not layer.bare
+        quantizable = (is_matrix or layer.expert is not None) and not (
+            layer.vision or layer.aliases
+        )
+        if not quantizable or layer.name.endswith(_REQUANTIZED):
+            return False
+        return scheme in self.defaults() and scheme.fits(layer.cols)
+
+    def units(self) -> list[tuple[Layer, ...]]:
+        return list(map(tuple, self._stacks.values()))
+
+    def _slots(self, layer: Layer, scheme: Scheme) -> dict[str, Slot]:
+        """A stack of experts belongs to the first of them."""
+        if layer.expert:
+            return {}
+        stack = () if layer.expert is None else (len(self._stacks[layer.parameter]),)
+        slots: dict[str, Slot] = {}
+        for module, outputs in self._names.modules(layer):
+            rows = len(range(layer.rows)[outputs])
+            for name, (dtype, shape) in scheme.layout(rows, layer.cols).items():
+                if scheme.is_float and len(whole := self.source.shape(layer.parameter)) == 4:
+                    shape = whole  # a convolution
+                kind = TYPE_NAMES[dtype] if dtype in FLOAT_SCHEMES else "U32"
+                slots[f"{module}.{ARRAYS[name]}"] = (kind, (*stack, *shape))
+        return slots
+
+    def _tensors(self, layer: Layer, scheme: Scheme, encoder: Encoder) -> dict[str, Tensor]:
+        """What fills `_slots`."""
+        parts: dict[str, list[Tensor]] = {key: [] for key in self._slots(layer, scheme)}
+        for encoded in map(encoder, self._stacks[layer.parameter] if parts else ()):
+            for module, outputs in self._names.modules(layer):
+                for name, array in scheme.to_arrays(encoded.take(outputs)).items():
+                    parts[f"{module}.{ARRAYS[name]}"].append(array)
+        tensors = {}
+        for key, (kind, shape) in self._slots(layer, scheme).items():
+            stacked = torch.stack(parts.pop(key)).reshape(shape)
+            tensors[key] = stacked.view(torch.uint32) if kind == "U32" else stacked
+        return tensors
+
+    def _write(self, path: Path, schemes: Schemes, encoder: Encoder, tensors: Tensors) -> None:
+        source = self.source
+        assert source.checkpoint
+
+        def contents() -> Iterator[tuple[str, Tensor]]:
+            for name in (*source.untouched, *source.counters):
+                tensor = source.counters[name] if name in source.counters else tensors(name)
+                for key, outputs in self._names.tensors(name, tuple(tensor.shape)):
+                    yield key, tensor[..., outputs] if tensor.dim() else tensor
+            for layer in progress(source.layers, "quantize"):
+                yield from self._tensors(layer, schemes[layer.name], encoder).items()
+
+        self._write_shards(path, schemes, contents())
+        source.checkpoint.copy_companions(path)
+        write_json(path / "config.json", self._config(schemes))
+
+    def _config(self, schemes: Schemes) -> dict[str, Any]:
+        source = self.source
+        assert source.checkpoint
+        config = source.checkpoint.settings | {"architectures": [type(source.module).__name__]}
+        config["tie_word_embeddings"] = source.head.lookup
+        text = config.get("text_config", config)
+        text |= older_keys(source) | text
+        modules = {
+            module: scheme
+            for layer in source.layers
+            if isinstance(scheme := schemes[layer.name], AffineScheme)
+            for module, _ in self._names.modules(layer)
+        }
+        return config | dict.fromkeys(
+            ("quantization", "quantization_config"), quantization(modules)
+        )

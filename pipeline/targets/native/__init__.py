@@ -1,0 +1,1 @@
+"""Our own format, which holds any model in any scheme."""

@@ -1,0 +1,1 @@
+"""vLLM, which takes some compressed-tensors folders."""

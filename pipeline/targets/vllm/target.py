@@ -1,0 +1,256 @@
+"""`target=vllm`: the compressed-tensors folders that vLLM's loaders and kernels accept."""
+
+import re
+from collections.abc import Hashable
+from pathlib import Path
+
+from torch import nn
+
+from pipeline.formats.fp4 import MXFP4, NVFP4
+from pipeline.formats.fp8 import FP8_BLOCK
+from pipeline.formats.integer import IntScheme
+from pipeline.formats.registry import parse_scheme
+from pipeline.formats.schemes import Scheme
+from pipeline.models.layers import Layer
+from pipeline.support.errors import UserError
+from pipeline.targets.base import Schemes
+from pipeline.targets.compressed.layout import MICROSCALED, is_storable
+from pipeline.targets.compressed.target import ANY_MODEL, Transformers
+from pipeline.targets.vllm.layers import experts_of, layer_inputs, rank_shape
+
+_DEFAULTS = (
+    "int4-channel-sym",
+    "int4-g128-asym",
+    "int4-g64-asym",
+    "int4-g32-asym",
+    "int8-channel-sym",
+    "int8-g128-sym",
+)
+_SYMMETRIC = ("int4-g128-sym", "int4-g64-sym", "int4-g32-sym", "int8-g32-sym")
+_RECENT_DEFAULTS = ("int2-g32-asym", *(f"int{bits}-g64-asym" for bits in (3, 5, 6, 7)))
+_GROUPS = (32, 64, 128, "channel")
+_RECENT = (0, 35)  # the release whose rules are known
+_LEAST_CAPABILITY, _MXFP4_CAPABILITY, _FP8_CAPABILITY, _FP4_CAPABILITY = 7.5, 8.0, 8.9, 10.0
+# The last release to run each of these. Its transformers back end does not take them either.
+_DROPPED = {
+    "FalconMambaForCausalLM": (0, 34),
+    "JambaForCausalLM": (0, 34),
+    "MambaForCausalLM": (0, 34),
+}
+# How the model types begin whose classes in vLLM build a floating-point head whatever the config.
+_FLOAT_HEADS = (
+    "bloom",
+    "deepseek_v4",
+    "dory",
+    "falcon_h1",
+    "inkling2",
+    "mamba2",
+    "mistral_large4",
+    "opt",
+    "qwen3_next",
+    "qwen4_exp",
+    "step3",
+    "zamba2",
+    "zaya",
+)
+
+
+class Vllm(Transformers):
+    name = "vllm"
+    snippet = "sh\nvllm serve model"
+    stays_packed = True
+    takes_ranks = True
+
+    def prepare(self) -> None:
+        self._read_options()
+        super().prepare()
+        source, ranks = self.source, self.options.tensor_parallel
+        self.cache_value_bytes = 1 if self.options.fp8_cache else 2
+        self._check_architecture()
+        self._shapes = {layer.name: rank_shape(source, layer, ranks) for layer in source.layers}
+        split = [x for x in source.layers if x.block is not None and not (x.router or x.vision)]
+        uneven = any(side % 1 for layer in split for side in self._shapes[layer.name])
+        heads, shared, _ = source.heads
+        if uneven or heads % ranks or (shared % ranks and ranks % shared):
+            raise UserError(
+                f"vLLM cannot split {heads} heads, {shared} key-value heads and this model's "
+                f"widths over {ranks} ranks. Choose a target.tensor_parallel that divides them."
+            )
+        self._inputs = layer_inputs(source)
+        ends = [x.name for x in source.layers_in(None) if not (self._takes_head(x) or x.vision)]
+        self.notes.append(
+            f"Left in floating point, which every vLLM release loads: {', '.join(ends)}."
+        )
+
+    def _read_options(self) -> None:
+        capability, version = self.options.capability, self.options.version
+        self._on_gpu = self.options.device == "gpu"
+        if capability and not self._on_gpu:
+            raise UserError("target.capability describes a GPU. With target.device=cpu, omit it.")
+        if capability and not _LEAST_CAPABILITY <= capability < 20:
+            raise UserError(
+                f"vLLM's quantized kernels need a compute capability of {_LEAST_CAPABILITY} or "
+                f"more, written as in 8.9, and target.capability is {capability:g}. For an older "
+                "GPU use target=llamacpp."
+            )
+        self._capability = capability or _FP8_CAPABILITY
+        self._version = _parse_version(version) if version else None
+        self._recent = self._on_gpu and (self._version or (0, 0)) >= _RECENT
+        if self._on_gpu and (capability or version) and not self._recent:
+            self.notes.append(
+                "Only 4 and 8 bits are offered. Other widths need target.version=0.35 or later."
+            )
+
+    def _check_architecture(self) -> None:
+        source = self.source
+        architecture = type(source.module).__name__
+        if last := _DROPPED.get(architecture):
+            dropped = f"vLLM cannot load {architecture} after release {last[0]}.{last[1]}."
+            if self._version and self._version > last:
+                raise UserError(f"{dropped} Use target=transformers or llamacpp.")
+            self.notes.append(dropped)
+        parameters = [layer.parameter for layer in source.layers if layer.expert is None]
+        if rebuilt := next((x for x in parameters if self._names.is_rebuilt(x)), None):
+            self.notes.append(
+                f"{rebuilt} is stored as transformers holds it, and not as the original does. "
+                "Start vLLM with `--model-impl transformers`."
+            )
+
+    def _prepare_experts(self) -> None:
+        for layer in self._experts:
+            known = layer.parameter.endswith((".gate_up_proj", ".up_proj", ".down_proj"))
+            if not self._names.stacked_from(layer.parameter) and (layer.transposed or not known):
+                raise UserError(
+                    f"vLLM cannot load {layer.parameter} from compressed-tensors, which stores "
+                    f"each expert's gate, up and down projections apart. {ANY_MODEL} "
+                    "target=llamacpp takes many such models too."
+                )
+        self._only_vllm = bool(self._experts and (self._recent or self._unstackable_expert()))
+        if self._only_vllm:
+            self.notes.append(
+                "Each block's experts share a scheme. vLLM and `pipeline.load` read them, and "
+                "transformers does not."
+            )
+        else:
+            super()._prepare_experts()
+
+    def defaults(self) -> list[Scheme]:
+        names = list(_DEFAULTS)
+        if self._recent or any(map(experts_of, self.source.layers)):
+            names += _SYMMETRIC
+        if self._recent:
+            names += [*_RECENT_DEFAULTS, NVFP4.name]
+        schemes = [parse_scheme(name) for name in names]
+        usable = [scheme for scheme in schemes if self._on_gpu or scheme.bits == 4]
+        return usable + [scheme for scheme in super().defaults() if scheme.bits >= 16]
+
+    def advice(self, scheme: Scheme) -> str:
+        if not is_storable(scheme) or not self._on_gpu:
+            return super().advice(scheme)
+        return "Some schemes need target.version=0.35, or another target.capability. "
+
+    def caveats(self, schemes: Schemes) -> list[str]:
+        notes = super().caveats(schemes)
+        if MXFP4 in schemes.values() and not self.options.capability:
+            notes.append(
+                "From compute capability 10.0 on, vLLM also rounds the inputs of MXFP4 layers to "
+                "four bits, which these figures leave out. For such a GPU, set target.capability."
+            )
+        return notes
+
+    def allows(self, layer: Layer, scheme: Scheme) -> bool:
+        if scheme.is_float or layer.name in self._floats or layer.lookup:
+            return scheme.is_float
+        if layer.block is None:
+            plain = isinstance(scheme, IntScheme) and scheme.symmetric
+            return self._takes_head(layer) and plain and self._runs_integers(layer, scheme)
+        if scheme.weights in MICROSCALED:
+            return self._runs_microscaled(layer, scheme)
+        if experts_of(layer):
+            return self._runs_experts(layer, scheme)
+        if scheme.activations:
+            return self._runs_activations(layer, scheme)
+        if scheme.name == "fp8-channel":
+            return self._recent
+        return self._runs_integers(layer, scheme)
+
+    def _takes_head(self, layer: Layer) -> bool:
+        """A tied head is the embedding, which vLLM and transformers pack in different ways."""
+        if not self._recent or self.source.config.model_type.startswith(_FLOAT_HEADS):
+            return False
+        return bool(layer.head) and not layer.lookup
+
+    def _runs_integers(self, layer: Layer, scheme: Scheme) -> bool:
+        """Marlin's and the CPU's weight-only schemes, and in recent releases Humming's."""
+        if not isinstance(scheme, IntScheme) or scheme.group not in _GROUPS:
+            return False
+        usual = scheme.bits == 4 or (scheme.bits == 8 and scheme.symmetric and self._on_gpu)
+        if not usual and not (self._recent and scheme.bits <= 8):
+            return False
+        # On each rank: whole groups, and whole words of codes and of zero points.
+        tile = 8 if self._on_gpu and usual else 32
+        rows, cols = self._shapes[layer.name]
+        if layer.head or (self._recent and scheme.symmetric):  # rows are padded
+            rows = 0
+        elif layer.expert is not None:
+            rows /= len(self._names.parts(layer))
+        return cols % tile == 0 and rows % tile == 0 and scheme.fits(int(cols))
+
+    def _runs_experts(self, layer: Layer, scheme: Scheme) -> bool:
+        if not isinstance(scheme, IntScheme) or scheme.group == "channel":
+            return False
+        takes_zero_points = self._recent and scheme.bits < 8
+        return (scheme.symmetric or takes_zero_points) and self._runs_integers(layer, scheme)
+
+    def _runs_microscaled(self, layer: Layer, scheme: Scheme) -> bool:
+        """A GPU without the products for a type would leave its activations as they are."""
+        known_release = self._recent or (self._on_gpu and not self._version)
+        if not known_release or not is_storable(scheme):
+            return False
+        weights, capability = scheme.weights, self._capability
+        if scheme.activations:
+            runs = capability >= (_FP8_CAPABILITY if weights == FP8_BLOCK else _FP4_CAPABILITY)
+        elif weights == MXFP4:  # with FP4 products, vLLM rounds the inputs whatever the config
+            runs = _MXFP4_CAPABILITY <= capability < _FP4_CAPABILITY
+        else:
+            runs = True
+        (rows, cols), tile = self._shapes[layer.name], 128 if weights == FP8_BLOCK else 32
+        if experts_of(layer):
+            runs &= scheme == MXFP4 or (scheme == NVFP4 and self._only_vllm)
+            rows, tile = rows / len(self._names.parts(layer)), 128
+        return runs and rows % tile == 0 and cols % tile == 0
+
+    def _runs_activations(self, layer: Layer, scheme: Scheme) -> bool:
+        assert scheme.activations
+        weights, inputs = scheme.weights, scheme.activations
+        if (weights.name, inputs.dtype) == ("int8-channel-sym", "int8"):
+            return True
+        if (weights.name, inputs.dtype) == ("fp8-channel", "fp8"):
+            # An older GPU would leave the activations as they are.
+            return self._on_gpu and self._capability >= _FP8_CAPABILITY
+        is_w4a8 = re.fullmatch(r"int4-\w+-sym\+int8-dynamic", scheme.name)
+        return self._recent and bool(is_w4a8) and self._runs_integers(layer, weights)
+
+    def units(self) -> list[tuple[Layer, ...]]:
+        """A block's experts, and the layers of one module that have one input."""
+        units: dict[Hashable, list[Layer]] = {}
+        for layer in self.source.layers:
+            key: Hashable = layer.name
+            if layer.expert is not None and not self._only_vllm:
+                key = "experts"
+            elif experts := experts_of(layer):
+                key = experts
+            elif layer.block is not None and not (layer.router or layer.lookup or layer.bare):
+                parent = self._names.module(layer.name).rpartition(".")[0]
+                key = (parent, self._inputs[layer.name])
+            units.setdefault(key, []).append(layer)
+        return [tuple(unit) for unit in units.values()]
+
+    def load(self, path: Path) -> nn.Module | None:
+        return None if self._only_vllm else super().load(path)
+
+
+def _parse_version(version: str) -> tuple[int, int]:
+    if not (match := re.match(r"v?(\d+)\.(\d+)", version)):
+        raise UserError(f"target.version={version} is no release of vLLM. Write it as in 0.35.")
+    return int(match[1]), int(match[2])
