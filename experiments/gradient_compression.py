@@ -41,7 +41,7 @@ def peer_hook(model: DistributedDataParallel, rank: int) -> Any:
     return state
 
 
-def makers(args: argparse.Namespace) -> dict[str, Callable[[], workloads.Workload]]:
+def makers(args: argparse.Namespace) -> dict[str, Callable[[], workloads.Exercise]]:
     return {"digits": workloads.digits, "text": partial(workloads.text, args.text)}
 
 

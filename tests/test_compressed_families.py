@@ -12,8 +12,8 @@ from test_targets import open_model, write
 import pipeline
 from pipeline.formats.registry import parse_scheme
 from pipeline.support.errors import UserError
-from pipeline.targets.base import TargetOptions
 from pipeline.targets.registry import TARGETS
+from pipeline.targets.vllm.options import VllmOptions
 
 LLAVA = "LlavaForConditionalGeneration"
 FAMILIES = [*families.DECODERS, LLAVA]
@@ -28,7 +28,7 @@ REFUSED_BY_VLLM = {
     "mamba": "vLLM cannot load MambaForCausalLM after release 0.34",
 }
 MIXED = ("int8-g16-sym", "int4-g32-asym", "int5-g32-sym", "fp8-channel", "int3-g16-sym", "F32")
-RECENT = TargetOptions(version="0.35")
+RECENT = VllmOptions(version="0.35")
 
 
 def schemes(*names):
@@ -100,7 +100,7 @@ def test_experts_load_in_any_scheme_that_they_may_have(tmp_path, scheme):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("options", [TargetOptions(), RECENT])
+@pytest.mark.parametrize("options", [VllmOptions(), RECENT])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_export_for_vllm_reads_back(tmp_path, family, options):
     source = open_model(families.save(tmp_path / "source", family))
@@ -182,7 +182,7 @@ def test_vllm_makes_the_layers_of_one_input_agree(tmp_path, family):
 
 def test_vllm_splits_the_side_that_the_models_plan_names(tmp_path):
     source = open_model(families.save(tmp_path, "lfm2"))
-    target = TARGETS["vllm"](source, TargetOptions(tensor_parallel=2))
+    target = TARGETS["vllm"](source, VllmOptions(tensor_parallel=2))
     widest = {}
     for layer in source.layers:
         groups = [n for n in (32, 64, 128) if target.allows(layer, parse_scheme(f"int4-g{n}-sym"))]

@@ -16,8 +16,8 @@ from pipeline.allocate.plan import Plan
 from pipeline.formats.integer import IntScheme
 from pipeline.formats.registry import parse_scheme
 from pipeline.support.errors import UserError
-from pipeline.targets.base import TargetOptions
 from pipeline.targets.registry import TARGETS
+from pipeline.targets.vllm.options import VllmOptions
 
 IDS = torch.arange(3, 43)[None]
 GRIDS = [
@@ -139,7 +139,7 @@ def test_vllm_gets_legal_schemes_and_fused_layers_that_agree(project):
 
 def test_vllm_groups_do_not_straddle_ranks(project):
     def groups(kind, **options):
-        target = TARGETS["vllm"](open_model(project.model), TargetOptions(**options))
+        target = TARGETS["vllm"](open_model(project.model), VllmOptions(**options))
         units = find_choices(target, Constraints()).units
         unit = next(unit for unit in units if unit.layers[0].name.endswith(kind))
         return {(s.bits, s.group) for s in unit.schemes if isinstance(s, IntScheme)}

@@ -8,6 +8,7 @@ from pipeline.cli.overrides import command_for, composed, config_from
 from pipeline.stages.config import Config, choices
 from pipeline.support.errors import UserError
 from pipeline.support.settings import keys
+from pipeline.targets.registry import TARGETS
 
 ROOT = Path(__file__).parent.parent
 
@@ -33,6 +34,9 @@ def test_params_yaml_is_what_hydra_composes():
 def test_every_key_is_documented():
     manual = (ROOT / "docs" / "configuration.md").read_text()
     every = list(keys(Config))
+    every += [
+        f"target.{key}" for kind in TARGETS.values() for key in kind.options_type.own_defaults()
+    ]
     leaves = [key for key in every if not any(other.startswith(f"{key}.") for other in every)]
     assert [key for key in leaves if f"`{key}`" not in manual] == []
 

@@ -26,7 +26,7 @@ from pipeline.data.documents import documents
 from pipeline.data.places import data_digest, data_files
 from pipeline.data.prompts import prompts
 from pipeline.data.sources import open_source
-from pipeline.data.splits import DataOptions, read_report_split, read_splits
+from pipeline.data.splits import DataSpec, read_report_split, read_splits
 from pipeline.data.text import text_rows
 from pipeline.engine import steps
 from pipeline.support.errors import UserError
@@ -114,7 +114,7 @@ def save_rows(path, rows):
 
 def read(path, report_path=None, task="causal-lm", preprocessor=TOKENIZER, report_samples=4):
     paths = [place and str(place) for place in (path, report_path)]
-    options = DataOptions(*paths, None, 6, 2, report_samples, length=48, seed=0)
+    options = DataSpec(*paths, None, 6, 2, report_samples, length=48, seed=0)
     return read_splits(options, task, preprocessor, transformers.BertConfig())
 
 
@@ -432,7 +432,7 @@ def test_repeated_rows_are_passed_over(tmp_path):
 
 def test_the_report_split_can_have_data_of_its_own(project, tmp_path):
     (other := tmp_path / "mes données.txt").write_text(tiny.text(seed=5), "utf-8")
-    options = DataOptions(None, str(other), None, 6, 2, 4, length=48, seed=0)
+    options = DataSpec(None, str(other), None, 6, 2, 4, length=48, seed=0)
     alone = read_report_split(options, "causal-lm", TOKENIZER, None)
     assert list(alone.rows) == ["report"]
     for splits in (alone, read(project.text, other), read(None, other)):

@@ -6,7 +6,7 @@ import pytest
 import tiny
 import transformers
 
-from pipeline.data.splits import DataOptions, read_splits
+from pipeline.data.splits import DataSpec, read_splits
 from pipeline.support.errors import UserError
 
 TOKENIZER = tiny.byte_level_tokenizer()
@@ -15,7 +15,7 @@ LINES = [line for line in tiny.text(80).splitlines() if line.count(" ") > 4]
 
 
 def read(path, task="causal-lm", column=None, tokenizer=TOKENIZER):
-    options = DataOptions(str(path), None, column, 6, 2, 4, length=48, seed=0)
+    options = DataSpec(str(path), None, column, 6, 2, 4, length=48, seed=0)
     return read_splits(options, task, tokenizer, transformers.BertConfig())
 
 

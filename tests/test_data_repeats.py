@@ -10,7 +10,7 @@ import tiny
 import torch
 import transformers
 
-from pipeline.data.splits import DataOptions, read_splits
+from pipeline.data.splits import DataSpec, read_splits
 from pipeline.support.errors import UserError
 
 TOKENIZER = tiny.byte_level_tokenizer()
@@ -27,7 +27,7 @@ COPIES = {
 
 
 def read(path, report=None, task="causal-lm", counts=(8, 4, 8), **options):
-    options = DataOptions(str(path), report and str(report), None, *counts, 48, 0, **options)
+    options = DataSpec(str(path), report and str(report), None, *counts, 48, 0, **options)
     return read_splits(options, task, TOKENIZER, transformers.BertConfig())
 
 

@@ -14,8 +14,8 @@ from test_targets import open_model, write
 
 import pipeline
 from pipeline.formats.registry import parse_scheme
-from pipeline.targets.base import TargetOptions
 from pipeline.targets.llamacpp.converter import FETCH, fetched_folder, find_converter
+from pipeline.targets.llamacpp.options import LlamaCppOptions
 from pipeline.targets.llamacpp.target import LlamaCpp
 
 # llama.cpp needs these sizes to be multiples of its blocks, or takes for granted what all of a
@@ -76,7 +76,7 @@ def save(folder, family, **settings):
 @pytest.mark.parametrize("family", quick(SHAPES, "deepseek_v3"))
 def test_llama_cpp_computes_what_we_read_from_the_file(tmp_path, family):
     source = open_model(save(tmp_path / "source", family))
-    options = TargetOptions(converter=converter(), cache=tmp_path / "cache")
+    options = LlamaCppOptions(converter=converter(), cache=tmp_path / "cache")
     target, path = LlamaCpp(source, options), tmp_path / "model.gguf"
     assert not any("cannot be traced" in note for note in target.notes)
     schemes = [*map(parse_scheme, ["Q4_0", "IQ4_NL", "Q4_1"]), source.stored_as]

@@ -20,9 +20,9 @@ from pipeline.formats.registry import parse_scheme
 from pipeline.models.checkpoint import Checkpoint
 from pipeline.support.errors import UserError
 from pipeline.support.files import read_json
-from pipeline.targets.base import TargetOptions
 from pipeline.targets.gguf_container import FLOAT_TYPES, Container
 from pipeline.targets.llamacpp.converter import CACHE_VARIABLE, FETCH, find_converter
+from pipeline.targets.llamacpp.options import LlamaCppOptions
 from pipeline.targets.llamacpp.target import LlamaCpp
 
 GGUF = ("target=llamacpp", "evaluate.uniform=false")
@@ -92,7 +92,7 @@ def test_a_template_of_other_weights_is_refused(project, mixture, tmp_path, chan
 def test_a_template_must_be_a_whole_float_file(project, mixture, tmp_path):
     project.model, template = mixture
     quantized, cut = tmp_path / "quantized.gguf", tmp_path / "cut.gguf"
-    target = LlamaCpp(open_model(project.model), TargetOptions(template=str(template)))
+    target = LlamaCpp(open_model(project.model), LlamaCppOptions(template=str(template)))
     write(target, quantized, [parse_scheme("Q8_0"), target.source.stored_as])
     cut.write_bytes(template.read_bytes()[:-1000])
     for path, message in (
@@ -160,7 +160,7 @@ def test_a_prediction_head_reaches_the_file(tmp_path):
     for name in ("enorm", "hnorm", "shared_head.norm"):
         head[f"model.layers.2.{name}.weight"] = torch.rand(64).bfloat16()
     save_file(tensors | head, folder / "model.safetensors", {"format": "pt"})
-    target = LlamaCpp(open_model(folder), TargetOptions(converter=converter()))
+    target = LlamaCpp(open_model(folder), LlamaCppOptions(converter=converter()))
     write(target, tmp_path / "model.gguf", [parse_scheme("Q8_0"), target.source.stored_as])
     blocks = Container(tmp_path / "model.gguf").data("blk.2.nextn.eh_proj.weight").numpy()
     decoded = torch.from_numpy(gguf.dequantize(blocks, gguf.GGMLQuantizationType.Q8_0))

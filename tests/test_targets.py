@@ -18,7 +18,6 @@ from pipeline.formats.schemes import Encoded
 from pipeline.models.checkpoint import find_checkpoint
 from pipeline.models.pretrained import open_checkpoint
 from pipeline.support.errors import UserError
-from pipeline.targets.base import TargetOptions
 from pipeline.targets.llamacpp.converter import CACHE_VARIABLE
 from pipeline.targets.registry import TARGETS
 
@@ -66,7 +65,7 @@ def source(tmp_path_factory):
 
 @every_target
 def test_every_legal_scheme_is_written_in_the_promised_bytes_and_read_back(source, name, tmp_path):
-    target = TARGETS[name](source, TargetOptions())
+    target = TARGETS[name](source)
     waiting = [s for s in SCHEMES if any(target.allows(layer, s) for layer in source.layers)]
     while waiting:
         path = tmp_path / f"{len(waiting)}-{target.file}"
@@ -86,7 +85,7 @@ def test_every_legal_scheme_is_written_in_the_promised_bytes_and_read_back(sourc
 
 @every_target
 def test_the_defaults_load_with_int8_biases(source, name, tmp_path):
-    target = TARGETS[name](source, TargetOptions(int8_biases=True))
+    target = TARGETS[name](source, TARGETS[name].options_type(int8_biases=True))
     path = tmp_path / target.file
     written = write(target, path, [*target.defaults(), source.stored_as])
     assert any("Biases" in note for note in target.notes) != target.stores_int8_biases
@@ -102,7 +101,7 @@ def test_the_defaults_load_with_int8_biases(source, name, tmp_path):
 
 @every_target
 def test_a_scheme_that_the_runtime_lacks_is_refused(source, name):
-    target = TARGETS[name](source, TargetOptions())
+    target = TARGETS[name](source)
     layer, plan = source.layers[1], {layer.name: layer.original for layer in source.layers}
     check_assignment(target, plan, "the plan")
     for scheme in [*SCHEMES, parse_scheme("int4-g7-asym")]:
@@ -115,8 +114,6 @@ def test_a_scheme_that_the_runtime_lacks_is_refused(source, name):
 @pytest.mark.parametrize(
     ("option", "takers"),
     [
-        ({"tensor_parallel": 2}, {"vllm": 2}),
-        ({"device": "cpu"}, {"vllm": 2}),
         ({"fp8_cache": True}, {"transformers": 2, "vllm": 1}),
         ({}, {"transformers": 2, "vllm": 2, "llamacpp": 2, "mlx": 2, "native": 4}),
     ],
@@ -125,10 +122,27 @@ def test_a_scheme_that_the_runtime_lacks_is_refused(source, name):
 def test_an_option_is_served_or_refused(source, name, option, takers):
     """`takers` gives the bytes of a cached value."""
     if name in takers:
-        assert TARGETS[name](source, TargetOptions(**option)).cache_value_bytes == takers[name]
+        assert (
+            TARGETS[name](source, TARGETS[name].options_type(**option)).cache_value_bytes
+            == takers[name]
+        )
     else:
         with pytest.raises(UserError, match=f"needs? target={next(iter(takers))}"):
-            TARGETS[name](source, TargetOptions(**option))
+            TARGETS[name](source, TARGETS[name].options_type(**option))
+
+
+def test_a_target_takes_only_its_own_keys(project):
+    assert project.open("target=vllm", "target.device=cpu").target.options.device == "cpu"
+    # A logged config of an earlier release holds every target's keys, with their defaults.
+    project.open("target=native", "target.tensor_parallel=1", "target.template=null")
+    for overrides, message in (
+        (["target=mlx", "target.tensor_parallel=2"], "needs target=vllm"),
+        (["target=llamacpp", "target.tempalte=a"], "Did you mean target.template"),
+        (["target=llamacpp", "target.dry_run=true"], "Unknown key target.dry_run"),
+        (["target=vllm", "target.device=tpu"], "target.device=tpu: Input should be"),
+    ):
+        with pytest.raises(UserError, match=message):
+            project.open(*overrides)
 
 
 @pytest.mark.parametrize(
@@ -147,10 +161,10 @@ def test_a_refusal_names_a_target_that_takes_the_model(
     source = open_model(tiny.save_model(tmp_path, kind, **settings))
     for name, make in TARGETS.items():
         if name in takers:
-            make(source, TargetOptions())
+            make(source)
             continue
         with pytest.raises(UserError) as refusal:
-            make(source, TargetOptions())
+            make(source)
         assert re.search(r"[Uu]se target=(\w+)", str(refusal.value))[1] in takers
 
 
@@ -161,7 +175,7 @@ def test_stock_targets_refuse_a_matrix_without_a_module_of_its_own(
 ):
     monkeypatch.setattr(source, "layers", (*source.layers, replace(source.layers[1], **change)))
     with pytest.raises(UserError, match=r"one module.*target=native"):
-        TARGETS[name](source, TargetOptions())
+        TARGETS[name](source)
 
 
 def test_a_table_of_positions_loads_from_a_native_file(tmp_path):

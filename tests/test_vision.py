@@ -19,7 +19,7 @@ from PIL import Image
 import pipeline
 from pipeline.cli.run import find_model
 from pipeline.data.places import data_digest
-from pipeline.data.splits import DataOptions, read_splits
+from pipeline.data.splits import DataSpec, read_splits
 from pipeline.engine import steps
 from pipeline.engine.chain import run_chain
 from pipeline.engine.file_data import FileData, read_data
@@ -274,7 +274,7 @@ def test_text_is_read_as_for_a_model_with_no_tower(models, tmp_path):
     model, text = opened(folder), tmp_path / "text.txt"
     text.write_text(tiny.text(), "utf-8")
     for file in (text, save_rows(tmp_path, list(map(chat, range(24))))):
-        options = DataOptions(str(file), None, None, 4, 2, 2, length=48, seed=0)
+        options = DataSpec(str(file), None, None, 4, 2, 2, length=48, seed=0)
         plain = read_splits(options, "causal-lm", model.tokenizer, model.config)
         rows = read_data(model, options).rows
         assert tensors_digest([*rows.values()]) == tensors_digest([*plain.rows.values()])

@@ -18,8 +18,8 @@ from test_targets import SCHEMES, open_model, rounded, write
 
 from pipeline.formats.registry import parse_scheme
 from pipeline.support.errors import UserError
-from pipeline.targets.base import TargetOptions
 from pipeline.targets.registry import TARGETS
+from pipeline.targets.vllm.options import VllmOptions
 
 VERSION = "0.35.0"
 # What vLLM imports on the way to its loaders, besides the project's own packages.
@@ -109,7 +109,7 @@ def test_vllm_loads_each_family(vllm, models, tmp_path, ranks):
     folders = []
     for family, version in itertools.product(FAMILIES, (None, VERSION)):
         if family not in REFUSED_BY_VLLM:
-            options = TargetOptions(tensor_parallel=ranks, version=version)
+            options = VllmOptions(tensor_parallel=ranks, version=version)
             target = TARGETS["vllm"](models[family], options)
             folders.append(tmp_path / f"{family}-{version}")
             write(target, folders[-1], target.defaults()[-2::-1] * 9 + schemes("F32"))
@@ -122,7 +122,7 @@ def test_vllm_loads_each_family(vllm, models, tmp_path, ranks):
 @pytest.mark.parametrize("capability", [7.5, 8.9, 10.0])
 def test_vllm_has_a_kernel_for_each_scheme_on_offer(vllm, models, tmp_path, capability):
     source, folders = models["mixtral"], []
-    target = TARGETS["vllm"](source, TargetOptions(capability=capability, version=VERSION))
+    target = TARGETS["vllm"](source, VllmOptions(capability=capability, version=VERSION))
     for scheme in dict.fromkeys([*SCHEMES, *target.defaults(), *target.on_request()]):
         plan = {}
         for unit in target.units():
@@ -170,7 +170,7 @@ RECENT = ("int2-g32-asym", "int7-g64-sym", "int8-g32-asym", "fp8-channel", "W4A8
     ],
 )
 def test_capability_and_version_open_schemes(untied, options, offered):
-    target = TARGETS["vllm"](untied, TargetOptions(**options))
+    target = TARGETS["vllm"](untied, VllmOptions(**options))
     legal = {x for x in (*RECENT, "FP8") if target.allows(untied.layers[1], parse_scheme(x))}
     if target.allows(untied.head, parse_scheme("int8-channel-sym")):
         legal.add("head")
@@ -192,7 +192,7 @@ MICROSCALED = ("NVFP4A16", "NVFP4A4", "MXFP4", "MXFP4A4", "fp8-block", "FP8_BLOC
     ],
 )
 def test_a_gpu_gets_the_small_floats_that_it_multiplies(untied, options, offered):
-    target = TARGETS["vllm"](untied, TargetOptions(**options))
+    target = TARGETS["vllm"](untied, VllmOptions(**options))
     assert {x for x in MICROSCALED if target.allows(untied.layers[1], parse_scheme(x))} == offered
     assert not set(target.defaults()) & {parse_scheme(name) for name in MICROSCALED}
 
@@ -208,7 +208,7 @@ def test_a_gpu_gets_the_small_floats_that_it_multiplies(untied, options, offered
 )
 def test_a_gpu_or_a_version_that_vllm_lacks_is_refused(untied, options, message):
     with pytest.raises(UserError, match=message):
-        TARGETS["vllm"](untied, TargetOptions(**options))
+        TARGETS["vllm"](untied, VllmOptions(**options))
 
 
 @pytest.fixture(scope="module")

@@ -16,6 +16,7 @@ from pipeline.formats.schemes import FLOAT_SCHEMES, Activated, Scheme
 from pipeline.models.layers import Layer
 from pipeline.support.console import megabytes
 from pipeline.support.errors import UserError, suggestion
+from pipeline.support.notes import Note, caveat
 from pipeline.targets.base import Target
 
 
@@ -43,7 +44,7 @@ class Constraints:
 class Choices:
     target: Target
     units: tuple[Unit, ...]
-    notes: tuple[str, ...] = ()
+    notes: tuple[Note, ...] = ()
 
     def cost(self, layers: Sequence[Layer], scheme: Scheme) -> int:
         return sum(self.target.cost(layer, scheme) for layer in layers)
@@ -98,7 +99,7 @@ def find_choices(target: Target, constraints: Constraints) -> Choices:
             )
     listed = _listed(target, constraints)
     units: list[Unit] = []
-    notes: list[str] = []
+    notes: list[Note] = []
     if constraints.vision and not any(layer.vision for layer in layers):
         raise UserError("search.vision needs a vision-language model. Leave it out.")
     replaced = Counter[tuple[str, str]]()  # layers, by kind and stand-in scheme
@@ -130,11 +131,13 @@ def find_choices(target: Target, constraints: Constraints) -> Choices:
             "Use W8A8 or FP8 with target=transformers, vllm or native, or activations=none."
         )
     for (kind, name), count in replaced.items():
-        notes.append(f"No candidate scheme can store {kind} ({count} of them): using {name}.")
+        notes.append(
+            caveat(f"No candidate scheme can store {kind} ({count} of them): using {name}.")
+        )
     choices = Choices(target, tuple(units), tuple(notes))
     if tower := choices.float_tower():
         size = megabytes(sum(choices.cost(unit.layers, unit.schemes[0]) for unit in tower))
-        note = (
+        note = caveat(
             f"The vision tower stays in float, in {size}. A budget in bytes, memory or a ratio "
             "counts it, and one in bits is for the other weights. search.vision=true searches it."
         )
@@ -204,7 +207,7 @@ def _listed(target: Target, constraints: Constraints) -> list[Scheme]:
 
 
 def _fixed(
-    target: Target, group: tuple[Layer, ...], constraints: Constraints, notes: list[str]
+    target: Target, group: tuple[Layer, ...], constraints: Constraints, notes: list[Note]
 ) -> Scheme | None:
     """The scheme that a skip or a pin gives the group. Of a layer's pins, the last counts."""
     asked: dict[str, Scheme] = {}
@@ -227,7 +230,7 @@ def _fixed(
             f"Try {', '.join(option.name for option in legal)}."
         )
     if len(asked) < len(group):
-        notes.append(f"{target.name} fuses {together}, so all of them are {scheme.name}.")
+        notes.append(caveat(f"{target.name} fuses {together}, so all of them are {scheme.name}."))
     return scheme
 
 

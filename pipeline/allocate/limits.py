@@ -31,14 +31,14 @@ class Limits:
         rise = None if self.max_perplexity_rise is None else math.log1p(self.max_perplexity_rise)
         return min((limit for limit in (self.max_kl, rise) if limit is not None), default=None)
 
-    def check_reach(self, smallest: int, model: Model, cache_bytes: int = 0) -> None:
+    def check_reach(self, smallest: int, model: Model, memory_bytes: int = 0) -> None:
         for setting, allowed in self.sizes.items():
             if allowed >= smallest:
                 continue
             figures = f"{8 * smallest / model.parameters:.2f} bits a weight"
             figures += f", ratio {model.size_bytes / smallest:.2f}"
             if "memory" in setting:
-                figures += f", {megabytes(smallest + cache_bytes)} with the attention cache"
+                figures += f", {megabytes(memory_bytes)} with the attention cache"
             raise UserError(
                 f"{setting} allows {max(allowed, 0):,} bytes, but the smallest possible file has "
                 f"{smallest:,} ({figures}). Raise the budget; skip, pin or protect fewer layers; "

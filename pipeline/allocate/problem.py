@@ -12,6 +12,7 @@ from pipeline.allocate.table import Table
 from pipeline.formats.schemes import Scheme
 from pipeline.models.layers import Layer
 from pipeline.support.errors import UserError
+from pipeline.support.notes import Note, caveat
 
 Multipliers = Mapping[str, float]  # on predicted KL, by layer name; 1 where absent
 Price = Callable[[Layer, Scheme], float]  # a cost in nats, weighed against KL
@@ -24,15 +25,17 @@ _USUAL_EXCESS = 2
 class Problem:
     def __init__(self, choices: Choices, table: Table, protect_above: float | None = None) -> None:
         self.predicted, self._from_runtime = table.predicted(), table.predicted("runtime_kl")
-        self.notes: list[str] = []
+        self.notes: list[Note] = []
         self._idle_experts: list[str] = []
         self._sensitivity, self.calls = table.by_layer("sensitivity"), table.by_layer("calls")
         units = [self._protected(self._measured(unit), protect_above) for unit in choices.units]
         self.notes = list(dict.fromkeys(self.notes))
         if self._idle_experts:
             self.notes.append(
-                "These experts never ran during calibration, so they are rounded with the pooled "
-                f"statistics of their layer: {', '.join(self._idle_experts)}."
+                caveat(
+                    "These experts never ran during calibration, so they are rounded with the "
+                    f"pooled statistics of their layer: {', '.join(self._idle_experts)}."
+                )
             )
         self.choices = replace(choices, units=tuple(units))
         self.layers = choices.target.source.layers
@@ -118,7 +121,9 @@ class Problem:
             )
         if missing:
             self.notes.append(
-                f"The sensitivity table lacks {missing} for some layers, which cannot have it."
+                caveat(
+                    f"The sensitivity table lacks {missing} for some layers, which cannot have it."
+                )
             )
         return replace(unit, schemes=tuple(known))
 
@@ -136,7 +141,7 @@ class Problem:
                 reason = f"has sensitivity {self._sensitivity[layer.name]:.3g}"
             else:
                 continue
-            self.notes.append(f"{layer.name} {reason}, so it keeps high precision.")
+            self.notes.append(caveat(f"{layer.name} {reason}, so it keeps high precision."))
             return replace(unit, schemes=_at_least(unit, HIGH_PRECISION_BITS))
         return unit
 

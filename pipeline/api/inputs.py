@@ -18,6 +18,7 @@ from pipeline.models import tasks
 from pipeline.models.checkpoint import Checkpoint, find_checkpoint, load_tokenizer
 from pipeline.models.model import Model
 from pipeline.support.errors import UserError
+from pipeline.support.notes import Note
 from pipeline.support.placement import Placement
 from pipeline.support.tensorfiles import TensorCache
 
@@ -89,11 +90,11 @@ class GivenBatches:
     def __init__(self, model: Model, batches: list[Any], searches: bool) -> None:
         if searches and len(batches) < 2:
             raise UserError("Trials need at least two batches. Give more, or leave `trials` out.")
-        batches, self.notes = with_answers(model, batches), []
+        batches, self.notes = with_answers(model, batches), list[Note]()
         fit = search = report = batches
         if len(batches) < (2 if searches else 1) * _HELD_OUT:
             self.notes = [
-                "There are too few batches to hold any out, so the metrics are optimistic."
+                Note("There are too few batches to hold any out, so the metrics are optimistic.")
             ]
         else:
             places = range(_HELD_OUT - 2 if searches else _HELD_OUT - 1)

@@ -19,8 +19,9 @@ from pipeline.formats.schemes import Encoded
 from pipeline.models.divergence import useless_warning
 from pipeline.models.model import Model
 from pipeline.support import manifest
-from pipeline.support.console import log, reporting_to
+from pipeline.support.console import reporting_to
 from pipeline.support.errors import GateError, UserError
+from pipeline.support.notes import Note, log_notes
 
 _SINGLE_FILES = (".safetensors", ".gguf")
 
@@ -29,7 +30,7 @@ _SINGLE_FILES = (".safetensors", ".gguf")
 class Result:
     source: Model = field(repr=False)  # with its outliers smoothed, if they were
     export: Export = field(repr=False)
-    notes: list[str] = field(default_factory=list)  # fallbacks, and what was left alone
+    notes: list[Note] = field(default_factory=list)  # fallbacks, and what was left alone
     measured: dict[str, Any] = field(default_factory=dict, repr=False)
     changed: list[str] = field(default_factory=list, repr=False)  # the layers that `adjust` moved
     table: Table | None = field(default=None, repr=False)  # the sensitivities
@@ -60,12 +61,12 @@ class Result:
     def save(self, path: str | Path) -> Path:
         """Write the target's folder, or its one file if the name says so. Other files are kept."""
         place, target = Path(path).expanduser().absolute(), self.export.target
-        ending = {"native": ".safetensors", "llamacpp": ".gguf"}.get(target.name)
-        if place.suffix in _SINGLE_FILES and place.suffix != ending:
+        ending = Path(target.file).suffix  # the target has no folder
+        if place.suffix in _SINGLE_FILES and place.suffix != target.suffix:
             raise UserError(
                 f"A result for target={target.name} is no {place.suffix} file. Name a folder."
             )
-        if ending == ".gguf" and place.suffix != ending:
+        if ending and place.suffix != ending:
             place /= target.file
         with reporting_to(None):
             save_model(place, self.export.write)
@@ -92,8 +93,7 @@ def result_of(everything: Sequence[Results]) -> Result:
     """The largest size. Call it while the chain's cache is open."""
     *smaller, largest = sizes = [_result(results) for results in everything]
     largest.sizes = sizes if smaller else []
-    for note in dict.fromkeys(note for size in sizes for note in size.notes):
-        log.warning(note)
+    log_notes(note for size in sizes for note in size.notes)
     if breaches := [breach for size in sizes for breach in size.metrics["gate"]["breaches"]]:
         raise GateError(
             f"The result fails the quality gate: {'; '.join(breaches)}. It is this error's "
@@ -107,7 +107,7 @@ def _result(results: Results) -> Result:
     assert results.calibrated and results.export
     metrics, notes = results.metrics(), [*results.job.notes, *results.notes()]
     if warning := useless_warning(metrics):
-        notes.append(warning)
+        notes.append(Note(warning))
     return Result(
         results.calibrated.rounder.model,
         results.export,

@@ -28,7 +28,7 @@ class Sign(nn.Module):
         return signs + (passing - passing.detach())
 
 
-class Rounded(nn.Module):
+class RoundedParameter(nn.Module):
     """The parametrization of one parameter: one layer, or each of its fused experts."""
 
     def __init__(self, layers: Sequence[Layer], starts: Mapping[str, Encoded]) -> None:
@@ -56,7 +56,7 @@ def simulated(source: Model, starts: Mapping[str, Encoded], target: Any = None) 
             owners.setdefault(id(parameter), []).append((module, name))
     parameters = {layer.parameter: model.get_parameter(layer.parameter) for layer in source.layers}
     for name, layers in by_parameter(source.layers).items():
-        rounded = Rounded(layers, starts)
+        rounded = RoundedParameter(layers, starts)
         for layer, grid in zip(rounded.layers, rounded.grids, strict=True):
             assert isinstance(grid, Simulated)
             if starts[layer.name].codes.numel():
@@ -90,10 +90,12 @@ def origin(model: nn.Module) -> tuple[Model, Any]:
     return vars(model)[_ORIGIN]
 
 
-def roundings(model: nn.Module) -> list[tuple[Rounded, nn.Parameter]]:
+def roundings(model: nn.Module) -> list[tuple[RoundedParameter, nn.Parameter]]:
     """Each parametrization, once, with its latent weights."""
     lists = [m for m in model.modules() if isinstance(m, parametrize.ParametrizationList)]
-    return list({id(p[0]): (p[0], p.original) for p in lists if isinstance(p[0], Rounded)}.values())  # type: ignore[arg-type]
+    return list(
+        {id(p[0]): (p[0], p.original) for p in lists if isinstance(p[0], RoundedParameter)}.values()
+    )  # type: ignore[arg-type]
 
 
 def encodings(model: nn.Module) -> dict[str, Encoded]:

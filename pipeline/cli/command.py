@@ -17,11 +17,11 @@ from pipeline import __version__
 from pipeline.cli import profile, stage, store
 from pipeline.cli.init import init
 from pipeline.cli.overrides import config_from, quoted, resolved, tidy
-from pipeline.engine.options import CONF
 from pipeline.stages import multirun
 from pipeline.stages.config import parse_config
 from pipeline.support import console
 from pipeline.support.errors import UserError, exit_code_of, suggestion
+from pipeline.support.settings import CONF
 
 
 def _job(composed: DictConfig) -> None:

@@ -13,6 +13,7 @@ from pipeline.stages.config import Config
 from pipeline.stages.inputs import file_data, open_subject
 from pipeline.support import manifest
 from pipeline.support.console import log
+from pipeline.support.notes import Note, log_notes
 from pipeline.targets.foreign import weight_files
 from pipeline.targets.publishing import public_name
 from pipeline.targets.registry import find_export
@@ -32,14 +33,13 @@ def run_compare(config: Config, paths: Sequence[str]) -> None:
     model, data = subject.model, file_data(subject)
     log.info(data.splits.description)
     scores = dict(zip(places, score_files(subject, data, list(places.values())), strict=True))
-    for note in (*model.notes, *data.splits.notes, *_notes_of(scores)):
-        log.warning(note)
+    notes = [*model.notes, *map(Note, data.splits.notes)]
+    log_notes([*notes, *_notes_of(scores)])
     divergence = model.task.divergence_name
     original = model.size_bytes, model.parameters, divergence
     # The page may lie in a folder that gets published, so it names no path.
     named = dict(zip(_public_names(scores), scores.values(), strict=True))
     title, table = public_name(model.name), comparison.files_table(named, *original)
-    notes = [note.replace(model.name, title) for note in (*model.notes, *data.splits.notes)]
     notes += _notes_of(named)
     manifest.write_text(page, comparison.render_files(title, table, named, divergence, notes))
     table = comparison.files_table(scores, *original)
@@ -48,8 +48,8 @@ def run_compare(config: Config, paths: Sequence[str]) -> None:
     print(f"MLflow run {run_id}. {tracker.how_to_open()}", flush=True)
 
 
-def _notes_of(scores: Mapping[str, Any]) -> list[str]:
-    return [f"{name}: {note}" for name, own in scores.items() for note in own["notes"]]
+def _notes_of(scores: Mapping[str, Any]) -> list[Note]:
+    return [Note(f"{name}: {note}") for name, own in scores.items() for note in own["notes"]]
 
 
 def _public_names(paths: Iterable[str]) -> list[str]:

@@ -5,11 +5,11 @@ from pathlib import Path
 from omegaconf import OmegaConf
 
 from pipeline.cli.overrides import composed
-from pipeline.engine.options import CONF
 from pipeline.stages.config import parse_config
 from pipeline.support import manifest
 from pipeline.support.errors import UserError
 from pipeline.support.files import write_text
+from pipeline.support.settings import CONF
 
 STAGES = CONF / "stages.yaml"  # under its own name, DVC would run it where it lies
 _IGNORED = (".bitbudget/", ".bitbudget-manifest.*")

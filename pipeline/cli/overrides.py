@@ -12,15 +12,15 @@ from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from pipeline.engine.options import CONF, defaults
+from pipeline.engine.options import defaults
 from pipeline.stages.config import PATH_KEYS, Config, choices, parse_config
 from pipeline.support.console import shell_command
 from pipeline.support.errors import UserError, suggestion
-from pipeline.support.settings import keys, unknown_key
+from pipeline.support.settings import CONF, keys, unknown_key
 
 _ADDED_GROUPS = ("model", "data", "hardware", "experiment")  # absent from the defaults list
 _OWN_FOLDER = ("-cd", "--config-dir", "hydra.searchpath")  # each adds choices to the groups
-_OPEN_MAPS = ("search.pins.", "hardware.ns_per_weight.")
+_OPEN_MAPS = ("target.", "search.pins.", "hardware.ns_per_weight.")
 _TARGET_ALIASES = {  # the format that a target writes, or another name for its runtime
     **dict.fromkeys(("gguf", "llama.cpp", "llama-cpp", "llama_cpp", "ollama"), "llamacpp"),
     **dict.fromkeys(("hf", "huggingface", "compressed-tensors"), "transformers"),
@@ -76,6 +76,10 @@ def _tidy(argument: str, own_folder: bool) -> str:
         return argument
     if key == "target":
         value = ",".join(map(_target_name, value.split(",")))
+        if value.isidentifier() and value not in choices(key) and not own_folder:
+            from pipeline.targets.registry import target_named  # a program may have added it
+
+            return f"target.name={target_named(value).name}"
     if key in (*_ADDED_GROUPS, "target"):
         for choice in value.strip("[]").split(","):
             if not own_folder and "(" not in value and choice not in choices(key):
@@ -128,7 +132,7 @@ def command_for(config: Config) -> str:
     """A shell command that gives this configuration."""
     usual = dict(_flatten(defaults()))
     words = [f"target={config.target.name}"]
-    values = config.model_dump() | {"target": config.target.model_dump(exclude_defaults=True)}
+    values = config.model_dump()
     for key, value in _flatten(values):
         if key not in (*_LOCAL_KEYS, "target.name") and value != usual.get(key):
             words.append(f"{key}={_value(value)}")

@@ -11,6 +11,7 @@ from pipeline.stages.multirun import Receipt
 from pipeline.stages.unchanged import Memo
 from pipeline.support.console import log
 from pipeline.support.errors import GateError, UserError
+from pipeline.support.notes import log_notes, notes_from_json
 
 if TYPE_CHECKING:
     from pipeline.engine.job import Job
@@ -50,8 +51,7 @@ def prepare(config: Config, checkpoint: Checkpoint, sharers: int = 1) -> "Job":
         cluster.check(config)
     if url := config.cluster.studies:
         database(url, job.cache.root)
-    for note in job.notes:
-        log.warning(note)
+    log_notes(job.notes)
     return job
 
 
@@ -69,8 +69,7 @@ def run_job(config: Config, sharers: int = 1, receipt: Receipt | None = None) ->
     memo = Memo(config, checkpoint)
     if receipt is None and not repeated and (saved := memo.recall()):
         log.info("Nothing has changed since this run, so its output stands.")
-        for note in dict.fromkeys(note for own in saved["metrics"] for note in own["notes"]):
-            log.warning(note)
+        log_notes(notes_from_json(saved["notes"]))
         print(saved["printed"], flush=True)
         enforce_gate(saved["metrics"])
         return

@@ -22,7 +22,7 @@ Rows = dict[str, Tensor]  # the keyword arguments of `forward`, each [rows, ...]
 
 
 @dataclass(frozen=True)
-class DataOptions:
+class DataSpec:
     path: str | None
     report_path: str | None
     column: str | None
@@ -52,10 +52,10 @@ class Splits:
 
 
 def read_splits(
-    options: DataOptions, task: str, preprocessor: Any, config: Any, vision: Vision | None = None
+    options: DataSpec, task: str, preprocessor: Any, config: Any, vision: Vision | None = None
 ) -> Splits:
     """`preprocessor` is the model's tokenizer or image processor. No path gives stand-ins."""
-    reader = _Reader(options, task, preprocessor, config, vision)
+    reader = _SplitReader(options, task, preprocessor, config, vision)
     source = open_source(options.path, options.column, options.exclude)
     sources = [source]
     counts = {"fit": options.samples, "search": options.search_samples}
@@ -81,7 +81,7 @@ def read_splits(
 
 
 def read_report_split(
-    options: DataOptions, task: str, preprocessor: Any, config: Any, vision: Vision | None = None
+    options: DataSpec, task: str, preprocessor: Any, config: Any, vision: Vision | None = None
 ) -> Splits:
     """`report_path` alone, for a model that writes its other splits itself."""
     alone = replace(options, path=options.report_path, report_path=None)
@@ -99,8 +99,8 @@ def _require_words(splits: Mapping[str, Tensor], source: Source, tokenizer: Any)
 
 
 @dataclass(frozen=True)
-class _Reader:
-    options: DataOptions
+class _SplitReader:
+    options: DataSpec
     task: str
     preprocessor: Any
     config: Any

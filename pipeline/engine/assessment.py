@@ -15,13 +15,13 @@ from pipeline.engine.reference import Reference
 from pipeline.engine.splits import batches_digest
 from pipeline.engine.steps import SUMMARY, Calibrated, export_key, remove_export, write_export
 from pipeline.engine.verify import verified
-from pipeline.models.cache import cache_bytes
 from pipeline.models.divergence import Divergence
 from pipeline.models.generation import token_ids
 from pipeline.runtime import speed
 from pipeline.support.console import log
 from pipeline.support.errors import UserError, parsing
 from pipeline.support.files import read_json, write_json
+from pipeline.support.notes import Note, notes_to_json
 from pipeline.targets.foreign import open_beside, weight_files
 from pipeline.targets.llamacpp.converter import template_files
 from pipeline.targets.registry import format_of
@@ -39,13 +39,14 @@ def evaluate_step(
     times = speaks and job.wants("speed") and not placement.streamed
 
     def build(folder: Path) -> None:
-        path, summary = written / target.file, dict[str, Any](notes=[], like=None, runtime=None)
+        path, summary = written / target.file, dict[str, Any](like=None, runtime=None)
+        notes: list[Note] = []
         summary["uniform"] = uniform and _score_uniform(job, calibrated, uniform, original)
         log.info("evaluate: measuring the reloaded file")
         summary["metrics"], measured, weights = _reloaded(job, original(), path)
         if like := job.like:
             summary["like"] = {"name": like.name} | _score_file(job, batches, original, like)
-            summary["notes"] += [f"{like.name}: {note}" for note in summary["like"]["notes"]]
+            notes += [Note(f"{like.name}: {note}") for note in summary["like"]["notes"]]
         original.cache_clear()
         summary["sha256"] = {f.name: cache.content_digest(f) for f in target.weight_files(path)}
         summary["tasks"] = harness.scores(options, model, weights)
@@ -65,8 +66,9 @@ def evaluate_step(
                 prompt = token_ids(batches[0])[:1]
                 summary["runtime"] = speed.measure(target.export(written), prompt)
             except UserError as error:
-                summary["notes"].append(f"Speed was not measured: {error}")
-        write_json(folder / SUMMARY, summary)
+                log.warning(error)
+                notes.append(Note("Speed was not measured, for a reason that the log gives."))
+        write_json(folder / SUMMARY, summary | {"notes": notes_to_json(notes)})
 
     like = job.like and [job.like.name, *map(cache.content_digest, weight_files(job.like))]
     tasks, baseline = harness.key(options, cache), uniform and names(uniform)
@@ -133,7 +135,7 @@ def _score_file(
             metrics = evaluate(original(), weights, size)[0]
         write_json(folder / SUMMARY, metrics | {"notes": getattr(weights, "notes", [])})
 
-    read, target = [*files, *place.glob("config.json")], subject.options.target
+    read, target = [*files, *place.glob("config.json")], template_options(subject)
     if format_of(place) == "gguf":  # another tool's is read through a template
         read += template_files(target.converter, target.template)
     contents = [cache.content_digest(file) for file in read]
@@ -159,8 +161,8 @@ def metrics_of(job: Job, searched: dict[str, Any], evaluated: dict[str, Any]) ->
     if like := evaluated["like"]:
         metrics["like"] = without_original(like)
     if target.stays_packed:
-        cache = cache_bytes(model, job.options.objective.context, target.cache_value_bytes)
-        metrics["memory_mb"] = (metrics["bytes"] + cache) / 1e6
+        context = job.options.objective.context
+        metrics["memory_mb"] = target.memory_bytes(metrics["bytes"], context) / 1e6
     if "latency_ms" in searched:
         metrics["predicted_latency_ms"] = searched["latency_ms"]
     breaches = job.limits.breaches(metrics)

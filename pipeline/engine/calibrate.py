@@ -34,6 +34,7 @@ from pipeline.models.taps import Product
 from pipeline.support import memory
 from pipeline.support.console import progress
 from pipeline.support.errors import UserError
+from pipeline.support.notes import Note
 from pipeline.support.placement import Placement
 from pipeline.support.tensorfiles import TensorCache
 
@@ -55,10 +56,10 @@ class CalibrationSpec:
 class Calibration:
     batches: Sequence[Any]
     spec: CalibrationSpec
-    fisher: TensorCache  # by layer: see `_Sums.factors`
+    fisher: TensorCache  # by layer: see `_GradientSums.factors`
     statistics: dict[str, dict[str, float]]  # by layer: its calls, and its input's moments
     input_scales: InputScales
-    notes: list[str]
+    notes: list[Note]
     hessians: TensorCache | None = None  # with none, each use measures them again
 
     def applied_to(self, model: Model) -> Model:
@@ -104,7 +105,7 @@ def _backward_pass(
     coupled = coupled_layers(model)
     squares = placement.zeros([(layer.rows, layer.rows) for layer in coupled])
     outputs = dict(zip(coupled, squares, strict=True))
-    sums = {layer.name: _Sums(model, layer, outputs.get(layer)) for layer in model.layers}
+    sums = {layer.name: _GradientSums(model, layer, outputs.get(layer)) for layer in model.layers}
     generator, count, positions = torch.Generator().manual_seed(spec.seed), 0, 0
     doubts: list[Tensor] = []
 
@@ -162,7 +163,7 @@ def _by_row(lookup: Product) -> Tensor:
     return sums.index_add_(0, places, lookup.gradient)
 
 
-class _Sums:
+class _GradientSums:
     """Over the products of one layer. Places with no gradient, such as padding, are left out."""
 
     def __init__(self, model: Model, layer: Layer, outputs: Tensor | None) -> None:

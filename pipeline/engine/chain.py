@@ -21,6 +21,7 @@ from pipeline.engine.steps import PLAN, SUMMARY, UNIFORM, Calibrated
 from pipeline.formats.lowbit import lowbit_warning
 from pipeline.support.console import log
 from pipeline.support.files import read_json
+from pipeline.support.notes import Note, caveat, notes_from_json
 
 
 @dataclass
@@ -43,17 +44,17 @@ class Results:
     def metrics(self) -> dict[str, Any]:
         return metrics_of(self.job, self.summary("search"), self.summary("evaluate"))
 
-    def notes(self) -> list[str]:
+    def notes(self) -> list[Note]:
         """Those that the work has added to the job's own."""
         assert self.calibrated
         job, kl = self.job, self.summary("evaluate")["metrics"]["kl"]
         notes = [*self.calibrated.notes]
         for step in ("search", "quantize", "evaluate"):
-            notes += self.summary(step)["notes"]
+            notes += notes_from_json(self.summary(step)["notes"])
         notes += lowbit_warning(self.plan.layers.values(), kl)
         patterns = job.options.search.skip
         if skipped := [x.name for x in job.model.layers if any(map(x.matches, patterns))]:
-            notes.append(f"Skipped as asked: {', '.join(skipped)}.")
+            notes.append(caveat(f"Skipped as asked: {', '.join(skipped)}.", "info"))
         return notes
 
 

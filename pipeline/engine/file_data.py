@@ -11,7 +11,7 @@ from torch import Tensor
 
 from pipeline.data.mixed import PictureRow
 from pipeline.data.pictures import Vision
-from pipeline.data.splits import DataOptions, Rows, Splits, read_report_split, read_splits
+from pipeline.data.splits import DataSpec, Rows, Splits, read_report_split, read_splits
 from pipeline.engine.estimates import Workload
 from pipeline.engine.options import Options
 from pipeline.engine.own_text import own_text
@@ -21,6 +21,7 @@ from pipeline.models.model import Model
 from pipeline.models.tasks import IGNORED, picture_token, with_answers
 from pipeline.support.console import progress
 from pipeline.support.errors import UserError
+from pipeline.support.notes import Note
 from pipeline.support.placement import IN_MEMORY, Placement
 from pipeline.support.tensorfiles import TensorCache, tensors_digest
 
@@ -35,7 +36,7 @@ class FileData:
 
     def __init__(self, model: Model, options: Options, exclude: Sequence[Path] = ()) -> None:
         given = options.data.model_dump(exclude={"gradient_samples"})
-        self.spec = spec = DataOptions(**given, seed=options.seed, exclude=tuple(exclude))
+        self.spec = spec = DataSpec(**given, seed=options.seed, exclude=tuple(exclude))
         self.splits = splits = read_data(model, spec)
         self._task = task = model.task
         # A row of a language model has many predictions. Other models need all of their examples.
@@ -46,15 +47,17 @@ class FileData:
         self.lacks_answers = task.needs_answers and any(
             "labels" not in rows for rows in splits.rows.values()
         )
-        self.notes = list(splits.notes)
+        self.notes = list(map(Note, splits.notes))
         if not spec.path and splits.rows.get("fit"):
             self.notes.append(
-                "With no data.path, stand-in examples are used, which are unlike this model's "
-                "real inputs. Give your own for a better result and figures that apply to you."
+                Note(
+                    "With no data.path, stand-in examples are used, which are unlike this model's "
+                    "real inputs. Give your own for a better result and figures that apply to you."
+                )
             )
         if spec.processor and not splits.pictures:
             self.notes.append(
-                "data.processor is not used, since no chat row with pictures was read."
+                Note("data.processor is not used, since no chat row with pictures was read.")
             )
 
     def _workload(self) -> Workload:
@@ -116,7 +119,7 @@ class FileData:
         return rows, _picture_batches(self.splits.pictures.get(split, []), placement)
 
 
-def read_data(model: Model, options: DataOptions) -> Splits:
+def read_data(model: Model, options: DataSpec) -> Splits:
     """It reads no weights. The splits that a language model will sample are absent."""
     kind = getattr(model.module, "main_input_name", "")
     if kind not in ("input_ids", "pixel_values"):

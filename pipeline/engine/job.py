@@ -17,17 +17,18 @@ from pipeline.engine.options import Options
 from pipeline.engine.search import SearchSpec
 from pipeline.engine.splits import Data
 from pipeline.formats.registry import parse_scheme
-from pipeline.models.cache import cache_bytes
 from pipeline.models.model import Model
 from pipeline.models.products import native_precision
 from pipeline.models.tasks import Loss
 from pipeline.support import machine
 from pipeline.support.errors import UserError
 from pipeline.support.files import digest, file_digest
+from pipeline.support.notes import Note
 from pipeline.support.placement import CPU, Placement
-from pipeline.targets.base import Target, TargetOptions
+from pipeline.targets.base import Target
 from pipeline.targets.foreign import open_beside
-from pipeline.targets.registry import TARGETS, find_export
+from pipeline.targets.llamacpp.options import LlamaCppOptions
+from pipeline.targets.registry import find_export, own_keys, target_named
 
 _LARGE_PARAMETERS = 1_000_000_000
 
@@ -58,7 +59,7 @@ class Job(Subject):
     search: SearchSpec
     table: Table | None  # a saved one, in place of measuring
     like: Path | None  # another tool's file, to be measured beside ours
-    notes: list[str]  # what is known, before any work, to go otherwise than one might expect
+    notes: list[Note]  # what is known, before any work, to go otherwise than one might expect
     loss: Loss | None = None  # the caller's own measure of what matters
     hessian_bytes: int = 0  # the most that the cache may keep of them
     spread: Spread | None = None
@@ -122,14 +123,7 @@ def _with_search(work: estimates.Workload, options: Options, model: Model) -> es
 def open_job(subject: Subject, dry_run: bool = False) -> Job:
     """A dry run reads no weights and makes nothing, so its sizes may be estimates."""
     options, model, search = subject.options, subject.model, subject.options.search
-    given = replace(template_options(subject), **options.target.model_dump(exclude={"name"}))
-    given = replace(
-        given,
-        dry_run=dry_run,
-        fp8_cache=options.quantize.kv_cache == "fp8",
-        int8_biases=options.quantize.bias == "int8",
-    )
-    target = TARGETS[options.target.name](model, given)
+    target = _open_target(subject, dry_run)
     constraints = Constraints(
         schemes=None if search.schemes is None else list(map(parse_scheme, search.schemes)),
         bits=search.bits,
@@ -171,18 +165,27 @@ def open_job(subject: Subject, dry_run: bool = False) -> Job:
     )
 
 
-def _notes(subject: Subject) -> list[str]:
+def _notes(subject: Subject) -> list[Note]:
     options, placement, notes = subject.options, subject.placement, []
     if placement.streamed:
         notes.append(
-            "The model is streamed. So evaluate reads the file a block at a time, with our own "
-            "reader for compressed-tensors, and leaves out speed and sample generations."
+            Note(
+                "The model is streamed. So evaluate reads the file a block at a time, with our own "
+                "reader for compressed-tensors, and leaves out speed and sample generations.",
+                "info",
+            )
         )
     for key, what in (("uniform", "The uniform plan"), ("speed", "Speed")):
         if getattr(options.evaluate, key) == "auto" and not _wants(options, key, subject.model):
-            notes.append(f"{what} is not measured on so large a model. Set evaluate.{key}=true.")
+            notes.append(
+                Note(
+                    f"{what} is not measured on so large a model. Set evaluate.{key}=true.", "info"
+                )
+            )
     if placement.device != CPU and (problem := devices.kernel_problem(placement.device)):
-        notes.append(f"Rounding runs in plain torch, which is slower than our kernel. {problem}")
+        notes.append(
+            Note(f"Rounding runs in plain torch, which is slower than our kernel. {problem}")
+        )
     return notes
 
 
@@ -190,8 +193,8 @@ def check_reach(job: Job) -> None:
     """Refuse a budget that no plan meets, and what a streamed model cannot do."""
     options, model, target, given = job.options, job.model, job.target, job.search.given
     smallest = target.file_bytes(given) if given else job.choices.reach()[0]
-    cache = cache_bytes(model, options.objective.context, target.cache_value_bytes)
-    job.sizes()[0].limits.check_reach(smallest, model, cache)
+    memory = target.memory_bytes(smallest, options.objective.context)
+    job.sizes()[0].limits.check_reach(smallest, model, memory)
     if not job.placement.streamed:
         return
     remedy = "or raise memory.limit so that it fits"
@@ -226,8 +229,22 @@ def model_key(model: Model) -> str:
     return digest(model.weights_id, type(model.module).__name__, contents, *task)
 
 
-def template_options(subject: Subject) -> TargetOptions:
-    """Those that say where a template comes from, and where it is kept."""
-    cache = subject.cache.place("targets", subject.model.name) if subject.cache.lasts else None
-    given = subject.options.target.model_dump(include={"template", "converter"})
-    return TargetOptions(**given, cache=cache)
+def _open_target(subject: Subject, dry_run: bool) -> Target:
+    options, kind = subject.options, target_named(subject.options.target.name)
+    given = own_keys(kind.name, options.target.given) | {
+        "cache": _target_cache(subject),
+        "dry_run": dry_run,
+        "fp8_cache": options.quantize.kv_cache == "fp8",
+        "int8_biases": options.quantize.bias == "int8",
+    }
+    return kind(subject.model, kind.options_type.parse(given, "target."))
+
+
+def template_options(subject: Subject) -> LlamaCppOptions:
+    """Another tool's GGUF is read through a template, whatever the target is."""
+    given = {key: subject.options.target.given.get(key) for key in ("template", "converter")}
+    return LlamaCppOptions.parse(given | {"cache": _target_cache(subject)}, "target.")
+
+
+def _target_cache(subject: Subject) -> Path | None:
+    return subject.cache.place("targets", subject.model.name) if subject.cache.lasts else None

@@ -9,7 +9,6 @@ from pipeline.allocate.limits import Limits, size_limits
 from pipeline.allocate.plan import Assignment, Plan
 from pipeline.allocate.table import Table
 from pipeline.engine.options import Options
-from pipeline.models.cache import cache_bytes
 from pipeline.models.model import Model
 from pipeline.support.console import megabytes
 from pipeline.support.errors import UserError
@@ -39,11 +38,10 @@ def limits_of(options: Options, choices: Choices, like: Path | None) -> Limits:
         if not isinstance(memory_mb, float):
             continue
         setting = f"{section}.memory_mb={memory_mb:g} at objective.context={objective.context}"
-        cache = cache_bytes(model, objective.context, target.cache_value_bytes)
-        room = math.floor(memory_mb * 1e6) - cache
+        room = math.floor(memory_mb * 1e6) - target.memory_bytes(0, objective.context)
         if target.stays_packed:
             sizes[setting] = room
-        elif room < model.size_bytes:
+        elif room < 0:
             raise UserError(
                 f"transformers expands the weights to {megabytes(model.size_bytes)}, which is "
                 f"past {setting}. Use target=vllm or target=native."

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, Self
 import yaml
 from pydantic import (
     BeforeValidator,
+    ConfigDict,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -19,11 +20,8 @@ from pydantic import (
 
 from pipeline.allocate.hardware import Hardware
 from pipeline.support.errors import UserError
-from pipeline.support.settings import Section, updated
-from pipeline.support.sizes import MAX_TRAIN_RATE, Megabytes, parse_size, with_units
-
-_PACKAGE = Path(__file__).resolve().parent.parent
-CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+from pipeline.support.settings import CONF, Section, Size, updated
+from pipeline.support.sizes import MAX_TRAIN_RATE, Megabytes, with_units
 
 PATH_KEYS = (
     "model.path",
@@ -43,7 +41,6 @@ def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str | int) else value
 
 
-Size = Annotated[PositiveInt, BeforeValidator(parse_size)]
 Tokens = Annotated[PositiveInt, with_units({"k": 1024, "m": 1024**2})]
 Bits = Annotated[
     PositiveFloat | Annotated[list[PositiveFloat], Field(min_length=1)],
@@ -88,14 +85,14 @@ class ObjectiveOptions(Section):
 
 
 class TargetChoice(Section):
-    name: Literal["transformers", "vllm", "llamacpp", "mlx", "onnx", "native"]
-    tensor_parallel: PositiveInt = 1
-    device: Literal["gpu", "cpu"] = "gpu"
-    capability: PositiveFloat | None = None
-    version: str | None = None
-    template: str | None = None
-    converter: str | None = None
-    split_bytes: Size | None = None
+    """The other keys are the target's own, and it checks them."""
+
+    model_config = ConfigDict(extra="allow")
+    name: str
+
+    @property
+    def given(self) -> dict[str, Any]:
+        return self.model_dump(exclude={"name"})
 
 
 class CalibrateOptions(Section):

@@ -18,6 +18,7 @@ from pipeline.formats.schemes import Encoded
 from pipeline.models.layers import Layer
 from pipeline.models.model import Weights
 from pipeline.support.console import log
+from pipeline.support.notes import Note, caveat
 from pipeline.support.tensorfiles import TensorCache
 from pipeline.targets.base import Target
 
@@ -31,7 +32,7 @@ class Export:
     target: Target
     plan: Plan
     weights: Weights
-    notes: list[str] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
     added: Mapping[str, Tensor] = field(default_factory=dict)  # tensors that the source lacks
 
     def encoded(self, layer: Layer) -> Encoded:
@@ -68,7 +69,9 @@ def quantize(
     """`held_out` are the batches on which training must prove itself."""
     model, rounded = rounder.model, rounder.weights(schemes)
     notes = [*rounder.calibration.notes, *target.caveats(schemes)]
-    notes += [f"{x.name} {fallback}." for x in model.layers if (fallback := rounded.fallback(x))]
+    notes += [
+        caveat(f"{x.name} {fallback}.") for x in model.layers if (fallback := rounded.fallback(x))
+    ]
     weights: Weights = rounded
     if refinement.refiners:
         weights, said = _refined(rounder, rounded, target, refinement, held_out, cache)
@@ -86,7 +89,7 @@ def _refined(
     refinement: Refinement,
     held_out: Sequence[Any],
     cache: TensorCache,
-) -> tuple[Weights, list[str]]:
+) -> tuple[Weights, list[Note]]:
     """Block by block and then end to end. What is learnt is kept only if the held-out KL falls."""
     by_block, notes = refine_blocks(rounder, rounded, refinement, cache)
     if not (steps := refinement.train_steps):
@@ -103,7 +106,7 @@ def _refined(
         change = f"Learning {stage} took KL on the search split from {before:.4g} to {after:.4g}"
         log.info(f"quantize: {change}")
         if not after < before:
-            notes.append(f"{change}, so it is left out. Try a lower quantize.train_rate.")
+            notes.append(Note(f"{change}, so it is left out. Try a lower quantize.train_rate."))
         return after < before
 
     first, second = kl(rounded), kl(by_block)

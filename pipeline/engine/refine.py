@@ -22,6 +22,7 @@ from pipeline.models.model import by_parameter
 from pipeline.models.network import Network
 from pipeline.models.taps import Product
 from pipeline.models.tasks import values_of
+from pipeline.support.notes import Note
 from pipeline.support.tensorfiles import TensorCache
 
 
@@ -39,7 +40,7 @@ class Refinement:
 
 def refine_blocks(
     rounder: Rounder, rounded: Rounded, refinement: Refinement, cache: TensorCache
-) -> tuple[Rounded, list[str]]:
+) -> tuple[Rounded, list[Note]]:
     """Returns notes too."""
     model, placement, calibration = rounder.model, rounder.placement, rounder.calibration
     refined = replace(rounded, entries=ChainMap(cache, rounded.entries))  # type: ignore[arg-type]
@@ -96,7 +97,10 @@ def refine_blocks(
     count = sum(
         block.name in cache and bool(cache[block.name]["improved"]) for block in model.blocks
     )
-    note = f"The {' and '.join(refinement.refiners)} helped {count} of {len(model.blocks)} blocks."
+    note = Note(
+        f"The {' and '.join(refinement.refiners)} helped {count} of {len(model.blocks)} blocks.",
+        "info",
+    )
     return refined, [note] if count < len(model.blocks) or not count else []
 
 

@@ -23,6 +23,7 @@ from pipeline.models.divergence import Divergence, joined
 from pipeline.models.layers import Layer
 from pipeline.support.console import log
 from pipeline.support.errors import UserError
+from pipeline.support.notes import Note, caveat, notes_to_json
 from pipeline.support.tensorfiles import TensorCache
 
 _CURVE_POINTS = 16
@@ -125,7 +126,7 @@ def search(
         "trials": [_record(t) | {"chosen": t.user_attrs["plan"] == names(chosen)} for t in trials],
         "frontier": [_record(trial) | {"plan": file} for file, trial in frontier.items()],
         "curve": _predicted_curve(problem),
-        "notes": [*problem.notes, *_runtime_notes(problem, chosen)],
+        "notes": notes_to_json([*problem.notes, *_runtime_notes(problem, chosen)]),
     }
     if 0 < len(trials) < BASELINES + spec.trials:
         log.info(f"search: stopped after {len(trials)} plans, since more are unlikely to pay")
@@ -135,15 +136,17 @@ def search(
     return SearchResult(chosen, uniform[1] if uniform else None, plans, summary)
 
 
-def _runtime_notes(problem: Problem, plan: Assignment) -> list[str]:
+def _runtime_notes(problem: Problem, plan: Assignment) -> list[Note]:
     """An edited plan may have schemes that the table lacks."""
     known = {name: s for name, s in plan.items() if (name, s.name) in problem.predicted}
     if (added := problem.runtime_kl(known)) <= _NOTABLE_SHARE * problem.predict(known):
         return []
     worst = max(known, key=lambda name: problem.runtime_kl({name: plan[name]}))
     return [
-        f"On a CPU the runtime also rounds inputs to 8 bits. That should add about {added:.2g} to "
-        f"the KL that is reported here, and most of all in {worst}."
+        caveat(
+            "On a CPU the runtime also rounds inputs to 8 bits. That should add about "
+            f"{added:.2g} to the KL that is reported here, and most of all in {worst}."
+        )
     ]
 
 

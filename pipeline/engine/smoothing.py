@@ -18,6 +18,7 @@ from pipeline.models.model import Model
 from pipeline.models.network import Network
 from pipeline.models.taps import Product
 from pipeline.models.tasks import values_of
+from pipeline.support.notes import Note, caveat
 from pipeline.support.placement import Placement
 
 _MOST_DOUBLINGS = 5
@@ -49,12 +50,12 @@ def rescaled(model: Model, factors: Mapping[str, Tensor]) -> Model:
 
 def smoothing_factors(
     model: Model, placement: Placement, batches: Sequence[Any], layers: Sequence[str]
-) -> tuple[dict[str, Tensor], list[str]]:
+) -> tuple[dict[str, Tensor], list[Note]]:
     """Factors by parameter, which change only the named `layers`; and notes on those left out."""
     if not layers:
         return {}, []
     if not model.task.continues_text or not model.blocks:
-        return {}, ["Outliers are not smoothed: that needs a decoder with blocks."]
+        return {}, [caveat("Outliers are not smoothed: that needs a decoder with blocks.", "info")]
     factors: dict[str, Tensor] = {}
     smoothed: set[Layer] = set()
     kept = {layer.name for layer in model.layers} - set(layers)
@@ -74,10 +75,12 @@ def smoothing_factors(
         for m in (model, rescaled(model, factors))
     )
     if not torch.allclose(before[0].values, after[0].values, rtol=1e-3, atol=1e-3):
-        return {}, ["Outliers are not smoothed: that would change what this model computes."]
+        return {}, [
+            caveat("Outliers are not smoothed: that would change what this model computes.")
+        ]
     missed = [x.kind for block in model.blocks for x in block.layers if x not in smoothed]
     kinds = ", ".join(dict.fromkeys(missed))
-    note = f"No stock tensor can smooth the input of {kinds} in every block."
+    note = caveat(f"No stock tensor can smooth the input of {kinds} in every block.", "info")
     return factors, [note] if missed else []
 
 

@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 from pipeline.engine.estimates import Workload
 from pipeline.models.model import Model
+from pipeline.support.notes import Note
 from pipeline.support.placement import Placement
 from pipeline.support.tensorfiles import TensorCache, tensors_digest
 
@@ -25,7 +26,7 @@ class Data(Protocol):
     """Files that were read, or a caller's own batches."""
 
     work: Workload
-    notes: list[str]
+    notes: list[Note]
     is_private: bool  # whether any of it is the user's
     shows_pictures: bool  # in the fit split
     lacks_answers: bool  # so that the model must write some, for which all of it is held

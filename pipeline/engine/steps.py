@@ -24,6 +24,7 @@ from pipeline.models.model import Model
 from pipeline.support.console import log
 from pipeline.support.errors import UserError
 from pipeline.support.files import digest, read_json, remove, size_bytes, write_json
+from pipeline.support.notes import Note, notes_from_json, notes_to_json
 
 TABLE, PLAN, UNIFORM, SUMMARY = "sensitivity.parquet", "plan.json", "uniform.json", "summary.json"
 STATISTICS = "statistics.json"
@@ -38,7 +39,7 @@ class Calibrated:
     rounder: Rounder
     rounding_key: str
     refinement: Refinement
-    notes: Sequence[str] = ()
+    notes: Sequence[Note] = ()
 
 
 def calibrate_step(job: Job) -> Calibrated:
@@ -57,7 +58,7 @@ def calibrate_step(job: Job) -> Calibrated:
     )
     calibrated = calibrated_on(job, model, batches, spec)
     if job.model.blocks and not model.blocks:
-        note = "The model cannot be run a block at a time, so it is held whole."
+        note = Note("The model cannot be run a block at a time, so it is held whole.")
         return replace(calibrated, notes=[note])
     return calibrated
 
@@ -68,7 +69,10 @@ def calibrated_on(job: Job, model: Model, batches: Batches, spec: CalibrationSpe
 
     def build(folder: Path) -> None:
         made = calibrate(model, placement, batches.fit, spec, cache.tensors(folder))
-        write_json(folder / SUMMARY, {"input_scales": made.input_scales, "notes": made.notes})
+        write_json(
+            folder / SUMMARY,
+            {"input_scales": made.input_scales, "notes": notes_to_json(made.notes)},
+        )
         header = {"format": "bitbudget-statistics", "version": 2}
         tokens = sum(map(count_tokens, batches.fit))
         write_json(folder / STATISTICS, header | {"tokens": tokens, "layers": made.statistics})
@@ -76,10 +80,9 @@ def calibrated_on(job: Job, model: Model, batches: Batches, spec: CalibrationSpe
     arithmetic = [placement.device.type, placement.precision]  # a GPU's sums differ a little
     sources = [model_key(model), batches_digest(batches.fit)]
     folder = cache.build("calibrate", [spec, arithmetic], sources, build)
-    statistics = read_json(folder / STATISTICS)["layers"]
-    calibration = Calibration(
-        batches.fit, spec, cache.tensors(folder), statistics, **read_json(folder / SUMMARY)
-    )
+    statistics, summary = read_json(folder / STATISTICS)["layers"], read_json(folder / SUMMARY)
+    scales, notes = summary["input_scales"], notes_from_json(summary["notes"])
+    calibration = Calibration(batches.fit, spec, cache.tensors(folder), statistics, scales, notes)
     room, size = job.hessian_bytes, kept_bytes(model, job.work)
     if size <= room:
         hessians = cache.place("hessians", {}, folder)
@@ -211,7 +214,9 @@ def quantize_step(
             job.spread(_round_share, plans, "rounding", len(plan))
         calibrated.rounder.round(*plans)
         made.append(write_export(job, calibrated, plan, folder))
-        write_json(folder / SUMMARY, {"notes": made[0].notes, "digests": digests(folder)})
+        write_json(
+            folder / SUMMARY, {"notes": notes_to_json(made[0].notes), "digests": digests(folder)}
+        )
 
     def digests(folder: Path) -> dict[str, str]:
         files = [file for file in folder.rglob("*") if file.is_file() and file.name != SUMMARY]

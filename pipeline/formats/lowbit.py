@@ -11,18 +11,21 @@ from torch import Tensor
 from bitkernels.packing import pack_trits, unpack_trits
 from pipeline.formats.integer import Extent, GroupedScheme
 from pipeline.formats.schemes import Layout, QParams, Scheme
+from pipeline.support.notes import Note, caveat
 
 _ROUNDS = 8  # of Lloyd's algorithm: assign the weights to levels, then refit the levels
 
 
-def lowbit_warning(schemes: Iterable[Scheme], kl: float) -> list[str]:
+def lowbit_warning(schemes: Iterable[Scheme], kl: float) -> list[Note]:
     """A note with the measured loss, if any layer has three levels or fewer."""
     if not (count := sum(s.name.startswith(("binary", "ternary", "TQ")) for s in schemes)):
         return []
     return [
-        f"{count} layers are binary or ternary, and the measured KL is {kl:.3g}. Rounding alone "
-        "ruins a model that was not trained for these: train it under the plan with "
-        "quantize.train_steps or pipeline.distil."
+        caveat(
+            f"{count} layers are binary or ternary, and the measured KL is {kl:.3g}. Rounding "
+            "alone ruins a model that was not trained for these: train it under the plan with "
+            "quantize.train_steps or pipeline.distil."
+        )
     ]
 
 

@@ -11,12 +11,12 @@ from pydantic import ValidationError
 
 from pipeline import __version__
 from pipeline.cli.overrides import resolved
-from pipeline.engine.options import CONF
 from pipeline.gradients.experiment import Experiment, run_rank
 from pipeline.gradients.hook import check_compressor
 from pipeline.gradients.training import on_ranks
 from pipeline.support import console
 from pipeline.support.errors import MachineError, UserError, exit_code_of
+from pipeline.support.settings import CONF
 
 
 def _start(composed: DictConfig) -> None:

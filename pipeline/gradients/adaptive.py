@@ -93,7 +93,7 @@ def measure(
 
 
 def _trials(tensor: Tensor, candidates: Sequence[Choice]) -> Iterator[tuple[int, float]]:
-    """The weaker settings of a family come from one trial of its strongest."""
+    """The weaker settings of a compressor come from one trial of its strongest."""
     by_rank = LowRank(max(_RANKS)).ladder(tensor)
     by_ratio = TopK(max(_RATIOS), half=True).ladder(tensor, _RATIOS)
     for name, options in candidates:

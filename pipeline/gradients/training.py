@@ -14,14 +14,14 @@ from torch.nn.parallel import DistributedDataParallel
 
 from pipeline.algorithms.linalg import using_threads
 from pipeline.gradients.statistics import Statistics
-from pipeline.gradients.workloads import Workload
+from pipeline.gradients.workloads import Exercise
 from pipeline.support.machine import cores
 
 Curve = list[dict[str, float]]
 Hook = Callable[[DistributedDataParallel], Statistics | None]
 
 
-def train(make: Callable[[], Workload], hook: Hook, steps: int, seed: int, points: int) -> Curve:
+def train(make: Callable[[], Exercise], hook: Hook, steps: int, seed: int, points: int) -> Curve:
     """`points` measurements along the way. Their `train_seconds` leave validation out."""
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)

@@ -17,7 +17,7 @@ _VALIDATION_ROWS = 256
 
 
 @dataclass(frozen=True)
-class Workload:
+class Exercise:
     model: nn.Module
     optimizer: Callable[[Iterable[Tensor]], torch.optim.Optimizer]
     train: tuple[Tensor, Tensor]  # inputs and labels, by sample
@@ -48,12 +48,12 @@ def digit_images() -> tuple[tuple[Tensor, Tensor], tuple[Tensor, Tensor]]:
     return (images[~held], labels[~held]), (images[held], labels[held])
 
 
-def digits() -> Workload:
+def digits() -> Exercise:
     model = nn.Sequential(
         *(nn.Conv2d(1, 32, 3, padding=1), nn.ReLU(), nn.Conv2d(32, 64, 3, padding=1), nn.ReLU()),
         *(nn.MaxPool2d(2), nn.Flatten(), nn.Linear(1024, 128), nn.ReLU(), nn.Linear(128, 10)),
     )
-    return Workload(model, lambda p: torch.optim.SGD(p, 0.03, 0.9), *digit_images(), batch=16)
+    return Exercise(model, lambda p: torch.optim.SGD(p, 0.03, 0.9), *digit_images(), batch=16)
 
 
 class _ByteTransformer(nn.Module):
@@ -76,7 +76,7 @@ class _ByteTransformer(nn.Module):
         return self.head(states)
 
 
-def text(path: Path) -> Workload:
+def text(path: Path) -> Exercise:
     """A two-block transformer that predicts the file's next byte. Its last tenth validates."""
     with path.open("rb") as file:
         raw = file.read(_MOST_TEXT_BYTES)
@@ -86,6 +86,6 @@ def text(path: Path) -> Workload:
     train = ids[:cut].unfold(0, _CONTEXT + 1, 1)
     held = ids[cut:].unfold(0, _CONTEXT + 1, _CONTEXT)[:_VALIDATION_ROWS]
     splits = [(rows[:, :-1], rows[:, 1:]) for rows in (train, held)]
-    return Workload(
+    return Exercise(
         _ByteTransformer(), lambda p: torch.optim.AdamW(p, 3e-3), splits[0], splits[1], 8
     )

@@ -17,6 +17,7 @@ from pipeline.models import folders
 from pipeline.support.console import shell_command
 from pipeline.support.errors import UserError, gist
 from pipeline.support.files import read_json
+from pipeline.support.notes import Note, caveat
 
 if TYPE_CHECKING:  # a run that is already up to date never imports torch
     from torch import Tensor
@@ -44,7 +45,7 @@ class Checkpoint:
     base: str | None = None  # the hub's name for the adapter's base, unless that is local
     places: tuple[Path, ...] = ()  # the user's own folders or file, which no run may replace
     reader: Callable[[Sequence[str]], dict[str, "Tensor"]] | None = None  # if not safetensors'
-    notes: tuple[str, ...] = ()
+    notes: tuple[Note, ...] = ()
     mxfp4: bool = False  # whether its experts were decoded from that type
 
     @property
@@ -159,7 +160,9 @@ def _find_adapter(name: str, folder: Path, commit: str | None, headers_only: boo
         adapter=adapter,
         base=base_name,
         places=(base.folder, folder),
-        notes=(f"The adapter is merged into {origin}, and the result counts as the original.",),
+        notes=(
+            caveat(f"The adapter is merged into {origin}, and the result counts as the original."),
+        ),
     )
 
 

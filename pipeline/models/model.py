@@ -14,10 +14,12 @@ from torch import Tensor, nn
 from pipeline.formats.inputs import InputQuantizer
 from pipeline.formats.schemes import FLOAT_SCHEMES, Encoded, FloatScheme
 from pipeline.models.checkpoint import Checkpoint, load_tokenizer
+from pipeline.models.hollow import whole_sha256
 from pipeline.models.layers import Block, Layer, expert_counts, find_blocks, find_layers, is_router
 from pipeline.models.tasks import Task
 from pipeline.support.errors import UserError
 from pipeline.support.files import digest, file_digest, read_json
+from pipeline.support.notes import Note
 from pipeline.support.placement import IN_MEMORY, Placement
 
 
@@ -46,6 +48,7 @@ class Model:
         read: Callable[[str], Tensor],
         task: Task,
         checkpoint: Checkpoint | None = None,
+        sha256: Callable[[Path], str] = file_digest,
     ) -> None:
         """`module` has its parameters on the meta device, in the types that `read` gives."""
         if not layers:
@@ -61,10 +64,10 @@ class Model:
         self.config: Any = getattr(module, "config", None)
         self.blocks = find_blocks(module, self.layers)
         self.parameters = sum(parameter.numel() for parameter in module.parameters())
-        self.notes: list[str] = []
+        self.notes: list[Note] = []
         self.prompts: Sequence[str] = ()  # that an embedding model's users put before their texts
         self.unloaded: list[str] = []  # the checkpoint's tensors that the module has no place for
-        self.sha256: Callable[[Path], str] = file_digest  # a store's remembers unchanged files
+        self.sha256 = sha256  # a store's remembers unchanged files
         self.in_memory = False  # whether the weights are a module's, and not the checkpoint's
         self.home = torch.device("cpu")  # where the user's own copy of the model was
         self.tail: Tail | None = None  # see `running_as`
@@ -168,7 +171,9 @@ class Model:
     def weights_id(self) -> str:
         """Names the model in saved plans and tables."""
         if self.checkpoint and self.checkpoint.shards:
-            return digest([self.sha256(shard) for shard in self.checkpoint.shards])
+            return digest(
+                [whole_sha256(shard) or self.sha256(shard) for shard in self.checkpoint.shards]
+            )
         sha256 = hashlib.sha256()
         for layer in self.layers:
             sha256.update(self.weight(layer).numpy().data)

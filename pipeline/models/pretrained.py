@@ -1,6 +1,8 @@
 """From a Hugging Face checkpoint to a Model. Only transformers' own classes are built."""
 
 import re
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,9 +23,13 @@ from pipeline.models.tasks import CLASSIFIERS, Embedding, task_named, task_of
 from pipeline.models.weights import ShardReader
 from pipeline.support.console import megabytes
 from pipeline.support.errors import UserError, gist
+from pipeline.support.files import file_digest
+from pipeline.support.notes import caveat
 
 
-def open_checkpoint(checkpoint: Checkpoint, asked: str = "auto") -> Model:
+def open_checkpoint(
+    checkpoint: Checkpoint, asked: str = "auto", sha256: Callable[[Path], str] = file_digest
+) -> Model:
     """`asked` is a task's name, or one of `CLASSIFIERS`."""
     sentences = _sentences(checkpoint, asked)
     asked = Embedding.name if sentences else asked
@@ -61,7 +67,7 @@ def open_checkpoint(checkpoint: Checkpoint, asked: str = "auto") -> Model:
     layers = list(find_layers(skeleton))
     if task.continues_text:
         layers = [layer for layer in layers if not _holds_positions(layer)]
-    model = Model(skeleton, layers, read, task, checkpoint)
+    model = Model(skeleton, layers, read, task, checkpoint, sha256)
     model.size_bytes, model.unloaded = checkpoint.size_bytes, shards.unused
     model.notes += checkpoint.notes
     if sentences:
@@ -70,7 +76,9 @@ def open_checkpoint(checkpoint: Checkpoint, asked: str = "auto") -> Model:
         for config in sorted(place.glob(f"*/{ADAPTER_CONFIG}")):
             if config not in checkpoint.shards:
                 subfolder = config.parent.name
-                model.notes.append(f"The adapter in the subfolder {subfolder} is not applied.")
+                model.notes.append(
+                    caveat(f"The adapter in the subfolder {subfolder} is not applied.")
+                )
     return model
 
 
@@ -95,9 +103,11 @@ def _follow(model: Model, sentences: Sentences) -> None:
     if weighted := [module for module in sentences.modules if module.state_dict()]:
         size = sum(x.nbytes for module in weighted for x in module.state_dict().values())
         model.notes.append(
-            f"The modules after the pooling ({', '.join(type(x).__name__ for x in weighted)}) are "
-            f"measured and kept unquantized, in their own files. Their {megabytes(size)} in "
-            "float32 are not counted in the size."
+            caveat(
+                f"The modules after the pooling ({', '.join(type(x).__name__ for x in weighted)}) "
+                f"are measured and kept unquantized, in their own files. Their {megabytes(size)} "
+                "in float32 are not counted in the size."
+            )
         )
 
 

@@ -8,15 +8,9 @@ from typing import Any
 import pandas as pd
 
 from pipeline.report.findings import Findings
-from pipeline.report.summary import family_table
+from pipeline.report.summary import lineup_table
 from pipeline.targets.lineage import lineage_of
 from pipeline.targets.publishing import is_hub_name, public_name
-
-_FORMAT_TAGS = {
-    "llamacpp": "gguf",
-    "transformers": "compressed-tensors",
-    "vllm": "compressed-tensors",
-}
 
 
 def render(findings: Findings) -> str:
@@ -33,28 +27,24 @@ def render(findings: Findings) -> str:
     return _card(findings, paragraphs)
 
 
-def render_family(family: Mapping[str, Findings]) -> str:
-    """`family` holds each size by the name of its file or folder."""
-    name, last = list(family.items())[-1]
+def render_lineup(sizes: Mapping[str, Findings]) -> str:
+    """`sizes` holds each size by the name of its file or folder."""
+    name, last = list(sizes.items())[-1]
     file = re.escape(last.metrics["file"])  # as a quoted path, or as the value of an option
     snippet = re.sub(rf'("|-m |--model ){file}', lambda match: match[1] + name, last.snippet)
     paragraphs = [
         "Each size has its own choice of bits for each layer.",
-        _table(family_table(family)),
+        _table(lineup_table(sizes)),
         _method(last),
-        *(
-            f"{_text(name)}: {failure}"
-            for name, own in family.items()
-            for failure in _failures(own)
-        ),
-        *dict.fromkeys(note for own in family.values() for note in _notes(own)),
+        *(f"{_text(name)}: {failure}" for name, own in sizes.items() for failure in _failures(own)),
+        *dict.fromkeys(note for own in sizes.values() for note in _notes(own)),
         f"```{snippet}\n```",
     ]
     return _card(last, paragraphs)
 
 
 def _card(findings: Findings, paragraphs: list[str]) -> str:
-    model, target = findings.provenance["model"], findings.config["target"]["name"]
+    model, target = findings.provenance["model"], findings.export.target
     checkpoint = findings.export.checkpoint
     lineage = lineage_of(checkpoint)
     header: dict[str, Any] = {key: text.split(",")[0] for key, text in lineage.licence.items()}
@@ -68,7 +58,7 @@ def _card(findings: Findings, paragraphs: list[str]) -> str:
         terms = f"This is an adapter merged into {base}. The licences of both apply."
     if tag := findings.export.task.hub_tag:
         header["pipeline_tag"] = tag
-    header["tags"] = ["bitbudget", "quantized", _FORMAT_TAGS.get(target, target)]
+    header["tags"] = ["bitbudget", "quantized", target.hub_tag or target.name]
     front = "\n".join(
         ["---", *(f"{key}: {json.dumps(value)}" for key, value in header.items()), "---"]
     )
@@ -93,7 +83,7 @@ def _method(findings: Findings) -> str:
 
 
 def _notes(findings: Findings) -> list[str]:
-    return list(map(_text, findings.public().metrics["notes"]))
+    return [_text(note) for note in findings.metrics["notes"] if note.public]
 
 
 def _table(table: pd.DataFrame) -> str:

@@ -1,4 +1,4 @@
-"""The jobs of a sweep, or the files that `compare` measured, side by side."""
+"""The jobs of a multirun, or the files that `compare` measured, side by side."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -16,6 +16,7 @@ from pipeline.models.divergence import useless_warning
 from pipeline.models.tasks import Task
 from pipeline.report.figures import side_by_side
 from pipeline.support.console import megabytes, shell_command
+from pipeline.targets.base import Target
 from pipeline.targets.publishing import public_name
 
 _PRIVATE = ("data.path", "data.report_path", "data.column", "cluster.", "tracking.")
@@ -29,6 +30,7 @@ class Written:
     reports: list[Path]  # the plan and the table
     checkpoint: Checkpoint  # the original
     task: Task
+    target: Target
 
 
 @dataclass(frozen=True)
@@ -55,13 +57,11 @@ class Findings:
                 *sections, name = key.split(".")
                 functools.reduce(operator.getitem, sections, config)[name] = hidden[key]
         words = [word.partition("=") for word in shlex.split(self.command)]
-        notes = [note.replace(model, public_name(model)) for note in self.metrics["notes"]]
         return replace(
             self,
             config=config,
             command=shell_command([key + sign + hidden.get(key, old) for key, sign, old in words]),
             provenance=self.provenance | {"model": public_name(model)},
-            metrics=self.metrics | {"notes": notes},
         )
 
     def scalars(self) -> dict[str, float]:

@@ -12,6 +12,7 @@ from matplotlib.colors import to_hex
 
 from pipeline.report import advice, charts
 from pipeline.report.findings import Findings
+from pipeline.support.notes import Note
 
 _MOST_ROWS, _MOST_NOTES, _LONGEST_NOTE = 1500, 40, 1000  # that keep a page readable
 
@@ -80,12 +81,12 @@ def _every_layer(layers: pd.DataFrame, blocks: pd.DataFrame) -> pd.DataFrame:
     return layers.drop(columns=["kind", "block", "expert"], errors="ignore")
 
 
-def _brief(notes: list[str]) -> list[str]:
-    brief = [
-        textwrap.shorten(note, _LONGEST_NOTE, placeholder=" …") for note in notes[:_MOST_NOTES]
-    ]
+def _brief(notes: list[Note]) -> list[Note]:
+    """The warnings come first."""
+    shown = sorted(notes, key=lambda note: note.severity != "warning")[:_MOST_NOTES]
+    brief = [Note(textwrap.shorten(x, _LONGEST_NOTE, placeholder=" …"), x.severity) for x in shown]
     if len(notes) > _MOST_NOTES or any(len(note) > _LONGEST_NOTE for note in notes):
-        brief.append(f"metrics.json has all {len(notes):,} notes in full.")
+        brief.append(Note(f"metrics.json has all {len(notes):,} notes in full.", "info"))
     return brief
 
 

@@ -22,14 +22,14 @@ def render(findings: Findings, model: Path, report: Path) -> str:
     return "\n".join(lines)
 
 
-def family_table(family: Mapping[str, Findings]) -> pd.DataFrame:
-    first, measured = next(iter(family.values())), {k: own.metrics for k, own in family.items()}
+def lineup_table(sizes: Mapping[str, Findings]) -> pd.DataFrame:
+    first, measured = next(iter(sizes.values())), {k: own.metrics for k, own in sizes.items()}
     return side_by_side(measured, first.original(), first.metrics["divergence"])
 
 
-def render_family(family: Mapping[str, Findings], folder: Path, reports: Path) -> str:
-    lines = ["", family_table(family).to_string(index=False), ""]
-    lines += [f"{name}: {warning}" for name, own in family.items() if (warning := own.warning())]
+def render_lineup(sizes: Mapping[str, Findings], folder: Path, reports: Path) -> str:
+    lines = ["", lineup_table(sizes).to_string(index=False), ""]
+    lines += [f"{name}: {warning}" for name, own in sizes.items() if (warning := own.warning())]
     upload = shell_command(["hf", "upload", "OWNER/NAME", str(folder), "."])
     return "\n".join(
         [*lines, f"Reports: {reports}", f"To publish the files and their card: {upload}"]

@@ -136,7 +136,7 @@ class Tracker:
             source = f"{client.get_run(run_id).info.artifact_uri}/{_MODEL}"
             return str(client.create_model_version(name, source, run_id).version)
 
-    def log_family(self, children: Sequence[str], started: float) -> str:
+    def log_lineup(self, children: Sequence[str], started: float) -> str:
         with (
             self._client(_NOT_LOGGED) as (client, experiment),
             self._new_run(
@@ -175,7 +175,7 @@ class Tracker:
         return run_id
 
     def log_failure(self, job: int, overrides: Sequence[str], reason: str) -> str:
-        """A job of a sweep that ended with no result."""
+        """A job of a multirun that ended with no result."""
         settings = dict(word.lstrip("+").partition("=")[::2] for word in overrides)
         with (
             self._client("The failed jobs are not logged.") as (client, experiment),
@@ -185,7 +185,7 @@ class Tracker:
             client.set_terminated(run_id, "FAILED")
         return run_id
 
-    def log_sweep(self, children: Sequence[str], table: pd.DataFrame, chart: Path | None) -> str:
+    def log_multirun(self, children: Sequence[str], table: pd.DataFrame, chart: Path | None) -> str:
         with self._client(_NOT_LOGGED) as (client, experiment):
             started = min(client.get_run(child).info.start_time for child in children)
             with self._new_run(

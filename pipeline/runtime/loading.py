@@ -14,6 +14,7 @@ from pipeline.runtime.matrix import PackedMatrix, stays_packed
 from pipeline.runtime.modules import PackedConv2d, PackedEmbedding, PackedLayer, PackedLinear
 from pipeline.support.console import log
 from pipeline.support.errors import UserError, parsing
+from pipeline.support.notes import log_notes
 from pipeline.targets.foreign import weight_files
 from pipeline.targets.registry import find_export, format_of, open_export
 from pipeline.targets.stored import Stored
@@ -118,8 +119,7 @@ def assemble(model: nn.Module, stored: Stored, int8: bool, packed: bool = True) 
             f"No packed kernel takes {len(expanded)} layers, such as {expanded[0]}: they are "
             "held in float32."
         )
-    for note in stored.notes:
-        log.warning(note)
+    log_notes(stored.notes)
     return model.eval().requires_grad_(False)
 
 

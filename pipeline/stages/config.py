@@ -7,9 +7,9 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field, NonNegativeInt
 
 from pipeline.engine import options
-from pipeline.engine.options import CONF, Options, Stage
+from pipeline.engine.options import Options, Stage
 from pipeline.support.errors import UserError
-from pipeline.support.settings import Section
+from pipeline.support.settings import CONF, Section
 from pipeline.support.sizes import parse_size
 
 PATH_KEYS = (*options.PATH_KEYS, "output", "store")

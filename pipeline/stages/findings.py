@@ -13,8 +13,8 @@ from pipeline.engine.steps import PLAN, STATISTICS, TABLE
 from pipeline.report.findings import Findings, Written
 from pipeline.stages.config import Config
 from pipeline.stages.inputs import data_sha256
-from pipeline.support.console import log
 from pipeline.support.files import read_json
+from pipeline.support.notes import log_notes
 
 CommandFor = Callable[[Config], str]  # the shell command that gives a configuration
 
@@ -25,8 +25,7 @@ def gather_findings(config: Config, results: Results, command_for: CommandFor) -
     job, folders, plan, notes = results.job, results.folders, results.plan, results.notes()
     model, export = job.model, job.target.export(folders["quantize"])
     searched, evaluated = results.summary("search"), results.summary("evaluate")
-    for note in notes:
-        log.warning(note)
+    log_notes(notes)
     metrics = results.metrics() | {"file": export.name, "notes": [*job.notes, *notes]}
 
     table, rows = Table.load(folders["sensitivity"] / TABLE), []
@@ -77,5 +76,6 @@ def gather_findings(config: Config, results: Results, command_for: CommandFor) -
             reports=[folders["search"] / PLAN, folders["sensitivity"] / TABLE],
             checkpoint=model.checkpoint,
             task=model.task,
+            target=job.target,
         ),
     )

@@ -23,13 +23,12 @@ from pipeline.support import manifest
 
 def open_subject(config: Config, checkpoint: Checkpoint, sharers: int = 1) -> Subject:
     """`sharers` jobs share the memory."""
-    model, root = open_checkpoint(checkpoint, config.model.task), Path(config.store)
-    cache = Cache(root)  # a dry run writes nothing
+    cache = Cache(root := Path(config.store))  # a dry run writes nothing
     if not config.dry_run:
         manifest.check_folder(root)
         create(root)
         cache = Store(root, config.cluster.studies)
-        model.sha256 = cache.content_digest
+    model = open_checkpoint(checkpoint, config.model.task, cache.content_digest)
     data = FileData(model, config, exclude=(root, Path(config.output), *checkpoint.places))
     return place(config, model, data, cache, root, sharers)
 

@@ -10,7 +10,7 @@ from typing import Any
 from pipeline.engine.chain import Results
 from pipeline.engine.job import Job
 from pipeline.engine.steps import PLAN
-from pipeline.report import card, ollama, page
+from pipeline.report import card, page
 from pipeline.report.findings import Findings
 from pipeline.stages.publication import FAILED, METRICS, REPORT, REPORTS, UNCHECKED
 from pipeline.support.files import json_text
@@ -43,10 +43,8 @@ def contents(
         files[f"{REPORTS}/{size}/{PLAN}"] = results.folders["search"] / PLAN
         files[f"{REPORTS}/{size}/{REPORT}"] = page.render(findings)
         files[f"{REPORTS}/{size}/{METRICS}"] = json_text(findings.metrics)
-    files["README.md"] = card.render_family(named)
-    if job.target.name == "llamacpp" and job.model.task.continues_text:
-        tokens = job.model.tokenizer.convert_ids_to_tokens(job.model.stop_tokens)
-        files["Modelfile"] = ollama.modelfile(named, list(filter(None, tokens)))
+    files["README.md"] = card.render_lineup(named)
+    files |= job.target.launch_files({name: own.metrics["bits"] for name, own in named.items()})
     return files | {file.name: file for file in _licences(job)}, named
 
 

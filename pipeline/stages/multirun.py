@@ -84,7 +84,7 @@ def record_exit(number: int, overrides: list[str], code: int, reason: str) -> No
 
 
 def conclude(folder: Path) -> None:
-    """Compare the jobs under one MLflow parent. A failed job fails the sweep, after the rest."""
+    """Compare the jobs under one MLflow parent. A failed job fails the multirun, after the rest."""
     outcomes = cluster.gather(list(_on_cluster.values()), "jobs") if _on_cluster else []
     for number, (receipt, outcome, said) in zip(_on_cluster, outcomes, strict=True):
         log.info(f"job {number}:\n{said.strip()}")
@@ -120,4 +120,4 @@ def _compare(receipts: list[Receipt], first: Receipt) -> None:
         elif "run_id" not in job and job["exit_code"]:
             children.append(tracker.log_failure(job["job"], job["overrides"], job["reason"]))
     if children:
-        print(f"MLflow run {tracker.log_sweep(children, table, path)}. {tracker.how_to_open()}")
+        print(f"MLflow run {tracker.log_multirun(children, table, path)}. {tracker.how_to_open()}")

@@ -97,7 +97,7 @@ def conclude(
     if config.lists_sizes:
         contents, named = lineup.contents(everything, sizes)
         folder = publication.publish(output, contents, kept, aside)
-        table = summary.render_family(named, folder, folder / publication.REPORTS)
+        table = summary.render_lineup(named, folder, folder / publication.REPORTS)
     else:
         findings, export = sizes[0], sizes[0].metrics["file"]
         contents = _made(config, everything[0]) | {
@@ -124,7 +124,7 @@ def track(config: Config, sizes: Sequence[Findings], started: float) -> tuple[st
             lines.append(f"Registered as models:/{name}/{version}")
         elif name:
             lines.append(f"Not registered as {name}, since it failed the gate.")
-    run_id = tracker.log_family(run_ids, started) if config.lists_sizes else run_ids[0]
+    run_id = tracker.log_lineup(run_ids, started) if config.lists_sizes else run_ids[0]
     print(
         pointer := "\n".join([*lines, f"MLflow run {run_id}. {tracker.how_to_open()}"]), flush=True
     )

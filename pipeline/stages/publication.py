@@ -15,7 +15,7 @@ from pipeline.support.console import log
 # Subfolders for a result that is past a limit, or was not measured, if a model has its name.
 FAILED, UNCHECKED = "failed", "unchecked"
 REPORTS = "reports"  # of several sizes, a folder for each
-COMPARISON = "comparison.html"  # of a sweep, beside the numbered folders of its jobs
+COMPARISON = "comparison.html"  # of a multirun, beside the numbered folders of its jobs
 METRICS, REPORT = "metrics.json", "report.html"
 _MEASUREMENTS = {METRICS, REPORT}
 _PART = re.compile(r"-\d{5}-of-\d{5}(?=\.gguf$)")

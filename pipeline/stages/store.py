@@ -32,7 +32,7 @@ _TRASH = ".bitbudget-trash"
 
 
 @dataclass(frozen=True)
-class Entry:
+class StoredResult:
     path: Path
     size_bytes: int
     idle_seconds: float
@@ -114,7 +114,7 @@ class Store(Cache):
             write_text(memo, file_digest(file))
         return memo.read_text()
 
-    def entries(self, kinds: Collection[str] = CACHES) -> list[Entry]:
+    def entries(self, kinds: Collection[str] = CACHES) -> list[StoredResult]:
         """The longest unused first."""
         with self._guard():
             used = set(self._in_use())
@@ -126,12 +126,12 @@ class Store(Cache):
                 idle = time.time() - place.stat().st_mtime
             except FileNotFoundError:  # a run has just finished it
                 continue
-            entries.append(Entry(place, size_bytes(place), idle, _name(place) in used))
+            entries.append(StoredResult(place, size_bytes(place), idle, _name(place) in used))
         return sorted(entries, key=lambda entry: -entry.idle_seconds)
 
     def prune(
         self, idle_seconds: float = 0, keep_bytes: int = 0, kinds: Collection[str] = CACHES
-    ) -> list[Entry]:
+    ) -> list[StoredResult]:
         """Delete what was unused for that long, until `kinds` are within `keep_bytes`."""
         entries, removed = self.entries(kinds), []
         total, trash = sum(entry.size_bytes for entry in entries), self.root / _TRASH

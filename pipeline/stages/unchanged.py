@@ -12,6 +12,7 @@ from pipeline.stages.config import Config
 from pipeline.support import manifest
 from pipeline.support.errors import UserError
 from pipeline.support.files import digest, read_json, write_json
+from pipeline.support.notes import notes_to_json
 from pipeline.targets.llamacpp.converter import template_files
 
 _PACKAGE = Path(__file__).resolve().parent.parent
@@ -44,8 +45,8 @@ class Memo:
         for owner in filter(None, (checkpoint, checkpoint.adapter)):
             model += owner.folder.glob("README.md")
         if config.target.name == "llamacpp" or config.objective.like:
-            template = config.target.template or checkpoint.gguf
-            model += template_files(config.target.converter, template)
+            template = config.target.given.get("template") or checkpoint.gguf
+            model += template_files(config.target.given.get("converter"), template)
         never_data = (store, Path(config.output), *checkpoint.places)
         files = [f for place in places if place.exists() for f in data_files(place, never_data)]
         code = sorted([*_PACKAGE.rglob("*.py"), *_PACKAGE.rglob("*.j2")])
@@ -75,4 +76,5 @@ class Memo:
     ) -> None:
         """`pictures` are the files that the rows name, which only reading the data can tell."""
         files = {"pictures": [*map(str, pictures)], "stamps": self._output_stamps(pictures)}
-        write_json(self._path, files | {"printed": printed, "metrics": metrics})
+        notes = notes_to_json(note for own in metrics for note in own["notes"])
+        write_json(self._path, files | {"printed": printed, "metrics": metrics, "notes": notes})

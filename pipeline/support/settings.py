@@ -2,14 +2,19 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any, Self, get_args
+from pathlib import Path
+from typing import Annotated, Any, Self, get_args
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, PositiveInt, ValidationError
 
 from pipeline.support.errors import UserError, suggestion
-from pipeline.support.sizes import check_numbers
+from pipeline.support.sizes import check_numbers, parse_size
 
 _TYPE_NAME = re.compile(r"^constrained-|\[")
+_PACKAGE = Path(__file__).resolve().parent.parent
+CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+
+Size = Annotated[PositiveInt, BeforeValidator(parse_size)]
 
 
 class Section(BaseModel):
@@ -22,12 +27,13 @@ class Section(BaseModel):
     )
 
     @classmethod
-    def parse(cls, values: Mapping[str, Any]) -> Self:
+    def parse(cls, values: Mapping[str, Any], prefix: str = "") -> Self:
+        """`prefix` is what the user writes before these keys."""
         try:
             section = cls.model_validate(values)
         except ValidationError as error:
-            raise UserError(_explained(error.errors(), cls)) from None
-        check_numbers(section.model_dump())
+            raise UserError(prefix + _explained(error.errors(), cls)) from None
+        check_numbers(section.model_dump(), prefix)
         return section
 
     def with_keys(self, changes: Mapping[str, Any]) -> Self:

@@ -3,19 +3,21 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
 from pipeline.algorithms.biases import is_bias, rounded_bias
 from pipeline.formats.fp4 import MXFP4
 from pipeline.formats.schemes import Encoded, Scheme
+from pipeline.models.cache import cache_bytes
 from pipeline.models.layers import Layer
 from pipeline.models.model import Model
 from pipeline.models.tasks import Task
 from pipeline.support.errors import UserError
+from pipeline.support.notes import Note, caveat
+from pipeline.support.settings import Section
 from pipeline.support.tensorfiles import TYPE_NAMES, Slot
 from pipeline.targets.publishing import remove_local_names
 from pipeline.targets.stored import Stored
@@ -24,28 +26,20 @@ Encoder = Callable[[Layer], Encoded]
 Tensors = Callable[[str], Tensor]  # those that are not layers, by name
 Schemes = Mapping[str, Scheme]  # by layer name
 INPUT_SPANS = (32, 256)  # what `Target.input_span` may be
-_OPTION_OWNERS = {
-    "capability": "vllm",
-    "version": "vllm",
-    "template": "llamacpp",
-    "converter": "llamacpp",
-    "split_bytes": "llamacpp",
-}
 
 
-@dataclass(frozen=True)
-class TargetOptions:
-    tensor_parallel: int = 1
-    device: Literal["gpu", "cpu"] = "gpu"
-    capability: float | None = None  # of the GPU that vLLM will run on, such as 8.9
-    version: str | None = None  # of vLLM
-    template: str | None = None  # a float GGUF of the model
-    converter: str | None = None  # the folder of llama.cpp's convert_hf_to_gguf.py
-    split_bytes: int | None = None  # of one part of a GGUF, at most
+class TargetOptions(Section):
+    """What every target is told. A runtime's subclass adds its own keys, which users set."""
+
     cache: Path | None = None  # for what is slow to make and can be made again; None keeps nothing
     dry_run: bool = False  # read no weights and make nothing: sizes may then be estimates
     fp8_cache: bool = False
     int8_biases: bool = False
+
+    @classmethod
+    def own_defaults(cls) -> dict[str, Any]:
+        fields, common = cls.model_fields, TargetOptions.model_fields
+        return {key: field.default for key, field in fields.items() if key not in common}
 
 
 def _brief(names: Sequence[str]) -> str:
@@ -61,44 +55,42 @@ class Target(ABC):
 
     name: ClassVar[str]
     file: ClassVar[str] = "model"  # the export's name in the output folder
+    suffix: ClassVar[str] = ""  # of the one file that can hold the whole export
+    options_type: ClassVar[type[TargetOptions]] = TargetOptions
     reader: ClassVar[type[Stored]]
+    hub_tag: ClassVar[str | None] = None  # the hub's name for its format, if not `name`
     snippet: str  # how to load the export: a language, then a line break and the code
     stays_packed: ClassVar[bool] = True  # whether the runtime holds the weights as they are stored
     stores_int8_biases: ClassVar[bool] = False  # as codes; others store the rounded values
-    takes_ranks: ClassVar[bool] = False  # `tensor_parallel` and `device`
     takes_fp8_cache: ClassVar[bool] = False
 
     def __init__(self, source: Model, options: TargetOptions | None = None) -> None:
-        self.source, self.options = source, options or TargetOptions()
-        self.notes: list[str] = []  # what the export changes or leaves out, for log and report
+        self.source, self.options = source, options or self.options_type()
+        self.notes: list[Note] = []  # what the export changes or leaves out, for log and report
         self.carried: set[str] = set()  # those of the source's `unloaded` that the export keeps
         self.cache_scales: list[str] = []  # the tensors that an FP8 attention cache adds
         self.cache_value_bytes = 2  # of one key or value in the runtime's attention cache
-        ranks = (self.options.tensor_parallel, self.options.device)
-        if ranks != (1, "gpu") and not self.takes_ranks:
-            raise UserError(
-                "target.tensor_parallel and target.device need target=vllm. Leave them out."
-            )
-        for key, owner in _OPTION_OWNERS.items():
-            if getattr(self.options, key) is not None and self.name != owner:
-                raise UserError(f"target.{key} needs target={owner}. Leave it out.")
         if self.options.fp8_cache and not self.takes_fp8_cache:
             raise UserError(
                 "quantize.kv_cache=fp8 needs target=transformers or vllm. Leave it out."
             )
         if self.options.int8_biases and not self.stores_int8_biases:
             self.notes.append(
-                "Biases are rounded to int8 but stored as floats, as this format requires."
+                caveat("Biases are rounded to int8 but stored as floats, as this format requires.")
             )
         if left := source.left_alone:
-            self.notes.append(f"Not layers of a known kind, so left as they are: {_brief(left)}.")
+            self.notes.append(
+                caveat(f"Not layers of a known kind, so left as they are: {_brief(left)}.")
+            )
         self.prepare()
         # Old checkpoints hold a range of positions, which their model now makes itself.
         unloaded = [name for name in source.unloaded if not name.endswith("position_ids")]
         if dropped := [name for name in unloaded if name not in self.carried]:
             self.notes.append(
-                f"{type(source.module).__name__} does not load these tensors, so the export lacks "
-                f"them: {_brief(dropped)}."
+                caveat(
+                    f"{type(source.module).__name__} does not load these tensors, so the export "
+                    f"lacks them: {_brief(dropped)}."
+                )
             )
 
     @abstractmethod
@@ -124,7 +116,7 @@ class Target(ABC):
 
     def identity(self) -> Any:
         """What decides the file's bytes besides the model and the plan, for the store's keys."""
-        return replace(self.options, cache=None)
+        return self.options.model_dump(exclude={"cache"})
 
     @abstractmethod
     def defaults(self) -> list[Scheme]:
@@ -150,7 +142,7 @@ class Target(ABC):
         """For a user who asks for a scheme that no layer may have. Sentences end in a space."""
         return ""
 
-    def caveats(self, schemes: Schemes) -> list[str]:
+    def caveats(self, schemes: Schemes) -> list[Note]:
         """Notes that hold only for some plans."""
         return []
 
@@ -190,6 +182,11 @@ class Target(ABC):
         """The exact size of the file. Override it where the bounds above are not exact."""
         return self.fixed_bytes() + sum(self.cost(x, schemes[x.name]) for x in self.source.layers)
 
+    def memory_bytes(self, file_bytes: int, context: int) -> int:
+        """What the runtime holds for one sequence of `context` tokens."""
+        weights = file_bytes if self.stays_packed else self.source.size_bytes
+        return weights + cache_bytes(self.source, context, self.cache_value_bytes)
+
     def write(
         self, path: Path, schemes: Schemes, encoder: Encoder, tensors: Tensors | None = None
     ) -> None:
@@ -211,6 +208,10 @@ class Target(ABC):
     def load(self, path: Path) -> nn.Module | None:
         """The export in the stock runtime, in float32, if that runtime is torch's."""
         return None
+
+    def launch_files(self, bits: Mapping[str, float]) -> dict[str, str]:
+        """Texts that start the runtime on one of these exports, from their bits a weight."""
+        return {}
 
     def export(self, folder: Path) -> Path:
         """What a runtime is given, of an export that was written into the folder."""

@@ -7,8 +7,8 @@ from torch import nn
 
 from pipeline.models.model import Model
 from pipeline.support.errors import UserError, parsing
-from pipeline.targets.base import TargetOptions
 from pipeline.targets.gguf_container import Container, parts_of
+from pipeline.targets.llamacpp.options import LlamaCppOptions
 from pipeline.targets.llamacpp.pieces import TRACE_KEY
 from pipeline.targets.llamacpp.reader import GgufFile
 from pipeline.targets.llamacpp.target import LlamaCpp
@@ -35,7 +35,7 @@ def weight_files(place: Path) -> list[Path]:
     return shards
 
 
-def open_beside(model: Model, place: Path, options: TargetOptions) -> Stored | nn.Module:
+def open_beside(model: Model, place: Path, options: LlamaCppOptions) -> Stored | nn.Module:
     """Another tool's GGUF is laid out as the template that `options` lead to."""
     kind = format_of(place)
     if kind == "onnx":

@@ -9,6 +9,7 @@ import gguf
 import yaml
 
 from pipeline.models.checkpoint import Checkpoint
+from pipeline.support.notes import Note, caveat
 from pipeline.targets.gguf_container import Container
 from pipeline.targets.publishing import holds_path, is_hub_name
 
@@ -21,7 +22,7 @@ _ADDRESS = re.compile(r"https?://[^\s@]+")  # with no user name or password
 class Lineage:
     licence: dict[str, str] = field(default_factory=dict)  # under a card's keys
     bases: list[str] = field(default_factory=list)  # names on the hub, or web addresses
-    notes: list[str] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
 
 
 def lineage_of(checkpoint: Checkpoint) -> Lineage:
@@ -55,7 +56,9 @@ def _read_card(folder: Path) -> Lineage:
     except FileNotFoundError:
         return Lineage()
     except (yaml.YAMLError, ValueError, OSError, RecursionError):
-        return Lineage(notes=["README.md is not UTF-8 with valid YAML, so it gives no licence."])
+        return Lineage(
+            notes=[caveat("README.md is not UTF-8 with valid YAML, so it gives no licence.")]
+        )
     if not isinstance(card, dict):
         return Lineage()
     return _public(map(card.get, _LICENCE_KEYS), _strings(card.get("base_model")))

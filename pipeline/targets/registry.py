@@ -1,8 +1,10 @@
 """The targets by name, and the reader of any export."""
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
-from pipeline.support.errors import UserError
+from pipeline.support.errors import UserError, suggestion
 from pipeline.support.files import read_json
 from pipeline.targets.base import Target
 from pipeline.targets.compressed.bitnet import BitnetFolder
@@ -30,6 +32,30 @@ READERS: dict[str, type[Stored]] = {
     "mlx": MlxFolder,
     "onnx": OnnxFile,
 }
+
+
+def target_named(name: str) -> type[Target]:
+    if name not in TARGETS:
+        raise UserError(
+            f"Unknown target {name!r}.{suggestion(name, TARGETS)} Choose from {', '.join(TARGETS)}."
+        )
+    return TARGETS[name]
+
+
+def own_keys(name: str, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The user's `target.*` keys that are this target's. Another's must have its default."""
+    keys = {target.name: target.options_type.own_defaults() for target in TARGETS.values()}
+    own = target_named(name).options_type.own_defaults()
+    for key in sorted(given.keys() - own.keys()):
+        if not (owners := [other for other in keys if key in keys[other]]):
+            valid = [f"target.{known}" for known in own]
+            raise UserError(
+                f"Unknown key target.{key}.{suggestion(f'target.{key}', valid)} target={name} "
+                f"takes {', '.join(valid) or 'no keys'}."
+            )
+        if given[key] != keys[owners[0]][key]:
+            raise UserError(f"target.{key} needs target={' or '.join(owners)}. Leave it out.")
+    return {key: value for key, value in given.items() if key in own}
 
 
 def find_export(path: str | Path) -> Path:

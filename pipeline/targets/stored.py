@@ -13,6 +13,7 @@ from pipeline.models.layers import Layer
 from pipeline.models.pretrained import empty_model
 from pipeline.support.errors import UserError, gist
 from pipeline.support.files import read_json
+from pipeline.support.notes import Note
 
 
 def saved_architecture(folder: Path) -> str | None:
@@ -26,7 +27,7 @@ class Stored(ABC):
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.notes: list[str] = []  # what this reader leaves out
+        self.notes: list[Note] = []  # what this reader leaves out
 
     @abstractmethod
     def schemes(self) -> dict[str, str]:

@@ -26,6 +26,7 @@ from pipeline.models.sources.gguf_tensors import Place, find_places, restored
 from pipeline.models.sources.gguf_tokenizer import PREFIX, read_tokenizer
 from pipeline.support.errors import UserError, gist, out_of_memory
 from pipeline.support.files import read_json, write_json
+from pipeline.support.notes import caveat
 
 _FLOAT_TYPES = {0: torch.float32, 1: torch.float16, 30: torch.bfloat16}  # by ggml's numbers
 # Beside an architecture's own keys and the tokenizer's, llama.cpp computes with these.
@@ -89,7 +90,7 @@ class GgufSource:
             raise damaged
         return metadata, header
 
-    def _write_companions(self, metadata: dict[str, Any]) -> list[str]:
+    def _write_companions(self, metadata: dict[str, Any]) -> list[Note]:
         """The config, the tokenizer and the settings for generation. Returns notes."""
         architecture, folder = self._architecture, self.described.folder
         if architecture not in ARCHITECTURES:
@@ -112,8 +113,11 @@ class GgufSource:
         rule = RULES.get(metadata.get(f"{PREFIX}pre", ""))
         if architecture in _FORCED_RULES and rule != RULES[_FORCED_RULES[architecture]]:
             notes.append(
-                f"AutoTokenizer splits text by Qwen's rule for any {config.model_type} model, and "
-                "this GGUF has another. Load an exported tokenizer with TokenizersBackend."
+                caveat(
+                    f"AutoTokenizer splits text by Qwen's rule for any {config.model_type} model, "
+                    "and this GGUF has another. Load an exported tokenizer with "
+                    "TokenizersBackend."
+                )
             )
         generation = transformers.GenerationConfig.from_model_config(config).to_diff_dict()
         generation.pop("_from_model_config", None)
@@ -167,7 +171,7 @@ class GgufSource:
                 raise NotUnderstood(f"it has no tensor for {name}")
         return empty
 
-    def _check_unread(self, places: dict[str, Place], config: Any) -> list[str]:
+    def _check_unread(self, places: dict[str, Place], config: Any) -> list[Note]:
         """A tensor that makes no parameter is refused, unless llama.cpp too runs without it."""
         read = {FREQS, SHORT, LONG, *(key for place in places.values() for key in place.keys)}
         depth, notes = config.num_hidden_layers, []
@@ -175,7 +179,7 @@ class GgufSource:
         for key in (key for key in self._empty if key not in read):
             block = int(match[1]) if (match := re.match(r"blk\.(\d+)\.", key)) else -1
             if block >= depth and self._architecture.startswith("qwen35"):
-                notes = ["The GGUF's extra prediction layers reach only a GGUF export."]
+                notes = [caveat("The GGUF's extra prediction layers reach only a GGUF export.")]
             elif not (borrowing <= block < depth and re.search(r"attn_(k|v|k_norm)\.", key)):
                 raise NotUnderstood(f"{self._architecture} has no place for {key}")
         return notes

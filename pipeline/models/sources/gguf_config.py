@@ -18,6 +18,7 @@ from pipeline.models.sources.gguf_rope import (
     fraction,
     rope_parameters,
 )
+from pipeline.support.notes import caveat
 
 Settings = dict[str, Any]
 _RMS_EPSILON, _EPSILON = "attention.layer_norm_rms_epsilon", "attention.layer_norm_epsilon"
@@ -58,7 +59,9 @@ def read_settings(file: Header) -> tuple[Settings, list[str]]:
             keys.require(key, 0)
     keys.skip("vocab_size", "context_length", "feed_forward_length", _EPSILON, _RMS_EPSILON)
     notes = [
-        f"llama.cpp ignores the GGUF's {key}={value}, and so does the model that is read here."
+        caveat(
+            f"llama.cpp ignores the GGUF's {key}={value}, and so does the model that is read here."
+        )
         for key, neutral in _PASSED_OVER.items()
         if key in keys.unread and (value := keys.get(key)) != neutral
     ]

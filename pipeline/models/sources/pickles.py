@@ -14,6 +14,7 @@ from torch import Tensor
 
 from pipeline.models.checkpoint import Checkpoint, StoredTensor
 from pipeline.support.errors import UserError, gist, out_of_memory
+from pipeline.support.notes import Note
 from pipeline.support.tensorfiles import TYPE_NAMES
 
 
@@ -28,8 +29,10 @@ def unpickled(checkpoint: Checkpoint) -> Checkpoint:
     unmappable = {file for file in files if not zipfile.is_zipfile(file)}
     if unmappable:
         notes += (
-            f"{min(unmappable).name} has the format of torch before 1.6, which cannot be mapped, "
-            "so one whole file is held in memory.",
+            Note(
+                f"{min(unmappable).name} has the format of torch before 1.6, which cannot be "
+                "mapped, so one whole file is held in memory."
+            ),
         )
     read_whole = functools.lru_cache(1)(_read)
 

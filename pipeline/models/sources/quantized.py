@@ -14,6 +14,7 @@ from pipeline.models.folders import MODELOPT_CONFIG
 from pipeline.models.sources.bitsandbytes import decoded_bitsandbytes
 from pipeline.support.errors import UserError, parsing
 from pipeline.support.files import read_json
+from pipeline.support.notes import caveat
 from pipeline.support.tensorfiles import TYPE_NAMES
 
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # the fourth bit is the sign
@@ -40,7 +41,7 @@ def dequantized(checkpoint: Checkpoint, config: Any) -> Checkpoint:
         checkpoint = decoded_bitsandbytes(checkpoint, dtype)
     else:
         checkpoint = _decoded_floats(checkpoint, settings, dtype)
-    note = (
+    note = caveat(
         f"The source is already rounded to {_TYPE_OF_METHOD.get(method, 'FP8')}. Its decoded "
         "weights count as the original, so the figures leave out what that rounding lost."
     )

@@ -13,6 +13,7 @@ from pipeline.models.checkpoint import find_checkpoint
 from pipeline.models.layers import Layer
 from pipeline.support.errors import UserError
 from pipeline.support.files import read_json
+from pipeline.support.notes import caveat
 from pipeline.support.tensorfiles import load_tensor
 from pipeline.targets.compressed.groups import group_scheme
 from pipeline.targets.compressed.layout import TENSORS, module_encoded
@@ -28,7 +29,9 @@ class CompressedFolder(Stored):
         self.settings = read_json(path / "config.json").get("quantization_config") or {}
         self.architecture = saved_architecture(path)
         if self.settings.get("kv_cache_scheme"):
-            self.notes.append("The attention cache stays in fp32: its FP8 scales are not used.")
+            self.notes.append(
+                caveat("The attention cache stays in fp32: its FP8 scales are not used.")
+            )
 
     def skeleton(self, model: nn.Module | None) -> Any:
         self._module = super().skeleton(model)

@@ -18,6 +18,7 @@ from pipeline.models.tasks import CausalLanguageModel
 from pipeline.support.console import progress, silenced
 from pipeline.support.errors import UserError, gist
 from pipeline.support.files import write_json
+from pipeline.support.notes import Note, caveat
 from pipeline.support.tensorfiles import Slot, data_bytes
 from pipeline.targets.base import Encoder, Schemes, Tensors
 from pipeline.targets.compressed.config import quantization_config
@@ -60,6 +61,7 @@ ANY_MODEL = "Use target=native, which takes any model."
 
 class Transformers(Sharded):
     name = "transformers"
+    hub_tag = "compressed-tensors"
     reader = CompressedFolder
     snippet = (
         "python\nfrom transformers import AutoModelForCausalLM\n\n"
@@ -86,8 +88,10 @@ class Transformers(Sharded):
         self.carried = set(prediction_heads(source))
         if self.carried:
             self.notes.append(
-                "transformers does not load these tensors, which are copied as they are and count "
-                f"towards the size: {_some(sorted(self.carried))}."
+                caveat(
+                    "transformers does not load these tensors, which are copied as they are and "
+                    f"count towards the size: {_some(sorted(self.carried))}."
+                )
             )
         # The model's name for each tensor that is no layer, by its stored name.
         untouched = self._untouched_slots()
@@ -125,8 +129,10 @@ class Transformers(Sharded):
             )
         if self._experts:
             self.notes.append(
-                "transformers decodes all of a model's experts by one symmetric scheme, so they "
-                "share one."
+                caveat(
+                    "transformers decodes all of a model's experts by one symmetric scheme, so "
+                    "they share one."
+                )
             )
 
     def _unstackable_expert(self) -> Layer | None:
@@ -142,13 +148,17 @@ class Transformers(Sharded):
         kinds = _read_while_loading(source, plain)
         if irregular:
             self.notes.append(
-                "compressed-tensors packs only the weight of one Linear or embedding, so these "
-                f"stay in floating point: {_some(layer.kind for layer in irregular)}."
+                caveat(
+                    "compressed-tensors packs only the weight of one Linear or embedding, so these "
+                    f"stay in floating point: {_some(layer.kind for layer in irregular)}."
+                )
             )
         if kinds:
             self.notes.append(
-                "transformers cannot load this model with these layers packed, so they stay in "
-                f"floating point: {', '.join(sorted(kinds))}."
+                caveat(
+                    "transformers cannot load this model with these layers packed, so they stay in "
+                    f"floating point: {', '.join(sorted(kinds))}."
+                )
             )
         read = [layer for layer in plain if layer.kind in kinds]
         return {layer.name for layer in (*routers, *irregular, *read)}
@@ -167,12 +177,14 @@ class Transformers(Sharded):
             return ""
         return "That is GGUF's form: write NVFP4A16, or NVFP4A4 to round the inputs too. "
 
-    def caveats(self, schemes: Schemes) -> list[str]:
+    def caveats(self, schemes: Schemes) -> list[Note]:
         if not any(map(is_fp4, schemes.values())):
             return []
         return [
-            "transformers expands four-bit floats to bfloat16 only, so the config asks for that "
-            "type. Do not load this model with another dtype."
+            caveat(
+                "transformers expands four-bit floats to bfloat16 only, so the config asks for "
+                "that type. Do not load this model with another dtype."
+            )
         ]
 
     def allows(self, layer: Layer, scheme: Scheme) -> bool:

@@ -8,6 +8,7 @@ import numpy as np
 
 from pipeline.models.model import Model
 from pipeline.support.errors import UserError
+from pipeline.support.notes import Note, caveat
 from pipeline.targets.gguf_container import row_order
 from pipeline.targets.llamacpp.metadata import read_metadata
 
@@ -36,7 +37,7 @@ class Architecture:
         self._names = gguf.get_tensor_name_map(ARCHITECTURES[kind], source.depth)
         self.rope: dict[str, Any] = getattr(self.config, "rope_parameters", None) or {}
         self._scaling = self.rope.get("rope_type", "default")
-        self.notes: list[str] = []
+        self.notes: list[Note] = []
         self._refuse_what_would_be_lost()
         self.context = self.config.max_position_embeddings
         window = getattr(self.config, "sliding_window", None)
@@ -47,8 +48,10 @@ class Architecture:
         if window and window < self.context and (kind == "mistral" or layers_slide):
             self.context = window
             self.notes.append(
-                f"llama.cpp has no sliding window for {kind}, so the file's context length is the "
-                f"window's {window} tokens, within which the two agree."
+                caveat(
+                    f"llama.cpp has no sliding window for {kind}, so the file's context length is "
+                    f"the window's {window} tokens, within which the two agree."
+                )
             )
         self.extra_tensors = self._extra_tensors()
         parameters = sum(parameter.numel() for parameter in source.module.parameters())

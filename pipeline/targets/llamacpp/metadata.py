@@ -9,6 +9,7 @@ import gguf
 from pipeline.models.checkpoint import Checkpoint
 from pipeline.support.errors import parsing
 from pipeline.support.files import read_json
+from pipeline.support.notes import Note, caveat
 from pipeline.targets.gguf_container import CONFIG_KEY, Container, Records, record, strings_of
 from pipeline.targets.lineage import Lineage, lineage_of, recorded_lineage
 from pipeline.targets.publishing import holds_path, public_settings
@@ -34,14 +35,16 @@ _NOT_COPIED = ("general.license", "general.base_model.", "general.dataset", "qua
 
 def read_metadata(
     checkpoint: Checkpoint, parameters: int, context: int
-) -> tuple[gguf.Metadata, list[str]]:
+) -> tuple[gguf.Metadata, list[Note]]:
     """The metadata, and notes on what it leaves out. An empty string in it is not written."""
     metadata = gguf.Metadata(name="", size_label=gguf.size_label(parameters, 0, 0, 0))
     notes = [*lineage_of(checkpoint).notes, *_read_sampling(metadata, checkpoint.folder, context)]
     name, renamed = re.subn(r"(?i)(phi)-?3", r"\1_3", Path(checkpoint.name).name)
     if renamed:
         metadata.name = name
-        notes.append(f"The file names the model {name}, or llama.cpp would tokenize it as Phi-3.")
+        notes.append(
+            caveat(f"The file names the model {name}, or llama.cpp would tokenize it as Phi-3.")
+        )
     return metadata, notes
 
 
@@ -81,7 +84,7 @@ def _names_a_path(key: str, value: bytes) -> bool:
     return any(map(holds_path, strings_of(value)))
 
 
-def _read_sampling(metadata: gguf.Metadata, folder: Path, context: int) -> list[str]:
+def _read_sampling(metadata: gguf.Metadata, folder: Path, context: int) -> list[Note]:
     path = folder / "generation_config.json"
     if not path.exists():
         return []
@@ -105,4 +108,8 @@ def _read_sampling(metadata: gguf.Metadata, folder: Path, context: int) -> list[
             metadata.sampling_penalty_last_n = context
     others = [key for key in settings if not _ACCOUNTED_FOR.fullmatch(key)]
     lost = [key for key in others if settings[key] != _NEUTRAL.get(key, 0)]
-    return [f"GGUF has no place for {', '.join(lost)} of generation_config.json."] if lost else []
+    return (
+        [caveat(f"GGUF has no place for {', '.join(lost)} of generation_config.json.")]
+        if lost
+        else []
+    )

@@ -18,6 +18,7 @@ from pipeline.formats.schemes import Encoded
 from pipeline.models.layers import Layer
 from pipeline.models.pretrained import empty_model
 from pipeline.support.errors import UserError, gist
+from pipeline.support.notes import caveat
 from pipeline.targets.gguf_container import (
     CONFIG_KEY,
     FLOAT_TYPES,
@@ -58,7 +59,9 @@ class GgufFile(Stored):
         self._traced: dict[str, list[tuple[Container, Piece]]] = defaultdict(list)
         self._facts = self._add_trace(self._file, trace or self._file.field(TRACE_KEY))
         if self._facts.get("projector") and trace:
-            self.notes.append("The vision tower is in another file, so it is the original's here.")
+            self.notes.append(
+                caveat("The vision tower is in another file, so it is the original's here.")
+            )
         elif self._facts.get("projector"):
             self._files.append(tower := Container(_projector_beside(path)))
             self._add_trace(tower, tower.field(TRACE_KEY))
@@ -125,7 +128,9 @@ class GgufFile(Stored):
         def own(name: str) -> Tensor:
             if state[name].is_meta:
                 return GgufFile(self.path).tensor(name)  # which refuses
-            self.notes.append(f"{name} cannot be read from the file, so it is the model's own.")
+            self.notes.append(
+                caveat(f"{name} cannot be read from the file, so it is the model's own.")
+            )
             return state[name]
 
         self._untraced = self._untraced or own

@@ -1,6 +1,6 @@
 """`target=llamacpp`: one GGUF file, and a second for a vision tower."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +15,13 @@ from pipeline.models.model import Model
 from pipeline.models.sentences import Normalize
 from pipeline.models.tasks import CausalLanguageModel, Embedding, Reranking
 from pipeline.support.errors import UserError
+from pipeline.support.notes import caveat
 from pipeline.targets.base import Encoder, Schemes, Target, Tensors
 from pipeline.targets.gguf_container import FLOAT_TYPES, block_of, parts_of, projector_of, record
 from pipeline.targets.llamacpp.architecture import ARCHITECTURES, Architecture
 from pipeline.targets.llamacpp.builtin import builtin_blueprint
+from pipeline.targets.llamacpp.ollama import modelfile
+from pipeline.targets.llamacpp.options import LlamaCppOptions
 from pipeline.targets.llamacpp.pieces import TRACE_KEY
 from pipeline.targets.llamacpp.reader import GgufFile
 from pipeline.targets.llamacpp.split import PART_BYTES, split
@@ -35,6 +38,10 @@ _ON_REQUEST = ("MXFP4", "NVFP4")  # for processors that multiply 4-bit floats
 class LlamaCpp(Target):
     name = "llamacpp"
     file = "model.gguf"
+    suffix = ".gguf"
+    hub_tag = "gguf"
+    options: LlamaCppOptions
+    options_type = LlamaCppOptions
     reader = GgufFile
     snippet = "sh\nllama-cli -m model.gguf"
 
@@ -58,8 +65,11 @@ class LlamaCpp(Target):
             self.snippet = f"sh\nllama-server -m model.gguf {mode}"
         if source.task.ranks and getattr(source.config, "type_vocab_size", 1) > 1:
             self.notes.append(
-                "llama.cpp gives the query and the passage one token type, unlike the original. "
-                "Its scores therefore differ from those measured here, even in floating point."
+                caveat(
+                    "llama.cpp gives the query and the passage one token type, unlike the "
+                    "original. Its scores therefore differ from those measured here, even in "
+                    "floating point."
+                )
             )
         records = self.blueprints[0].records
         if self.options.dry_run or any(key.endswith(".nextn_predict_layers") for key in records):
@@ -107,17 +117,22 @@ class LlamaCpp(Target):
         source = self.source
         for name, scheme in self.untouched().items():
             if scheme.bits < source.untouched[name].bits:
-                self.notes.append(f"{name} is rounded to {scheme.name}, and not searched.")
+                self.notes.append(caveat(f"{name} is rounded to {scheme.name}, and not searched."))
         if lost := [x for x in source.layers if x.parameter not in self._entries]:
             self.notes.append(
-                f"{_kinds(lost)} cannot be traced in the template. The file keeps in floating "
-                "point whatever the converter made of it, and the measurements use the original."
+                caveat(
+                    f"{_kinds(lost)} cannot be traced in the template. The file keeps in floating "
+                    "point whatever the converter made of it, and the measurements use the "
+                    "original."
+                )
             )
         floats = [x for x in source.layers if any(e.kind for e in self._holders(x))]
         if floats := [layer for layer in floats if not layer.router]:
             self.notes.append(
-                f"{_kinds(floats)} stays in floating point: llama.cpp needs that, or holds it in "
-                "a layout that our blocks do not fit."
+                caveat(
+                    f"{_kinds(floats)} stays in floating point: llama.cpp needs that, or holds it "
+                    "in a layout that our blocks do not fit."
+                )
             )
 
     def _holders(self, layer: Layer) -> list[Entry]:
@@ -210,6 +225,12 @@ class LlamaCpp(Target):
                     f"{name} cannot be traced in the template, so a change to it would not reach "
                     "the file. Leave out quantize.bias, or use target=native."
                 )
+
+    def launch_files(self, bits: Mapping[str, float]) -> dict[str, str]:
+        if not self.source.task.continues_text:
+            return {}
+        stops = self.source.tokenizer.convert_ids_to_tokens(self.source.stop_tokens)
+        return {"Modelfile": modelfile(bits, list(filter(None, stops)))}
 
     def read(self, path: Path) -> GgufFile:
         return GgufFile(path, self.source.tensor)

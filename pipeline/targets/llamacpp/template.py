@@ -21,7 +21,7 @@ from pipeline.support import memory
 from pipeline.support.console import log
 from pipeline.support.errors import UserError
 from pipeline.support.files import atomic, digest, write_text
-from pipeline.targets.base import TargetOptions
+from pipeline.support.notes import Note, caveat
 from pipeline.targets.gguf_container import CONFIG_KEY, FLOAT_TYPES, Container, record
 from pipeline.targets.lineage import lineage_of
 from pipeline.targets.llamacpp.builtin import config_text
@@ -32,6 +32,7 @@ from pipeline.targets.llamacpp.converter import (
     find_converter,
     unknown_family,
 )
+from pipeline.targets.llamacpp.options import LlamaCppOptions
 from pipeline.targets.llamacpp.pieces import TRACE_KEY, Piece, named_piece, parse_trace, trace_text
 from pipeline.targets.llamacpp.tracing import differing, trace
 from pipeline.targets.llamacpp.vocabulary import Vocabulary
@@ -56,7 +57,9 @@ class Template:
     origin: str  # a digest of all that it was made from
 
 
-def template_blueprints(model: Model, options: TargetOptions) -> tuple[list[Blueprint], list[str]]:
+def template_blueprints(
+    model: Model, options: LlamaCppOptions
+) -> tuple[list[Blueprint], list[Note]]:
     """The model's file and, if it has a tower, the projector's; and notes."""
     converter, given = find_converter(options.converter), _given_templates(model, options)
     for file in given.values():
@@ -66,7 +69,7 @@ def template_blueprints(model: Model, options: TargetOptions) -> tuple[list[Blue
     if any(part not in given for part in parts):
         _check_converter(model, converter, given)
     if options.dry_run:
-        note = "A dry run makes and traces no template, so the file's sizes are estimates."
+        note = caveat("A dry run makes and traces no template, so the file's sizes are estimates.")
         return [_estimate(model)], [note]
     scratch = options.cache or Path(tempfile.mkdtemp(prefix="bitbudget-"))
     if not options.cache:
@@ -78,7 +81,7 @@ def template_blueprints(model: Model, options: TargetOptions) -> tuple[list[Blue
     return [_blueprint(model, t, partial, has_tower, notes) for t in templates], notes
 
 
-def _given_templates(model: Model, options: TargetOptions) -> dict[str, Container]:
+def _given_templates(model: Model, options: LlamaCppOptions) -> dict[str, Container]:
     """The user's, by part. A projector is taken from beside the template, if just one is there."""
     assert model.checkpoint
     own = None if model.in_memory else model.checkpoint.gguf
@@ -197,7 +200,7 @@ def _partly_traced(model: Model, pieces: Sequence[Piece]) -> set[str]:
 
 
 def _blueprint(
-    model: Model, template: Template, partial: set[str], has_tower: bool, notes: list[str]
+    model: Model, template: Template, partial: set[str], has_tower: bool, notes: list[Note]
 ) -> Blueprint:
     file, by_tensor, layers = template.file, defaultdict(list), by_parameter(model.layers)
     for piece in template.pieces:
@@ -222,8 +225,10 @@ def _blueprint(
             entries.append(Entry(name, shape, kind, given=functools.partial(file.data, name)))
     if heads:
         notes.append(
-            f"transformers does not run the head that predicts further tokens, so its "
-            f"{len(heads)} matrices are rounded plainly to Q8_0, and not measured."
+            caveat(
+                f"transformers does not run the head that predicts further tokens, so its "
+                f"{len(heads)} matrices are rounded plainly to Q8_0, and not measured."
+            )
         )
     facts = {
         "class": type(model.module).__name__,

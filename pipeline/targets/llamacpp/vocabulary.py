@@ -18,6 +18,7 @@ from tokenizers import Tokenizer
 from pipeline.models.model import Model
 from pipeline.models.sources.gguf_splits import GPT2, LLAMA3, QWEN2, STOP_TEXTS, split_by_case
 from pipeline.support.errors import UserError
+from pipeline.support.notes import Note, caveat
 from pipeline.targets.gguf_container import STOP_KEYS
 
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
@@ -42,7 +43,7 @@ _FIM_PAD_TEXTS = re.compile(r"<\|fim_pad\|>|<fim[-_]pad>|<PAD>|\[PAD\]")  # if t
 class Vocabulary:
     def __init__(self, source: Model) -> None:
         self.source, self.tokenizer = source, source.tokenizer
-        self.notes: list[str] = []
+        self.notes: list[Note] = []
         self.backend = self._backend()
         self.spec = json.loads(self.backend.to_str())
         model = self.spec["model"]
@@ -151,7 +152,9 @@ class Vocabulary:
 
     def _note(self, words: str, ids: Collection[int]) -> None:
         texts = ", ".join(repr(self.tokens[i]) for i in sorted(ids)[:8])
-        self.notes.append(f"{words} {texts}{f' and {len(ids) - 8} more' if len(ids) > 8 else ''}.")
+        self.notes.append(
+            caveat(f"{words} {texts}{f' and {len(ids) - 8} more' if len(ids) > 8 else ''}.")
+        )
 
     def _token_list(self) -> tuple[list[str], list[TokenType]]:
         """One token for each row of the embedding."""
@@ -186,7 +189,9 @@ class Vocabulary:
         for step in self.normalizers:
             if step["type"] != "NFC":
                 raise _refusal(f"normalizes text with {step['type']}")
-            self.notes.append("llama.cpp does not normalize text to NFC, as this tokenizer does.")
+            self.notes.append(
+                caveat("llama.cpp does not normalize text to NFC, as this tokenizer does.")
+            )
         patterns = []
         for step in self.splitters:
             if step["type"] == "ByteLevel" and not step["add_prefix_space"]:
@@ -203,8 +208,11 @@ class Vocabulary:
             raise _refusal(f"has a pre-tokenizer that llama.cpp lacks ({' then '.join(patterns)})")
         if PRE_TOKENIZERS[key] == "tekken":
             self.notes.append(
-                "llama.cpp splits words at combining marks (as in Hindi and Thai) and sees case "
-                "only in ASCII, so such text may get other ids than this tokenizer gives it."
+                caveat(
+                    "llama.cpp splits words at combining marks (as in Hindi and Thai) and sees "
+                    "case only in ASCII, so such text may get other ids than this tokenizer "
+                    "gives it."
+                )
             )
         return PRE_TOKENIZERS[key]
 
@@ -220,11 +228,15 @@ class Vocabulary:
                 if (scheme := step["prepend_scheme"]) != "never":
                     prefix = True
                     self.notes.append(
-                        "llama.cpp puts a space before a text and after every special token. This "
-                        f"tokenizer (prepend_scheme={scheme}) {_NO_SPACE[scheme]}."
+                        caveat(
+                            "llama.cpp puts a space before a text and after every special token. "
+                            f"This tokenizer (prepend_scheme={scheme}) {_NO_SPACE[scheme]}."
+                        )
                     )
                 if step["split"] and any("▁" in token[1:] for token in vocab):
-                    self.notes.append("llama.cpp merges across spaces, unlike this tokenizer.")
+                    self.notes.append(
+                        caveat("llama.cpp merges across spaces, unlike this tokenizer.")
+                    )
             elif step != {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}:
                 raise _refusal(f"has a step that llama.cpp lacks ({step['type']})")
         merges = set(map(tuple, self.merges))
@@ -232,8 +244,10 @@ class Vocabulary:
         unlisted = any(a in vocab and b in vocab and (a, b) not in merges for a, b in pairs)
         if unlisted or self.spec["model"]["ignore_merges"]:
             self.notes.append(
-                "llama.cpp joins any two pieces that make a token, where this tokenizer follows "
-                "its own list of merges, so some words may get other ids."
+                caveat(
+                    "llama.cpp joins any two pieces that make a token, where this tokenizer "
+                    "follows its own list of merges, so some words may get other ids."
+                )
             )
         return prefix
 

@@ -15,6 +15,7 @@ from pipeline.models.tasks import CausalLanguageModel
 from pipeline.support.console import progress
 from pipeline.support.errors import UserError
 from pipeline.support.files import write_json
+from pipeline.support.notes import caveat
 from pipeline.support.tensorfiles import TYPE_NAMES, Slot
 from pipeline.targets.base import Encoder, Schemes, Tensors
 from pipeline.targets.mlx.config import older_keys, quantization
@@ -58,7 +59,9 @@ class Mlx(Sharded):
                 last = [len(range(size)[outputs]) for size in shape[-1:]]
                 self._fixed_slots[key] = (dtype, (*shape[:-1], *last))
         if any(layer.vision for layer in source.layers):
-            self.notes.append("mlx-lm runs the language model alone, and passes over the tower.")
+            self.notes.append(
+                caveat("mlx-lm runs the language model alone, and passes over the tower.")
+            )
 
     def defaults(self) -> list[Scheme]:
         """MLX computes in the type of the scales, so they have the model's own."""

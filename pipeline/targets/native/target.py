@@ -46,6 +46,7 @@ _ON_REQUEST = (
 
 class Native(Target):
     name = "native"
+    suffix = ".safetensors"
     reader = NativeFile
     snippet = 'python\nimport pipeline\n\nmodel = pipeline.load("model")  # needs bitbudget'
     stores_int8_biases = True

@@ -16,6 +16,7 @@ from pipeline.models.layers import Layer
 from pipeline.support.console import log
 from pipeline.support.errors import UserError
 from pipeline.support.files import atomic, digest, write_json
+from pipeline.support.notes import caveat
 from pipeline.targets.base import Encoder, Schemes, Target, Tensors
 from pipeline.targets.onnx.reader import GRAPH, OnnxFile, OnnxSession, require_onnx
 
@@ -65,8 +66,10 @@ class Onnx(Target):
             )
         if plain := [x.kind for x in source.layers if x.parameter in self._graph.plain]:
             self.notes.append(
-                f"{', '.join(dict.fromkeys(plain))} stays in floating point, since onnxruntime "
-                "has no operator for it that takes our codes."
+                caveat(
+                    f"{', '.join(dict.fromkeys(plain))} stays in floating point, since onnxruntime "
+                    "has no operator for it that takes our codes."
+                )
             )
 
     def _traced(self) -> bytes:

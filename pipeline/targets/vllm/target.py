@@ -13,10 +13,12 @@ from pipeline.formats.registry import parse_scheme
 from pipeline.formats.schemes import Scheme
 from pipeline.models.layers import Layer
 from pipeline.support.errors import UserError
+from pipeline.support.notes import Note, caveat
 from pipeline.targets.base import Schemes
 from pipeline.targets.compressed.layout import MICROSCALED, is_storable
 from pipeline.targets.compressed.target import ANY_MODEL, Transformers
 from pipeline.targets.vllm.layers import experts_of, layer_inputs, rank_shape
+from pipeline.targets.vllm.options import VllmOptions
 
 _DEFAULTS = (
     "int4-channel-sym",
@@ -57,9 +59,10 @@ _FLOAT_HEADS = (
 
 class Vllm(Transformers):
     name = "vllm"
+    options: VllmOptions
+    options_type = VllmOptions
     snippet = "sh\nvllm serve model"
     stays_packed = True
-    takes_ranks = True
 
     def prepare(self) -> None:
         self._read_options()
@@ -79,7 +82,7 @@ class Vllm(Transformers):
         self._inputs = layer_inputs(source)
         ends = [x.name for x in source.layers_in(None) if not (self._takes_head(x) or x.vision)]
         self.notes.append(
-            f"Left in floating point, which every vLLM release loads: {', '.join(ends)}."
+            caveat(f"Left in floating point, which every vLLM release loads: {', '.join(ends)}.")
         )
 
     def _read_options(self) -> None:
@@ -98,7 +101,9 @@ class Vllm(Transformers):
         self._recent = self._on_gpu and (self._version or (0, 0)) >= _RECENT
         if self._on_gpu and (capability or version) and not self._recent:
             self.notes.append(
-                "Only 4 and 8 bits are offered. Other widths need target.version=0.35 or later."
+                caveat(
+                    "Only 4 and 8 bits are offered. Other widths need target.version=0.35 or later."
+                )
             )
 
     def _check_architecture(self) -> None:
@@ -108,12 +113,14 @@ class Vllm(Transformers):
             dropped = f"vLLM cannot load {architecture} after release {last[0]}.{last[1]}."
             if self._version and self._version > last:
                 raise UserError(f"{dropped} Use target=transformers or llamacpp.")
-            self.notes.append(dropped)
+            self.notes.append(caveat(dropped))
         parameters = [layer.parameter for layer in source.layers if layer.expert is None]
         if rebuilt := next((x for x in parameters if self._names.is_rebuilt(x)), None):
             self.notes.append(
-                f"{rebuilt} is stored as transformers holds it, and not as the original does. "
-                "Start vLLM with `--model-impl transformers`."
+                caveat(
+                    f"{rebuilt} is stored as transformers holds it, and not as the original does. "
+                    "Start vLLM with `--model-impl transformers`."
+                )
             )
 
     def _prepare_experts(self) -> None:
@@ -128,8 +135,10 @@ class Vllm(Transformers):
         self._only_vllm = bool(self._experts and (self._recent or self._unstackable_expert()))
         if self._only_vllm:
             self.notes.append(
-                "Each block's experts share a scheme. vLLM and `pipeline.load` read them, and "
-                "transformers does not."
+                caveat(
+                    "Each block's experts share a scheme. vLLM and `pipeline.load` read them, and "
+                    "transformers does not."
+                )
             )
         else:
             super()._prepare_experts()
@@ -149,12 +158,15 @@ class Vllm(Transformers):
             return super().advice(scheme)
         return "Some schemes need target.version=0.35, or another target.capability. "
 
-    def caveats(self, schemes: Schemes) -> list[str]:
+    def caveats(self, schemes: Schemes) -> list[Note]:
         notes = super().caveats(schemes)
         if MXFP4 in schemes.values() and not self.options.capability:
             notes.append(
-                "From compute capability 10.0 on, vLLM also rounds the inputs of MXFP4 layers to "
-                "four bits, which these figures leave out. For such a GPU, set target.capability."
+                caveat(
+                    "From compute capability 10.0 on, vLLM also rounds the inputs of MXFP4 "
+                    "layers to four bits, which these figures leave out. For such a GPU, set "
+                    "target.capability."
+                )
             )
         return notes
 
