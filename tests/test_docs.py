@@ -12,7 +12,7 @@ import pytest
 from conftest import slow
 from test_compressed_families import REFUSED, REFUSED_BY_VLLM
 
-from pipeline.__main__ import SUBCOMMANDS
+from pipeline.cli.command import SUBCOMMANDS
 from pipeline.cli.overrides import config_from
 
 ROOT = Path(__file__).parent.parent

@@ -156,7 +156,7 @@ def test_tags_that_the_model_lacks_are_named(project, tmp_path):
         tmp_path / "a.json",
     )
     project.text.write_text(json.dumps([{"tokens": ["a"], "tags": ["B-PER"]}]))
-    with pytest.raises(UserError, match=r"'B-PER'.*NEGATIVE, POSITIVE"):
+    with pytest.raises(UserError, match=r"model lacks.*NEGATIVE, POSITIVE"):
         project.open("target=native")
 
 

@@ -138,8 +138,6 @@ CASES = {
 SENTENCEPIECE = ("gemma2", "gemma3_text", "gemma4_text", "phi3", "nemotron")
 AS_PUBLISHED = {
     "gemma4_text": {"tokenizer.ggml.metaspace.prepend_scheme": None},
-    "qwen2": {"tokenizer.ggml.pre": "qwen2"},
-    "qwen3_5_moe_text": {"tokenizer.ggml.pre": "qwen35"},
 }
 
 
@@ -486,3 +484,12 @@ def test_a_null_in_a_config_is_written_as_transformers_reads_it(tmp_path, settin
     assert torch.allclose(
         second_half(pipeline.load(path, packed=False)(ids).logits), source, atol=1e-3
     )
+
+
+@pytest.mark.slow
+def test_a_null_factor_reaches_the_converter_as_transformers_reads_it(tmp_path):
+    rope = YARN | {"factor": None}
+    folder = families.save(tmp_path / "source", "olmo2", rope_parameters=rope)
+    path = llamacpp.convert_to_f32(folder, tmp_path / "model.gguf")
+    ids, theirs = log_probabilities(path, tiny.text(), 128, 1, tmp_path)
+    assert (theirs - second_half(families.stock(folder)(ids).logits)).abs().max() < 0.03

@@ -17,6 +17,7 @@ from pipeline.report.tracking import Tracker, metric_name
 from pipeline.stages.config import choices
 from pipeline.stages.findings import gather_findings
 from pipeline.support.errors import UserError
+from pipeline.support.notes import Note
 
 
 def logged(project, *overrides):
@@ -60,7 +61,7 @@ def test_names_and_generated_text_stay_text(project):
     markup = '"><img src=x>$\\frac$'
     findings.layers.loc[1, ["layer", "kind"]] = markup
     findings.generations[0]["compressed"] = findings.worst_tokens[0]["context"] = markup
-    findings.metrics["notes"].append(markup)
+    findings.metrics["notes"].append(Note(markup, public=True))
     html = page.render(findings)
     assert "<img src=x>" not in html
     assert html.count("&lt;img src=x&gt;") >= 5

@@ -114,7 +114,7 @@ def test_pins_and_skips_are_kept_and_counted(project):
         ("search.schemes=[Q4_0]", "can store no layer"),
         ("search.pins={embed_tokens:int4-g32-asym}", "cannot be pinned"),
         ("objective.memory_mb=100", "expands the weights"),
-        ("target.tensor_parallel=2", "need target=vllm"),
+        ("target.tensor_parallel=2", "needs target=vllm"),
         ("data.length=4096", "512 tokens at most"),
         ("memory.limit=100MB", "memory.limit allows"),
     ],

@@ -115,7 +115,7 @@ def test_a_failed_write_leaves_the_earlier_output_whole(project, monkeypatch, ca
 
     monkeypatch.setattr(shutil, "copyfile", full_disk)
     assert exit_code_of(lambda: project.compress("objective.bits=5")) == 1
-    assert "No space left" in capsys.readouterr().err
+    assert "a write failed" in capsys.readouterr().err
     assert project.read("metrics.json") == first
     assert files.file_digest(project.output / "model/model.safetensors") in first["sha256"].values()
     assert not list(project.output.glob(".*.tmp"))

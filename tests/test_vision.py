@@ -345,7 +345,7 @@ def test_a_run_reports_the_kl_of_rows_with_pictures(models, tmp_path, family, se
     folders = run_chain(inputs, "evaluate")[0].folders
     summary = read_json(folders["evaluate"] / steps.SUMMARY)
     assert inputs.model.blocks
-    assert inputs.model.tail
+    assert steps.calibrate_step(inputs).rounder.model.tail
 
     original = families.stock(models[family])
     compressed = inputs.model.rebuilt(inputs.target.read(folders["quantize"] / "model"))

@@ -211,11 +211,13 @@ def _headers(shards: tuple[Path, ...]) -> dict[str, StoredTensor]:
 
 
 def load_tokenizer(checkpoint: Checkpoint) -> Any:
-    from transformers import AutoTokenizer
+    from transformers import AutoTokenizer, TokenizersBackend
 
+    # For some families AutoTokenizer would put its own splitting rule in place of a GGUF's.
+    kind = TokenizersBackend if checkpoint.gguf else AutoTokenizer
     remedy = "Save the model's tokenizer into its folder."
     try:
-        tokenizer = AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
+        tokenizer = kind.from_pretrained(checkpoint.folder, trust_remote_code=False)
     except Exception as error:  # tokenizers raises bare Exceptions
         raise UserError(
             f"Cannot load the tokenizer of {checkpoint.name} ({gist(error)}). {remedy}"

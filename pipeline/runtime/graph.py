@@ -44,7 +44,7 @@ def value(node: Node) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Product:
+class PackedProduct:
     input: Node
     weights: Encoded | None  # None where the right side is not a constant, but ±1 too
     bias: Tensor | None
@@ -57,7 +57,7 @@ class Graph:
     nodes: list[Node] = field(default_factory=list)  # those that depend on the inputs, in order
     constants: dict[Node, Any] = field(default_factory=dict)
     signs: set[Node] = field(default_factory=set)  # known to hold only ±1
-    products: dict[Node, Product] = field(default_factory=dict)
+    products: dict[Node, PackedProduct] = field(default_factory=dict)
     refusals: dict[Node, str] = field(default_factory=dict)
 
     def constant(self, argument: Any) -> Any:
@@ -160,7 +160,7 @@ def _product_refusal(graph: Graph, node: Any) -> str | None:
         return "its right side is not one matrix"
     if weight not in graph.constants:
         if kind in (aten.mm, aten.matmul) and {x, weight} <= graph.signs:
-            graph.products[node] = Product(x, None, None)
+            graph.products[node] = PackedProduct(x, None, None)
             return None
         return "its weights are not constants, and its sides are not both ±1"
     matrix = graph.constants[weight]
@@ -169,7 +169,7 @@ def _product_refusal(graph: Graph, node: Any) -> str | None:
         return "its bias is not a constant vector"
     if not (encoded := few_levels(matrix)):
         return "its weights are not binary or ternary, and the backend never rounds them"
-    graph.products[node] = Product(x, encoded, graph.constant(bias))
+    graph.products[node] = PackedProduct(x, encoded, graph.constant(bias))
     return None
 
 

@@ -15,7 +15,7 @@ from torch.fx.node import map_arg
 
 from bitkernels.xnor import BitMatrix, xnor_product
 from pipeline.runtime.bits import BitProduct, Bits, Window
-from pipeline.runtime.graph import ARITHMETIC, LOGIC, NORM, Graph, Product, aten, op, value
+from pipeline.runtime.graph import ARITHMETIC, LOGIC, NORM, Graph, PackedProduct, aten, op, value
 from pipeline.runtime.matrix import PackedMatrix, threads
 from pipeline.runtime.modules import by_groups, convolve
 
@@ -141,7 +141,7 @@ class Subgraph:
         gain = (variance.double() + node.args[6]).rsqrt() * (1 if weight is None else weight)
         return gain, (0 if bias is None else bias) - mean * gain
 
-    def _product(self, node: Any, product: Product) -> tuple[list[Node], Step]:
+    def _product(self, node: Any, product: PackedProduct) -> tuple[list[Node], Step]:
         """The nodes that are folded into the product, and its step."""
         x, encoded, shape = product.input, product.weights, value(node).shape
         if encoded is None:

@@ -57,6 +57,9 @@ def _patterns(config: Config, job: Job) -> list[str]:
     assert job.model.checkpoint
     inside = [glob.escape(file.name) for file in job.model.checkpoint.companions]
     inside += ["config.json", RECORDED_PLAN, "*.safetensors*", "**/*.onnx*"]
+    ours = manifest.record(Path(config.output), "run")
+    if not any(name.startswith(f"{job.target.file}/") for name in ours):
+        inside.append("[!.]*")  # the folder is the user's, and would be published with the model
     return [*patterns, *(f"{job.target.file}/{name}" for name in inside)]
 
 

@@ -37,7 +37,8 @@ READERS: dict[str, type[Stored]] = {
 def target_named(name: str) -> type[Target]:
     if name not in TARGETS:
         raise UserError(
-            f"Unknown target {name!r}.{suggestion(name, TARGETS)} Choose from {', '.join(TARGETS)}."
+            f"Unknown target {name!r}.{suggestion(name, TARGETS)} Choose from "
+            f"{', '.join(sorted(TARGETS))}."
         )
     return TARGETS[name]
 

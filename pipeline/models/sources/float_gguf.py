@@ -26,7 +26,7 @@ from pipeline.models.sources.gguf_tensors import Place, find_places, restored
 from pipeline.models.sources.gguf_tokenizer import PREFIX, read_tokenizer
 from pipeline.support.errors import UserError, gist, out_of_memory
 from pipeline.support.files import read_json, write_json
-from pipeline.support.notes import caveat
+from pipeline.support.notes import Note, caveat
 
 _FLOAT_TYPES = {0: torch.float32, 1: torch.float16, 30: torch.bfloat16}  # by ggml's numbers
 # Beside an architecture's own keys and the tokenizer's, llama.cpp computes with these.
@@ -129,7 +129,7 @@ class GgufSource:
             generation["suppress_tokens"] = suppressed
         write_json(folder / "generation_config.json", generation)
         return [
-            "The config and the tokenizer are rebuilt from the GGUF as llama.cpp reads it.",
+            caveat("The config and the tokenizer are rebuilt from the GGUF as llama.cpp reads it."),
             *notes,
         ]
 

@@ -18,7 +18,7 @@ from pipeline.models.sources.gguf_rope import (
     fraction,
     rope_parameters,
 )
-from pipeline.support.notes import caveat
+from pipeline.support.notes import Note, caveat
 
 Settings = dict[str, Any]
 _RMS_EPSILON, _EPSILON = "attention.layer_norm_rms_epsilon", "attention.layer_norm_epsilon"
@@ -44,7 +44,7 @@ class Header:
     vocabulary: int
 
 
-def read_settings(file: Header) -> tuple[Settings, list[str]]:
+def read_settings(file: Header) -> tuple[Settings, list[Note]]:
     """The arguments of `AutoConfig.for_model`, and notes."""
     keys = file.keys
     settings = {"vocab_size": file.vocabulary}

@@ -67,6 +67,13 @@ def adapt(converter: dict[str, Any], pre_tokenizer: str, has_heads: bool, ranks:
             self.hparams.setdefault(key, value)
         if isinstance(kinds := self.hparams.get("layer_types"), list):
             self.hparams["layer_types"] = [LayerType(x) if x in _OLD_NAMES else x for x in kinds]
+        # It would leave out a YaRN whose factor is null, which is the ratio of the two contexts.
+        text = self.hparams.get("text_config") or self.hparams
+        ropes = text.get("rope_parameters") or text.get("rope_scaling") or {}
+        rope = ropes.get("full_attention", ropes)
+        if rope.get("rope_type") == "yarn" and rope.get("factor") is None:
+            original = rope["original_max_position_embeddings"]
+            rope["factor"] = text["max_position_embeddings"] / original
         # Older releases of llama.cpp load only separate matrices, which may also differ in type.
         self._SHARED_INPUT_MERGES = ()
         if not (pre_tokenizer and hasattr(self, "get_vocab_base_pre")):

@@ -3,7 +3,6 @@
 import functools
 import importlib.metadata
 import math
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -94,7 +93,7 @@ class Onnx(Target):
             versions,
             model,
             list(source.untouched),
-            replace(self.options, cache=None),
+            super().identity(),
         ]
 
     def defaults(self) -> list[Scheme]:
