@@ -8,7 +8,14 @@ from typing import Any
 from pipeline.algorithms.linalg import using_threads
 from pipeline.allocate.plan import Assignment, names
 from pipeline.engine import harness
-from pipeline.engine.evaluate import evaluate, generations, layer_figures, mean_loss, worst_tokens
+from pipeline.engine.evaluate import (
+    evaluate,
+    generations,
+    layer_figures,
+    mean_loss,
+    outputs,
+    worst_tokens,
+)
 from pipeline.engine.file_data import FileData
 from pipeline.engine.job import Job, Subject, model_key, template_options
 from pipeline.engine.reference import Reference
@@ -17,6 +24,7 @@ from pipeline.engine.steps import SUMMARY, Calibrated, export_key, remove_export
 from pipeline.engine.verify import verified
 from pipeline.models.divergence import Divergence
 from pipeline.models.generation import token_ids
+from pipeline.models.model import Model
 from pipeline.runtime import speed
 from pipeline.support.console import log
 from pipeline.support.errors import UserError, parsing
@@ -25,6 +33,7 @@ from pipeline.support.notes import Note, notes_to_json
 from pipeline.targets.foreign import open_beside, weight_files
 from pipeline.targets.llamacpp.converter import template_files
 from pipeline.targets.registry import format_of
+from pipeline.targets.stored import Stored
 
 Original = Callable[[], Reference]  # measures the original once, if that is needed at all
 
@@ -41,6 +50,7 @@ def evaluate_step(
     def build(folder: Path) -> None:
         path, summary = written / target.file, dict[str, Any](like=None, runtime=None)
         notes: list[Note] = []
+        summary["proved_by"] = _proof(job, model, target.read(path), batches)
         summary["uniform"] = uniform and _score_uniform(job, calibrated, uniform, original)
         log.info("evaluate: measuring the reloaded file")
         summary["metrics"], measured, weights = _reloaded(job, original(), path)
@@ -74,6 +84,11 @@ def evaluate_step(
     tasks, baseline = harness.key(options, cache), uniform and names(uniform)
     settings = [baseline, times, quotes, details, like, tasks, placement.streamed]
     return cache.build("evaluate", settings, [written, batches_digest(batches)], build)
+
+
+def _proof(subject: Subject, model: Model, stored: Stored, batches: Sequence[Any]) -> str | None:
+    """The runtime that vouches for a file."""
+    return stored.prove(functools.partial(outputs, model, subject.placement, stored), batches)
 
 
 def _reloaded(job: Job, reference: Reference, path: Path) -> tuple[dict[str, Any], Divergence, Any]:
@@ -171,6 +186,7 @@ def metrics_of(job: Job, searched: dict[str, Any], evaluated: dict[str, Any]) ->
         "gate": {"passed": not breaches, "breaches": breaches},
         "tasks": evaluated["tasks"],
         "runtime": evaluated["runtime"],
+        "proved_by": evaluated["proved_by"],
         "task": model.task.reported_name,
         "divergence": model.task.divergence_name,
         "sha256": evaluated["sha256"],

@@ -20,7 +20,15 @@ from pipeline.models.model import Model, Weights
 from pipeline.models.network import Network
 from pipeline.models.routing import routing_metrics
 from pipeline.models.taps import Product
-from pipeline.models.tasks import Loss, is_predicted, picture_token, shows_pictures
+from pipeline.models.tasks import (
+    Loss,
+    is_predicted,
+    moved,
+    picture_token,
+    shows_pictures,
+    split,
+    values_of,
+)
 from pipeline.support.errors import UserError
 from pipeline.support.placement import Placement
 
@@ -62,6 +70,15 @@ def mean_loss(reference: Reference, weights: Weights | nn.Module, loss: Loss) ->
     with loading_blocks(network), network.running():
         values = [loss(network.predict(batch)[1], batch).mean() for batch in reference.batches]
     return float(torch.stack(values).mean())
+
+
+@torch.no_grad()
+def outputs(model: Model, placement: Placement, weights: Weights, batch: Any) -> Tensor:
+    """The logits or states of the model's own `forward`, on the CPU."""
+    network = Network(model, placement, weights)
+    args, kwargs, _ = split(network.module, moved(batch, network.device))
+    with loading_blocks(network), network.running():
+        return values_of(network.module(*args, **kwargs)).float().cpu()
 
 
 def size_metrics(model: Model, size_bytes: int) -> dict[str, Any]:

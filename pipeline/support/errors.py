@@ -38,6 +38,12 @@ class MachineError(UserError):
     exit_code = 1
 
 
+class MismatchError(UserError):
+    """The runtime cannot load a file, or computes something else with it than we measured."""
+
+    exit_code = 3
+
+
 class GateError(UserError):
     """The run finished and wrote its output, but the result is past one of the user's limits."""
 

@@ -1,6 +1,7 @@
 """An export, opened without expanding its weights."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,9 @@ from pipeline.models.pretrained import empty_model
 from pipeline.support.errors import UserError, gist
 from pipeline.support.files import read_json
 from pipeline.support.notes import Note
+
+# From a batch, the logits or states that the model's `forward` gives with the file as we read it.
+Outputs = Callable[[Any], Tensor]
 
 
 def saved_architecture(folder: Path) -> str | None:
@@ -39,6 +43,14 @@ class Stored(ABC):
     @abstractmethod
     def tensor(self, name: str) -> Tensor:
         """One that is not a layer, by the model's name for it."""
+
+    def prove(self, ours: Outputs, batches: Sequence[Any]) -> str | None:
+        """Run a few rows in the runtime that this format is for, and hold it to our reading.
+
+        Returns the runtime's name and version, or None where it is not installed. A mismatch is a
+        `MismatchError`. `batches` are held-out ones, which it may use.
+        """
+        return None
 
     def own_head(self) -> Tensor | None:
         """For a model whose table is tied: the head, if the file holds it a second time."""
