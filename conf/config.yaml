@@ -48,7 +48,7 @@ search:
   pins: null # {pattern: scheme}
   vision: false # also quantize a vision-language model's tower and projector
   protect_above: null # a layer of higher sensitivity keeps 8 bits or more
-  trials: 3 # besides the two baselines; 0 takes the knapsack's plan
+  trials: 3 # at most, besides the two baselines; 0 takes the knapsack's plan
   stop_early: true # leave out the trials that are unlikely to pay
   setting_trials: 0 # of damping, mix and train_rate, on the plan's first blocks
   frontier: 0 # trials of the size and quality frontier
@@ -69,8 +69,8 @@ quantize:
   kv_cache: none # or fp8: store scales for an FP8 attention cache
 
 evaluate:
-  uniform: auto # also write and measure the best uniform plan; auto: up to 1B parameters
-  speed: auto # time a language model in the packed runtime; auto: likewise
+  uniform: auto # show the best uniform plan: auto predicts its loss, true writes and measures it
+  speed: auto # time a language model in the packed runtime; auto: up to 1B parameters
   quote: false # let the report quote the data
   tasks: [] # lm-eval tasks; needs the `eval` extra
   task_folder: null # a folder of your own lm-eval tasks

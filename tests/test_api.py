@@ -56,7 +56,13 @@ def test_any_module_is_compressed_saved_and_loaded(tmp_path, monkeypatch):
     model, heard = Mixed(), []
     data = [(torch.randint(50, (8, 3, 3)), torch.randint(5, (8,))) for _ in range(10)]
     before, state = copy.deepcopy(model.state_dict()), torch.get_rng_state()
-    result = pipeline.compress(model, data, bits=7, progress=lambda *step: heard.append(step))
+    result = pipeline.compress(
+        model,
+        data,
+        bits=7,
+        options={"evaluate.uniform": True},
+        progress=lambda *step: heard.append(step),
+    )
     torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
     assert model.training
     assert torch.equal(state, torch.get_rng_state())

@@ -222,27 +222,44 @@ def test_every_trial_fits_and_the_choice_is_never_worse_than_the_knapsack(projec
 
 def test_trials_stop_where_errors_are_too_small_to_interact(project):
     trials = summary_of(project, "search.trials=4", "objective.bits=5.8")["trials"]
-    assert [trial["label"] for trial in trials] == ["knapsack", "uniform"]
+    assert [trial["label"] for trial in trials] == ["knapsack"]
 
 
-@pytest.mark.parametrize(("lead", "runs_all"), [(0.5, False), (0.01, True)])
-def test_a_clear_win_on_the_first_rows_spares_the_others(project, tmp_path, lead, runs_all):
+def test_a_default_run_rounds_each_layer_once(project, tmp_path):
+    project.store = tmp_path / "store"
+    overrides = ("search.trials=3", "objective.bits=5.8")
+    predicted = project.compress(*overrides)["uniform"]
+    rounded = [file.name.partition("@")[0] for file in project.store.glob("rounded/*/*@*")]
+    assert len(rounded) == len(set(rounded)) > 10
+    measured = project.compress(*overrides, "evaluate.uniform=true")["uniform"]
+    assert predicted["predicted"] and "predicted" not in measured
+    assert predicted["bytes"] == measured["bytes"]
+    assert predicted["kl"] == pytest.approx(measured["kl"], rel=0.3)
+
+
+@pytest.mark.parametrize(("excess", "count"), [(1.5, 1), (4, 5)])
+def test_other_plans_are_tried_only_if_the_first_belies_its_prediction(
+    project, tmp_path, excess, count
+):
     problem, measured = Problem(project.open().choices, table_of(project)), []
     budget = problem.size(problem.narrowest(5))
     plain, zeros = problem.solve(budget), torch.zeros(4)
 
     def first_rows(plan):
-        gaps = (lead + torch.tensor([0.1, -0.1, 0.1, -0.1])) * (plan != plain)
-        return Divergence(problem.predict(plain) * (1 + gaps), *[zeros] * 5, torch.arange(4))
+        gaps = torch.tensor([0.6, 0.4, 0.6, 0.4]) * (plan != plain)
+        return Divergence(
+            excess * problem.predict(plain) * (1 + gaps), *[zeros] * 5, torch.arange(4)
+        )
 
     def measure(plan):
         measured.append(plan)
         return first_rows(plan)
 
     scorer = SimpleNamespace(prepare=lambda *plans: None, first_rows=first_rows, measure=measure)
+    scorer.attribute = lambda plan: dict.fromkeys(plan, 1.0)
     search = Search(problem, scorer, 3, 0, lambda *key: Journal(tmp_path / "study.log"), True)
     plan, trials = search.choose(Limits({"the budget": budget}), None)
-    assert (plan, len(trials), bool(measured)) == (plain, 2, runs_all)
+    assert (plan, len(trials), bool(measured)) == (plain, count, count > 1)
 
 
 def test_a_uniform_plan_that_measures_better_by_a_hair_is_taken(project, tmp_path):

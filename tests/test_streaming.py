@@ -175,9 +175,8 @@ def test_a_block_of_an_8b_model_is_estimated_to_fit_in_6_gb(project):
     assert dynamic - static == 4 * 14336**2  # one more factor
 
 
-def test_a_large_model_gets_no_baseline_unless_it_is_asked_for(project, monkeypatch):
+def test_a_large_model_is_not_timed_unless_that_is_asked_for(project, monkeypatch):
     monkeypatch.setattr("pipeline.engine.job._LARGE_PARAMETERS", 1000)
     metrics = project.compress("evaluate.speed=auto")
-    assert (metrics["uniform"], metrics["runtime"]) == (None, None)
-    assert sum("so large a model" in note for note in metrics["notes"]) == 2
-    assert project.compress("evaluate.uniform=true")["uniform"]["kl"] > 0
+    assert metrics["runtime"] is None
+    assert sum("so large a model" in note for note in metrics["notes"]) == 1

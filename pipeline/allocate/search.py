@@ -101,10 +101,11 @@ class Search:
         problem, scorer = self.problem, self.scorer
         plain = problem.solve(size_bytes, price=price)
         uniform = problem.uniform(problem.size(plain) if price else size_bytes)
-        if not self.trials:
+        if uniform and not price:
             # Sized exactly, the uniform plan can fit where the knapsack's bound says it does not.
-            rivals = [plain, uniform[1]] if uniform and not price else [plain]
-            return min(rivals, key=problem.loss), []
+            plain = min(plain, uniform[1], key=problem.loss)
+        if not self.trials:
+            return plain, []
 
         # Below the usual probe, which serves every larger budget, some layers' errors grow much
         # faster than the prediction. Only a probe of about the right size shows which.
@@ -123,20 +124,18 @@ class Search:
                 gaps
             )
 
-        # The first rows are enough if the knapsack's plan is about as predicted, and wins clearly.
-        settled = False
-        if self.stops_early:
-            rivals = [uniform[1]] if uniform and uniform[1] != plain else []
-            scorer.prepare(plain, *rivals)
-            kl = float(scorer.first_rows(plain).kl.mean())
-            wins = all(trails(rival, plain, _CLEAR_ERRORS) for rival in rivals)
-            settled = wins and not _interact(kl, problem.predict(plain))
+        # Where the first rows bear the prediction out, no other plan is worth a second rounding.
+        settled = self.stops_early and not _interact(
+            float(scorer.first_rows(plain).kl.mean()), problem.predict(plain)
+        )
         measure = scorer.first_rows if settled else scorer.measure
 
         def plan_at(slot: int, point: Parameters) -> tuple[str, Assignment]:
             label = _LABELS[min(slot, len(_LABELS) - 1)]
             if label == "uniform":
                 return ("uniform", uniform[1]) if uniform else ("knapsack", plain)
+            if label == "knapsack":
+                return label, plain
             return label, problem.solve(size_bytes, self._multipliers(point, probe), price)
 
         def prepare(points: dict[int, Parameters]) -> None:
@@ -156,7 +155,7 @@ class Search:
         journal, total = self.journal(size_bytes, price_id, settled), BASELINES + self.trials
         given = [self._point(0), {}, self._point(1)]
         counts = [BASELINES, *range(WAVE, total, WAVE), total] if self.stops_early else [total]
-        for count in counts:
+        for count in [1] if settled else counts:
             study = (journal, 1, self._space(), given, count, self.seed)
             trials = run_study(*study, evaluate, prepare)
             if not _may_pay(trials):

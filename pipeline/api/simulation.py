@@ -93,9 +93,8 @@ def origin(model: nn.Module) -> tuple[Model, Any]:
 def roundings(model: nn.Module) -> list[tuple[RoundedParameter, nn.Parameter]]:
     """Each parametrization, once, with its latent weights."""
     lists = [m for m in model.modules() if isinstance(m, parametrize.ParametrizationList)]
-    return list(
-        {id(p[0]): (p[0], p.original) for p in lists if isinstance(p[0], RoundedParameter)}.values()
-    )  # type: ignore[arg-type]
+    found = {id(p[0]): (p[0], p.original) for p in lists if isinstance(p[0], RoundedParameter)}
+    return list(found.values())  # type: ignore[arg-type]
 
 
 def encodings(model: nn.Module) -> dict[str, Encoded]:

@@ -14,6 +14,7 @@ from pipeline.engine.evaluate import (
     layer_figures,
     mean_loss,
     outputs,
+    size_metrics,
     worst_tokens,
 )
 from pipeline.engine.file_data import FileData
@@ -45,7 +46,7 @@ def evaluate_step(
     model, placement, batches = calibrated.rounder.model, job.placement, calibrated.batches.report
     original = functools.cache(lambda: Reference.measure(model, placement, batches))
     speaks, quotes = model.task.continues_text, options.quote or not job.data.is_private
-    times = speaks and job.wants("speed") and not placement.streamed
+    times = speaks and job.measures_speed and not placement.streamed
 
     def build(folder: Path) -> None:
         path, summary = written / target.file, dict[str, Any](like=None, runtime=None)
@@ -88,7 +89,9 @@ def evaluate_step(
 
 def _proof(subject: Subject, model: Model, stored: Stored, batches: Sequence[Any]) -> str | None:
     """The runtime that vouches for a file."""
-    return stored.prove(functools.partial(outputs, model, subject.placement, stored), batches)
+    return stored.prove(
+        functools.partial(outputs, size_metrics, model, subject.placement, stored), batches
+    )
 
 
 def _reloaded(job: Job, reference: Reference, path: Path) -> tuple[dict[str, Any], Divergence, Any]:
@@ -173,6 +176,10 @@ def metrics_of(job: Job, searched: dict[str, Any], evaluated: dict[str, Any]) ->
     metrics["uniform"] = None
     if uniform := evaluated["uniform"]:
         metrics["uniform"] = {"scheme": searched["uniform"], **without_original(uniform)}
+    elif job.options.evaluate.uniform and (predicted := searched["uniform_prediction"]):
+        metrics["uniform"] = {"scheme": searched["uniform"], "predicted": True}
+        metrics["uniform"] |= size_metrics(model, predicted["bytes"])
+        metrics["uniform"]["kl"] = predicted["excess"] * metrics["kl"]
     if like := evaluated["like"]:
         metrics["like"] = without_original(like)
     if target.stays_packed:

@@ -23,7 +23,7 @@ VERSIONS = {
     "sensitivity": 6,
     "rounded": 5,
     "trials": 4,
-    "search": 5,
+    "search": 6,
     "studies": 3,
     "corrected": 4,
     "quantize": 6,

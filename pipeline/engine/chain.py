@@ -99,7 +99,7 @@ def _steps(job: Job, everything: list[Results], last: Stage, details: bool) -> I
     yield "search"
 
     assert calibrated
-    compares = last == "evaluate" and job.wants("uniform")
+    compares = last == "evaluate" and job.options.evaluate.uniform is True
     plans = [results.plan.layers for results in everything]
     uniforms = [_uniform(results) if compares else None for results in everything]
     with _timed("quantize", everything):

@@ -73,21 +73,18 @@ class Job(Subject):
             for options in self.options.sizes()
         ]
 
-    def wants(self, measurement: str) -> bool:
-        return _wants(self.options, measurement, self.model)
-
-
-def _wants(options: Options, measurement: str, model: Model) -> bool:
-    """`auto` leaves a measurement out where it would take long."""
-    setting = getattr(options.evaluate, measurement)
-    return model.parameters <= _LARGE_PARAMETERS if setting == "auto" else bool(setting)
+    @property
+    def measures_speed(self) -> bool:
+        """`auto` leaves it out where it would take long."""
+        asked = self.options.evaluate.speed
+        return self.model.parameters <= _LARGE_PARAMETERS if asked == "auto" else bool(asked)
 
 
 def place(
     options: Options, model: Model, data: Data, cache: Cache, spill_folder: Path, sharers: int = 1
 ) -> Subject:
     """The one place that asks the machine what it has. `sharers` jobs share its memory."""
-    work, device = _with_search(data.work, options, model), devices.choose(options.device)
+    work, device = _with_search(data.work, options), devices.choose(options.device)
     budget = (options.memory.limit or machine.available_bytes()) // sharers
     asked, fits = options.calibrate.precision, estimates.memory_bytes(model, work, False) <= budget
     placement = Placement(
@@ -101,18 +98,20 @@ def place(
     return Subject(options, cache, model, data, work, placement)
 
 
-def _with_search(work: estimates.Workload, options: Options, model: Model) -> estimates.Workload:
+def _with_search(work: estimates.Workload, options: Options) -> estimates.Workload:
     search, data = options.search, options.data
-    plans, roundings, sweeps = search.frontier, 1 + min(search.frontier, 8) / 2, 2
-    if search.trials:  # the two baselines, of which one is mostly pruned
-        plans += 2
+    plans, roundings, sweeps = float(search.frontier), 1 + min(search.frontier, 8) / 2, 2
+    if search.trials:  # the original and the knapsack's plan, on the first rows
+        plans += 1 / 2
     if search.trials and not search.stop_early:  # the probe is worth three plans
-        plans, roundings, sweeps = plans + 4 + search.trials // 2, roundings + 1.3, 3
-    rows = data.search_samples * plans + data.report_samples * 3
+        plans, roundings, sweeps = plans + 6 + search.trials // 2, roundings + 1.3, 3
+    rows = data.search_samples * plans + data.report_samples * (
+        2 + (options.evaluate.uniform is True)
+    )
     return replace(
         work,
-        measured=rows * work.fit // data.samples,
-        roundings=roundings + 0.7 * _wants(options, "uniform", model),
+        measured=round(rows * work.fit / data.samples),
+        roundings=roundings + 0.7 * (options.evaluate.uniform is True),
         sweeps=sweeps,
         dynamic_groups=options.quantize.groups == "dynamic",
         refines=options.quantize.correction or bool(options.quantize.train_steps),
@@ -175,13 +174,9 @@ def _notes(subject: Subject) -> list[Note]:
                 "info",
             )
         )
-    for key, what in (("uniform", "The uniform plan"), ("speed", "Speed")):
-        if getattr(options.evaluate, key) == "auto" and not _wants(options, key, subject.model):
-            notes.append(
-                Note(
-                    f"{what} is not measured on so large a model. Set evaluate.{key}=true.", "info"
-                )
-            )
+    if options.evaluate.speed == "auto" and subject.model.parameters > _LARGE_PARAMETERS:
+        note = "Speed is not measured on so large a model. Set evaluate.speed=true."
+        notes.append(Note(note, "info"))
     if placement.device != CPU and (problem := devices.kernel_problem(placement.device)):
         notes.append(
             Note(f"Rounding runs in plain torch, which is slower than our kernel. {problem}")

@@ -123,17 +123,29 @@ def search(
         "format": "bitbudget-search",
         "version": 1,
         "uniform": uniform[0] if uniform else None,
+        "uniform_prediction": uniform and _against(problem, uniform[1], chosen),
         "trials": [_record(t) | {"chosen": t.user_attrs["plan"] == names(chosen)} for t in trials],
         "frontier": [_record(trial) | {"plan": file} for file, trial in frontier.items()],
         "curve": _predicted_curve(problem),
         "notes": notes_to_json([*problem.notes, *_runtime_notes(problem, chosen)]),
     }
     if 0 < len(trials) < BASELINES + spec.trials:
-        log.info(f"search: stopped after {len(trials)} plans, since more are unlikely to pay")
+        log.info(f"search: stopped after trial {len(trials)}, since more are unlikely to pay")
     if latency:
         summary["latency_ms"] = sum(latency(x, chosen[x.name]) for x in problem.layers)
     plans = {file: plan_of(trial) for file, trial in frontier.items()}
     return SearchResult(chosen, uniform[1] if uniform else None, plans, summary)
+
+
+def _against(problem: Problem, other: Assignment, plan: Assignment) -> dict[str, float] | None:
+    """Another plan's bytes, and how many times the plan's loss it should have.
+
+    None for an edited plan with schemes that the table lacks.
+    """
+    is_known = all((name, scheme.name) in problem.predicted for name, scheme in plan.items())
+    if not (is_known and problem.loss(plan) > 0):
+        return None
+    return {"bytes": problem.size(other), "excess": problem.loss(other) / problem.loss(plan)}
 
 
 def _runtime_notes(problem: Problem, plan: Assignment) -> list[Note]:

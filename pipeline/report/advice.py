@@ -40,7 +40,8 @@ def next_steps(findings: Findings) -> list[str]:
         steps.append("+experiment=best comes closer at the same size, in a much longer run.")
     if not config["data"]["path"]:
         steps.append("With data.path, both the rounding and these figures suit your own inputs.")
-    if (uniform := metrics["uniform"]) and uniform["kl"] < metrics["kl"]:
+    uniform = metrics["uniform"]
+    if uniform and not uniform.get("predicted") and uniform["kl"] < metrics["kl"]:
         remedy = (
             "Raise data.search_samples" if config["search"]["trials"] else "Set search.trials=3"
         )

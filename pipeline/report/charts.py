@@ -60,6 +60,8 @@ def label_size_and_kl(axes: Axes, divergence: str = "KL") -> None:
 
 def frontier(findings: Findings) -> bytes:
     search, metrics = findings.search, findings.metrics
+    uniform = metrics["uniform"]
+    uniform_label = "uniform, predicted" if uniform and uniform.get("predicted") else "uniform"
 
     def draw(panels: Sequence[Axes]) -> None:
         (axes,) = panels
@@ -67,7 +69,7 @@ def frontier(findings: Findings) -> bytes:
             (findings.anchored_curve(), "--", FAINT, 0, "predicted from this result"),
             (search["frontier"], "o-", OURS, 4, "measured frontier (search split)"),
             ([t for t in search["trials"] if not t["culled"]], "x", FAINT, 5, "trials"),
-            ([metrics["uniform"]] if metrics["uniform"] else [], "s", OTHER, 7, "uniform"),
+            ([uniform] if uniform else [], "s", OTHER, 7, uniform_label),
             ([like] if (like := metrics.get("like")) else [], "D", "#000", 6, "the other file"),
             ([metrics], "*", OURS, 14, "this result"),
         ]

@@ -30,12 +30,15 @@ def side_by_side(
     for name, own in (*measured.items(), ("original", _OF_THE_ORIGINAL | dict(original))):
         row = {"": name, "bytes": f"{own['bytes']:,}"}
         row |= {key: f"{own[key]:.2f}" for key in ("ratio", "bits")}
+        if own.get("predicted"):
+            rows.append(row | {loss: f"{own['kl']:.2g}, predicted"})
+            continue
         row |= {loss: _with_error(own, "kl"), f"{loss} p99": f"{own.get('kl_p99', 0):.3g}"}
         if "kl_pictures" in first:
             row["KL with pictures"] = _with_error(own, "kl_pictures")
         row |= {title: format(own[k], form) for k, (title, form) in _COLUMNS.items() if k in first}
         rows.append(row)
-    return pd.DataFrame(rows)
+    return pd.DataFrame(rows).fillna("")
 
 
 def _with_error(figures: Mapping[str, Any], key: str) -> str:

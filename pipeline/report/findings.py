@@ -142,7 +142,8 @@ class Findings:
             return f"{text} That is {m['kl'] / like['kl']:.0%} of the loss of {like['name']}."
         if (uniform := m["uniform"]) and uniform["kl"] > 0:
             share = m["kl"] / uniform["kl"]
-            return f"{text} That is {share:.0%} of the loss of the best uniform plan that fits."
+            loss = "predicted loss" if uniform.get("predicted") else "loss"
+            return f"{text} That is {share:.0%} of the {loss} of the best uniform plan that fits."
         return text if self.search["uniform"] else f"{text} No uniform plan fits this size."
 
 
