@@ -1,6 +1,5 @@
-"""The file of a Llama, Mistral, Qwen2, Qwen3 or GPT-2 model, described with no converter."""
+"""The template of a Llama, Mistral, Qwen2, Qwen3 or GPT-2 model, made with no converter."""
 
-import json
 import tempfile
 from pathlib import Path
 
@@ -11,36 +10,29 @@ from pipeline.models.model import Model
 from pipeline.targets.gguf_container import CONFIG_KEY, Container, Records
 from pipeline.targets.llamacpp.architecture import Architecture
 from pipeline.targets.llamacpp.pieces import named_piece
+from pipeline.targets.llamacpp.template import Template, config_text
 from pipeline.targets.llamacpp.vocabulary import Vocabulary
-from pipeline.targets.llamacpp.writer import Blueprint, Entry
 
 
-def builtin_blueprint(
-    model: Model, architecture: Architecture, vocabulary: Vocabulary
-) -> Blueprint:
-    entries = [
-        Entry(name, array.shape, "F32", given=torch.from_numpy(array).clone)
-        for name, array in architecture.extra_tensors.items()
-    ]
+def builtin_template(model: Model, architecture: Architecture, vocabulary: Vocabulary) -> Template:
+    """It reads no weights."""
+    extra = {name: torch.from_numpy(array) for name, array in architecture.extra_tensors.items()}
+    shapes = {name: tuple(tensor.shape) for name, tensor in extra.items()}
+    types, pieces = dict.fromkeys(extra, "F32"), []
 
-    def add(name: str, shape: tuple[int, ...], width: int, kind: str | None) -> None:
-        tensor, order = architecture.tensor_name(name), architecture.row_order(name)
-        piece = named_piece(name, tensor, shape, width, order)
-        entries.append(Entry(tensor, shape, kind, [piece]))
+    def add(name: str, shape: tuple[int, ...], width: int, kind: str) -> None:
+        tensor = architecture.tensor_name(name)
+        shapes[tensor], types[tensor] = shape, kind
+        pieces.append(named_piece(name, tensor, shape, width, architecture.row_order(name)))
 
     for name, kept in model.untouched.items():
         # llama.cpp needs norms and biases in fp32. It reads a table of positions in any type.
         shape = model.shape(name)
         add(name, shape, 1, "F32" if len(shape) == 1 else kept.name if kept.bits == 16 else "F16")
     for layer in model.layers:
-        add(layer.parameter, (layer.rows, layer.cols), layer.cols, None)
-    return Blueprint(model, _records(model, architecture, vocabulary), entries)
-
-
-def config_text(model: Model) -> str:
-    assert model.checkpoint
-    settings = {k: v for k, v in model.checkpoint.settings.items() if k != "_name_or_path"}
-    return json.dumps(settings, separators=(",", ":"))
+        add(layer.parameter, (layer.rows, layer.cols), layer.cols, "F16")
+    records = _records(model, architecture, vocabulary)
+    return Template(architecture.name, records, shapes, types, extra.__getitem__, pieces)
 
 
 def _records(model: Model, architecture: Architecture, vocabulary: Vocabulary) -> Records:

@@ -10,8 +10,8 @@ from pipeline.models.checkpoint import Checkpoint
 from pipeline.support.errors import parsing
 from pipeline.support.files import read_json
 from pipeline.support.notes import Note, caveat
-from pipeline.targets.gguf_container import CONFIG_KEY, Container, Records, record, strings_of
-from pipeline.targets.lineage import Lineage, lineage_of, recorded_lineage
+from pipeline.targets.gguf_container import CONFIG_KEY, Records, record, strings_of
+from pipeline.targets.lineage import Lineage, lineage_of
 from pipeline.targets.publishing import holds_path, public_settings
 
 # llama.cpp's own order, except that temperature comes before the cuts, as in transformers.
@@ -48,14 +48,13 @@ def read_metadata(
     return metadata, notes
 
 
-def public_records(records: Records, checkpoint: Checkpoint, template: Container | None) -> Records:
+def public_records(records: Records, checkpoint: Checkpoint, template: Lineage) -> Records:
     """With the true licence and base, and nothing of the machine or the data that made the model.
 
     What a `template` says counts where the model's own card is silent.
     """
-    own, fallback = lineage_of(checkpoint), Lineage()
-    if template and not checkpoint.adapter:  # an adapter's template tells of the base alone
-        fallback = recorded_lineage(template)
+    own = lineage_of(checkpoint)
+    fallback = Lineage() if checkpoint.adapter else template  # which tells of the base alone
     bases = own.bases or fallback.bases
     public = {
         key: value

@@ -43,8 +43,8 @@ Found = Sequence[tuple[Container, Piece]]
 
 
 class GgufFile(Stored):
-    """A file that was made from a template records where the model's tensors are. In any other
-    they are found by their names.
+    """Each of the model's tensors is gathered from its pieces. A file records those that were
+    traced, and any others follow from the tensors' names.
 
     `untraced` gives the tensors that the file lacks, or holds in a form that only llama.cpp reads.
     """
@@ -84,14 +84,11 @@ class GgufFile(Stored):
 
     def encoded(self, layer: Layer) -> Encoded:
         found = self._find(layer.parameter)
-        if not found or (self._facts and found[0][1].width != layer.cols):
+        if not found or not _holds_rows_of(found[0][1], layer):
             return self.unquantized(layer)
         if (kind := found[0][0].types[found[0][1].tensor]) not in NAMED_SCHEMES:
             raise UserError(f"{layer.name} in {self.path} is {kind}, which only llama.cpp runs.")
-        if self._facts:
-            blocks = _gather(found, (layer.expert or 0) * layer.rows, layer.rows)
-        else:
-            blocks = _gather(found, 0, len(found[0][1].rows))
+        blocks = _gather(found, (layer.expert or 0) * layer.rows, layer.rows)
         return NAMED_SCHEMES[kind].unpack(
             blocks.view(torch.uint8).flatten(), layer.rows, layer.cols
         )
@@ -181,6 +178,11 @@ class GgufFile(Stored):
                 f"{self.path} has the unknown architecture {kind!r}. Run it in llama.cpp."
             )
         return gguf.get_tensor_name_map(known[kind], self._file.field(f"{kind}.block_count"))
+
+
+def _holds_rows_of(piece: Piece, layer: Layer) -> bool:
+    is_stack = layer.expert is not None
+    return piece.width == layer.cols and (is_stack or math.prod(piece.shape) == layer.parameters)
 
 
 def _projector_beside(path: Path) -> Path:

@@ -18,16 +18,18 @@ from pipeline.support.errors import UserError
 from pipeline.support.notes import caveat
 from pipeline.targets.base import Encoder, Schemes, Target, Tensors
 from pipeline.targets.gguf_container import FLOAT_TYPES, block_of, parts_of, projector_of, record
+from pipeline.targets.lineage import lineage_of
 from pipeline.targets.llamacpp.architecture import ARCHITECTURES, Architecture
-from pipeline.targets.llamacpp.builtin import builtin_blueprint
+from pipeline.targets.llamacpp.builtin import builtin_template
+from pipeline.targets.llamacpp.converted import converted_templates
 from pipeline.targets.llamacpp.ollama import modelfile
 from pipeline.targets.llamacpp.options import LlamaCppOptions
 from pipeline.targets.llamacpp.pieces import TRACE_KEY
 from pipeline.targets.llamacpp.reader import GgufFile
 from pipeline.targets.llamacpp.split import PART_BYTES, split
-from pipeline.targets.llamacpp.template import template_blueprints
+from pipeline.targets.llamacpp.template import Template, blueprints_of
 from pipeline.targets.llamacpp.vocabulary import Vocabulary
-from pipeline.targets.llamacpp.writer import Blueprint, Entry
+from pipeline.targets.llamacpp.writer import Entry
 from pipeline.targets.names import prediction_heads
 
 # IQ4_NL has Q4_0's size and less error, and the ternary types need a model trained for them.
@@ -53,7 +55,9 @@ class LlamaCpp(Target):
                 f"A GGUF has no place for this model's {', '.join(lost)}, so llama.cpp would give "
                 "other embeddings. Use target=onnx or target=native, which keep them."
             )
-        self.blueprints = self._builtin() if self._is_built_in() else self._from_templates()
+        assert source.checkpoint
+        self.blueprints, notes = blueprints_of(source, self._templates())
+        self.notes = list(dict.fromkeys(self.notes + lineage_of(source.checkpoint).notes + notes))
         self._entries: dict[str, list[Entry]] = {}  # by parameter, those that hold it
         for entry in (entry for blueprint in self.blueprints for entry in blueprint.entries):
             for piece in entry.pieces:
@@ -86,8 +90,10 @@ class LlamaCpp(Target):
         is_known = source.task.continues_text and source.config.model_type in ARCHITECTURES
         return is_known and not wants_template
 
-    def _builtin(self) -> list[Blueprint]:
+    def _templates(self) -> list[Template]:
         source = self.source
+        if not self._is_built_in():
+            return converted_templates(source, self.options)
         try:
             architecture = Architecture(source)
             try:
@@ -99,19 +105,14 @@ class LlamaCpp(Target):
                 raise UserError(str(error).replace("=transformers", "=native")) from None
             raise
         self.notes += architecture.notes + vocabulary.notes
-        return [builtin_blueprint(source, architecture, vocabulary)]
+        return [builtin_template(source, architecture, vocabulary)]
 
-    def _for_another_tokenizer(self, refusal: UserError) -> list[Blueprint]:
+    def _for_another_tokenizer(self, refusal: UserError) -> list[Template]:
         """The converter knows more tokenizers than the built-in writer does."""
         try:
-            return self._from_templates()
+            return converted_templates(self.source, self.options)
         except UserError as error:
             raise UserError(f"{refusal} {error}") from None
-
-    def _from_templates(self) -> list[Blueprint]:
-        blueprints, notes = template_blueprints(self.source, self.options)
-        self.notes += notes
-        return blueprints
 
     def _note_what_is_not_searched(self) -> None:
         source = self.source
@@ -145,7 +146,7 @@ class LlamaCpp(Target):
 
     @property
     def trace(self) -> str | None:
-        """Where the model's tensors lie, if its file comes from a template."""
+        """Where the model's tensors lie, unless their names tell."""
         stored = self.blueprints[0].records.get(TRACE_KEY)
         return stored[len(record("")) :].decode() if stored else None
 

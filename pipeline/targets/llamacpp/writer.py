@@ -19,7 +19,6 @@ from pipeline.support.errors import UserError
 from pipeline.targets.base import Encoder, Schemes, Tensors
 from pipeline.targets.gguf_container import (
     FLOAT_TYPES,
-    Container,
     Records,
     aligned,
     block_of,
@@ -27,6 +26,7 @@ from pipeline.targets.gguf_container import (
     record,
     size_bytes,
 )
+from pipeline.targets.lineage import Lineage
 from pipeline.targets.llamacpp.metadata import public_records
 from pipeline.targets.llamacpp.pieces import TRANSFORMS, Piece
 
@@ -59,12 +59,12 @@ class Blueprint:
         model: Model,
         records: Records,
         entries: Sequence[Entry],
-        template: Container | None = None,
+        lineage: Lineage,
         origin: str = "",
     ) -> None:
-        """`origin` is a digest of what the `template` was made from."""
+        """`lineage` is what the template records, and `origin` a digest of its sources."""
         assert model.checkpoint
-        self.records, self.entries = public_records(records, model.checkpoint, template), entries
+        self.records, self.entries = public_records(records, model.checkpoint, lineage), entries
         # Besides the model and the plan, these two decide the file's bytes.
         self.origin = origin + hashlib.sha256(header(self.records, [])).hexdigest()
         self._groups = by_parameter(model.layers)
