@@ -1,10 +1,10 @@
 """Quantized activations, smoothing, biases and the FP8 cache, reloaded by stock transformers."""
 
 import pytest
-import tiny
 import torch
-from conftest import slow
 from safetensors.torch import load_file, save_file
+from support import tiny
+from support.tiers import slow
 
 from pipeline.allocate.plan import Plan
 from pipeline.models.generation import whole_network

@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 import torch
-from test_api import seeded  # noqa: F401
 from torch import nn
 
 import pipeline
@@ -11,6 +10,8 @@ from bitkernels.vectors import available_paths, using_path
 from bitkernels.xnor import BitMatrix, pack_signs, xnor_product
 from pipeline import Backend, Sign, UserError
 from pipeline.runtime.bits import BitProduct, Bits, Window
+
+pytestmark = pytest.mark.usefixtures("seeded")
 
 
 def signs(*shape, levels=(-1, 1)):

@@ -10,9 +10,9 @@ import time
 import urllib.request
 
 import pytest
-import tiny
-from conftest import program
 from playwright.sync_api import expect, sync_playwright
+from support import tiny
+from support.tiers import program
 
 from pipeline.cli.run import run_job
 

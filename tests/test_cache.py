@@ -1,8 +1,8 @@
 """The cache's size, judged by what transformers holds after a forward pass."""
 
-import families
 import pytest
 import torch
+from support import families
 from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 
 from pipeline.models.cache import cache_bytes

@@ -14,8 +14,8 @@ from pathlib import Path
 import optuna
 import psutil
 import pytest
-from conftest import program
 from mlflow import MlflowClient
+from support.tiers import program
 
 pytestmark = pytest.mark.slow
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from test_schemes import correlated_hessian, normal, plain
+from support.weights import correlated_hessian, normal, plain
 
 from bitkernels import codebooks, codebooks_torch, reference
 from bitkernels.codebooks import EVEN_SIGNS

@@ -6,16 +6,10 @@ import subprocess
 import time
 
 import pytest
-from mlflow import MlflowClient
+from support.tracking import runs_in
 
 from pipeline import __version__
-from pipeline.report.tracking import Tracker
 from pipeline.support import machine
-
-
-def runs_in(store):
-    client = MlflowClient(Tracker(store, "bitbudget").uri)
-    return client.search_runs([client.get_experiment_by_name("bitbudget").experiment_id])
 
 
 @pytest.mark.parametrize(

@@ -9,11 +9,12 @@ import tarfile
 from pathlib import Path
 
 import pytest
-import tiny
 import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
-from test_command import runs_in
+from support import tiny
+from support.samples import SAMPLES, skeleton
+from support.tracking import runs_in
 from torch import nn
 
 import pipeline
@@ -21,12 +22,6 @@ from pipeline.allocate.journals import Journal
 from pipeline.allocate.study import run_study
 from pipeline.allocate.table import Table
 from pipeline.stages.store import Store
-
-SAMPLES = Path(__file__).with_name("samples") / "v1"
-
-
-def skeleton():
-    return nn.Sequential(*(nn.Linear(32, 32) for _ in range(7)))
 
 
 def test_a_native_checkpoint_computes_what_it_did():

@@ -2,12 +2,22 @@
 
 import json
 
-import families
 import pytest
 import torch
-from conftest import quick
 from safetensors.torch import load_file, save_file
-from test_targets import open_model, write
+from support import families
+from support.compressed import (
+    FAMILIES,
+    LLAVA,
+    REFUSED,
+    REFUSED_BY_VLLM,
+    assert_same_logits,
+    read_back,
+    schemes,
+    stock_export,
+)
+from support.exports import open_model, write
+from support.tiers import quick
 
 import pipeline
 from pipeline.formats.registry import parse_scheme
@@ -15,52 +25,8 @@ from pipeline.support.errors import UserError
 from pipeline.targets.registry import TARGETS
 from pipeline.targets.vllm.options import VllmOptions
 
-LLAVA = "LlavaForConditionalGeneration"
-FAMILIES = [*families.DECODERS, LLAVA]
-# By target=transformers.
-REFUSED = {
-    "granitemoe": "transformers cannot load this model's experts once they are quantized",
-    "gpt_oss": "transformers cannot load this model's experts once they are quantized",
-}
-# By target=vllm target.version=0.35.
-REFUSED_BY_VLLM = {
-    "gpt_oss": "vLLM cannot load model.layers.0.mlp.experts.gate_up_proj",
-    "mamba": "vLLM cannot load MambaForCausalLM after release 0.34",
-}
 MIXED = ("int8-g16-sym", "int4-g32-asym", "int5-g32-sym", "fp8-channel", "int3-g16-sym", "F32")
 RECENT = VllmOptions(version="0.35")
-
-
-def schemes(*names):
-    return [parse_scheme(name) for name in names]
-
-
-def stock_export(source, folder, **options):
-    model, report = type(source.module).from_pretrained(folder, output_loading_info=True, **options)
-    # compressed-tensors takes a packed module's unsaved buffers for parameters.
-    report["missing_keys"] -= {name for name, _ in source.module.named_buffers()}
-    assert not any(report.values()), report
-    return model
-
-
-@torch.no_grad()
-def assert_same_logits(family, ours, theirs, tolerance=1e-4):
-    """Of the median token, since a tie may send one to another expert."""
-    for batch in families.batches(family):
-        expected, logits = ours(**batch).logits, theirs(**batch).logits.float()
-        assert ((logits - expected).norm(dim=-1) / expected.norm(dim=-1)).median() < tolerance
-
-
-def read_back(target, folder, written):
-    """The export as `pipeline.load` gives it, which must hold just what was written."""
-    ours, stored = pipeline.load(folder, packed=False), target.read(folder)
-    for layer, encoded in written.items():
-        assert stored.encoded(layer).scheme == encoded.scheme
-        assert torch.equal(stored.encoded(layer).decode(), encoded.decode())
-        assert torch.equal(layer.matrix(ours.get_parameter(layer.parameter)), encoded.decode())
-    for name in target.source.untouched:
-        assert torch.equal(stored.tensor(name), target.source.tensor(name))
-    return ours
 
 
 @pytest.mark.parametrize("family", quick(FAMILIES, "mixtral", "granitemoe"))

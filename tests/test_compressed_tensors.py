@@ -5,10 +5,10 @@ import json
 import re
 
 import pytest
-import tiny
 import torch
 from safetensors.torch import load_file
-from test_targets import open_model, write
+from support import tiny
+from support.exports import open_model, write
 from transformers import AutoModelForCausalLM
 
 from pipeline.allocate.choices import Constraints, find_choices

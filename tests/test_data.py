@@ -14,11 +14,11 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
-import tiny
 import torch
 import transformers
 from PIL import Image
 from safetensors.torch import save_file
+from support import tiny
 from tokenizers import processors
 from transformers import AutoModelForCausalLM
 

@@ -4,7 +4,7 @@ import json
 
 import pandas as pd
 import pytest
-import tiny
+from support import tiny
 
 from pipeline.data import records
 from pipeline.data.documents import documents

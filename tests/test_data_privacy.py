@@ -3,8 +3,8 @@
 import json
 
 import pytest
-import tiny
 import transformers
+from support import tiny
 
 from pipeline.data.splits import DataSpec, read_splits
 from pipeline.support.errors import UserError

@@ -6,9 +6,9 @@ import re
 import textwrap
 
 import pytest
-import tiny
 import torch
 import transformers
+from support import tiny
 
 from pipeline.data.splits import DataSpec, read_splits
 from pipeline.support.errors import UserError

@@ -7,10 +7,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-import families
 import pytest
-from conftest import slow
-from test_compressed_families import REFUSED, REFUSED_BY_VLLM
+from support import families
+from support.compressed import REFUSED, REFUSED_BY_VLLM
+from support.tiers import slow
 
 from pipeline.cli.command import SUBCOMMANDS
 from pipeline.cli.overrides import config_from

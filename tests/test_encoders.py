@@ -4,13 +4,13 @@ import json
 import subprocess
 from dataclasses import replace
 
-import families
 import pytest
 import torch
 import transformers
-from conftest import program, quick
+from support import families
 from support.encoders import CLASSES, TEXTS, save_encoder
-from test_targets import SCHEMES, open_model, write
+from support.exports import SCHEMES, open_model, write
+from support.tiers import program, quick
 
 import pipeline
 from pipeline.algorithms.rounding import encode, plain_feedback

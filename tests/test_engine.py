@@ -4,10 +4,10 @@ import threading
 from collections import Counter
 from dataclasses import replace
 
-import families
 import pytest
 import torch
-from conftest import quick
+from support import families
+from support.tiers import quick
 
 import pipeline
 from pipeline.algorithms.linalg import using_threads

@@ -7,7 +7,7 @@ import sqlite3
 import numpy as np
 import pytest
 import torch
-from test_compatibility import SAMPLES, skeleton
+from support.samples import SAMPLES, skeleton
 
 import pipeline
 from pipeline.cli.overrides import config_from

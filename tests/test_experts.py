@@ -1,10 +1,10 @@
 """Mixtures of experts: pooled statistics, routers, and what the report says of routing."""
 
-import families
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from support import families
 
 from pipeline.algorithms.curvature import pool_experts
 from pipeline.allocate.choices import Constraints, find_choices

@@ -4,17 +4,15 @@ import json
 import os
 import random
 
-import families
 import gguf
 import numpy as np
 import pytest
 import sentencepiece
-import tiny
 import torch
 import transformers
-from conftest import quick, slow
-from support import llamacpp
+from support import families, llamacpp, tiny
 from support.llamacpp import edited, kl, log_probabilities, second_half
+from support.tiers import quick, slow
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 import pipeline

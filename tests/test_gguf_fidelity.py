@@ -7,8 +7,8 @@ import subprocess
 
 import gguf
 import pytest
-import tiny
-from conftest import program
+from support import tiny
+from support.tiers import program
 from tokenizers import AddedToken, Tokenizer, normalizers, pre_tokenizers, processors
 from transformers import AutoTokenizer
 

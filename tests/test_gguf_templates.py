@@ -4,15 +4,14 @@ import shutil
 
 import gguf
 import pytest
-import test_sources
-import test_vision
-import tiny
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from test_gguf_families import converter, save
-from test_llamacpp import call, log_probabilities, second_half
-from test_targets import open_model, write
+from support import tiny, vision
+from support.checkpoints import edit_json, save_mxfp4
+from support.exports import open_model, write
+from support.gguf_families import save
+from support.llamacpp import call, converter, log_probabilities, second_half
 
 import pipeline
 from pipeline.formats.fp4 import MXFP4
@@ -121,7 +120,7 @@ def test_a_family_that_llama_cpp_lacks_is_refused(project, tmp_path):
 
 @pytest.mark.slow
 def test_experts_in_mxfp4_pass_through(project, tmp_path):
-    project.model = test_sources.save_mxfp4(tmp_path / "source")
+    project.model = save_mxfp4(tmp_path / "source")
     inputs = project.open(*GGUF)
     experts = [layer for layer in inputs.model.layers if layer.expert is not None]
     project.compress(*GGUF, "objective.bits=6.5")
@@ -173,17 +172,17 @@ def test_a_prediction_head_reaches_the_file(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("searched", [False, True])
 def test_a_vision_tower_gets_a_file_of_its_own(project, tmp_path, searched):
-    project.model = test_vision.save_model(tmp_path / "source", "idefics3")
+    project.model = vision.save_model(tmp_path / "source", "idefics3")
     # What llama.cpp looks for in SmolVLM's own files.
     tokenizer = transformers.AutoTokenizer.from_pretrained(project.model)
     tokenizer.add_tokens(["\n\n"])
     tokenizer.save_pretrained(project.model)
     text = read_json(project.model / "config.json")["text_config"]
     text["architectures"] = ["VLlama3ForCausalLM"]
-    test_sources.edit_json(project.model / "config.json", text_config=text)
+    edit_json(project.model / "config.json", text_config=text)
     shades = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
-    test_sources.edit_json(project.model / "preprocessor_config.json", **shades)
-    project.text = test_vision.save_rows(tmp_path, list(map(test_vision.shown, range(24))))
+    edit_json(project.model / "preprocessor_config.json", **shades)
+    project.text = vision.save_rows(tmp_path, list(map(vision.shown, range(24))))
     model, tower = (project.output / name for name in ("model.gguf", "mmproj.gguf"))
     settings = (*GGUF, "objective.bits=8", f"search.vision={searched}")
     project.output.mkdir()
@@ -197,6 +196,6 @@ def test_a_vision_tower_gets_a_file_of_its_own(project, tmp_path, searched):
     assert (set(Container(tower).types.values()) <= FLOAT_TYPES.keys()) != searched
     assert "--mmproj mmproj.gguf" in (project.output / "model-card.md").read_text("utf-8")
     assert 0 < metrics["kl_pictures"] < 0.1
-    picture = tmp_path / test_vision.path(0)
+    picture = tmp_path / vision.path(0)
     options = ("--image", picture, "-p", "what", "-n", 4, "--chat-template", "chatml", "-t", 1)
     assert call("llama-mtmd-cli", model, "--mmproj", tower, *options).strip()

@@ -4,10 +4,10 @@ import copy
 
 import pytest
 import torch
-from test_api import Mixed, mlp, noise, seeded  # noqa: F401
-from test_gradients import every_variant, through
-from test_runtime import CORE, IDS, REST
-from test_schemes import normal, plain
+from support.compressors import every_variant, through
+from support.networks import Mixed, mlp, noise
+from support.packed import CORE, IDS, REST
+from support.weights import normal, plain
 from torch import nn
 
 import pipeline
@@ -16,7 +16,10 @@ from pipeline.formats.registry import parse_scheme
 from pipeline.gradients import analyze, benchmark, compressor
 from pipeline.runtime.matrix import PackedMatrix
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+pytestmark = [
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU"),
+    pytest.mark.usefixtures("seeded"),
+]
 
 
 def assert_near(found, expected, tolerance):

@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from support.compressors import VARIANTS, every_variant, through
 
 import pipeline
 from bitkernels import factors_torch
@@ -12,18 +13,9 @@ from pipeline.gradients import COMPRESSORS, adaptive, analyze, benchmark, compre
 from pipeline.gradients.base import kernel
 from pipeline.support.errors import UserError
 
-VARIANTS = [(name, {}) for name in COMPRESSORS]
-VARIANTS += [(f"int{bits}", {"stochastic": True}) for bits in (8, 4, 2, 1)]
-VARIANTS += [("randomk", {"ratio": 0.2, "unbiased": True}), ("topk", {"half": True})]
-every_variant = pytest.mark.parametrize(("name", "options"), VARIANTS, ids=str)
-
 
 def noise(*shape, seed=0):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
-
-
-def through(codec, tensor):
-    return codec.decompress(codec.compress(tensor))
 
 
 @every_variant

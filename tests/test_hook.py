@@ -23,7 +23,7 @@ def python(*arguments):
 
 @pytest.mark.parametrize("ranks", [2, pytest.param(4, marks=pytest.mark.slow)])
 def test_the_hook(ranks, tmp_path):
-    done = python(Path(__file__).with_name("ranks.py"), ranks, tmp_path)
+    done = python(Path(__file__).parent / "support/scripts/ranks.py", ranks, tmp_path)
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("noticed the dead rank") == ranks - 1
 
@@ -60,7 +60,7 @@ def test_a_save_replaces_only_its_own_file(one_rank, tmp_path, kind):
 @pytest.mark.parametrize("ranks", [2, "nccl"])
 def test_the_hook_on_a_gpu(ranks, tmp_path, monkeypatch):
     monkeypatch.setenv("RANKS_DEVICE", "cuda")
-    done = python(Path(__file__).with_name("ranks.py"), ranks, tmp_path)
+    done = python(Path(__file__).parent / "support/scripts/ranks.py", ranks, tmp_path)
     assert done.returncode == 0, done.stderr
 
 

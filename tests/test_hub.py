@@ -3,15 +3,14 @@
 import json
 import shutil
 
-import families
 import huggingface_hub
 import pytest
-import tiny
 import torch
 import transformers
-from conftest import slow
 from huggingface_hub import constants
+from support import families, tiny
 from support.hub import COMMIT, running_hub
+from support.tiers import slow
 
 from pipeline.models.checkpoint import find_checkpoint
 from pipeline.models.hollow import whole_sha256

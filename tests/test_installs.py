@@ -10,10 +10,10 @@ import tomllib
 from pathlib import Path
 
 import pytest
-import tiny
-from conftest import program
 from omegaconf import OmegaConf
-from test_release import quantized_by_llamacpp
+from support import tiny
+from support.llamacpp import quantized_by_llamacpp
+from support.tiers import program
 
 from pipeline.cli.overrides import composed
 from pipeline.support.errors import UserError

@@ -4,6 +4,7 @@ import ast
 import importlib.metadata
 import sys
 import tomllib
+from collections import Counter
 from pathlib import Path
 
 from packaging.requirements import Requirement
@@ -62,3 +63,26 @@ def test_the_package_holds_no_file_that_dvc_would_run():
     """DVC reads every dvc.yaml below a project's root, and the package may lie there."""
     folders = ("conf", "pipeline", "kernels")
     assert [path for folder in folders for path in (ROOT / folder).rglob("dvc.yaml")] == []
+
+
+def test_tests_share_helpers_through_the_support_package_alone():
+    beside = {path.stem for path in ROOT.glob("tests/*.py")} | {"tests"}
+    assert {"conftest", "test_layout"} <= beside
+    imports = [
+        (path.name, library)
+        for path in ROOT.glob("tests/**/*.py")
+        for library in imported_libraries(path)
+        if library in beside
+    ]
+    assert imports == []
+
+
+def test_no_two_classes_share_a_name():
+    counts = Counter(
+        node.name
+        for path in ROOT.glob("pipeline/**/*.py")
+        for node in ast.walk(ast.parse(path.read_text("utf-8")))
+        if isinstance(node, ast.ClassDef)
+    )
+    assert "Task" in counts
+    assert [name for name, count in counts.items() if count > 1] == []

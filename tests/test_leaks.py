@@ -7,16 +7,15 @@ import csv
 import json
 import shutil
 
-import families
 import gguf
 import huggingface_hub
 import pyarrow.parquet as pq
 import pytest
-import tiny
 import torch
 import transformers
-from conftest import quick, slow
 from huggingface_hub import ModelCard
+from support import families, tiny
+from support.tiers import quick, slow
 
 import pipeline
 from pipeline.cli.compare import run_compare

@@ -1,17 +1,16 @@
 """Real llama.cpp judges the GGUF export."""
 
 import json
-import subprocess
 
 import gguf
-import numpy as np
 import pytest
-import tiny
 import torch
-from conftest import program, quick
-from test_sources import edit_tensors
-from test_targets import open_model
-from test_targets import write as write_target
+from support import tiny
+from support.checkpoints import edit_tensors
+from support.exports import open_model
+from support.exports import write as write_target
+from support.llamacpp import AWKWARD, call, kl, log_probabilities, logits, second_half
+from support.tiers import quick
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import pipeline
@@ -20,60 +19,20 @@ from pipeline.allocate.table import Table
 from pipeline.formats.ggml import GGML_SCHEMES
 from pipeline.formats.registry import parse_scheme
 from pipeline.support.errors import UserError
-from pipeline.targets.gguf_container import Container
 from pipeline.targets.llamacpp.converter import CACHE_VARIABLE
 from pipeline.targets.llamacpp.target import LlamaCpp
 from pipeline.targets.llamacpp.vocabulary import PRE_TOKENIZERS
 
-AWKWARD = "It's  1984427, we'LL see\n\n   x=y+1\tcafé Über 東京 🙂 the  42 <b>bold</b> a/\n/b "
 ROPE = {"rope_theta": 500.0, "factor": 4.0}
 SHORT = {"original_max_position_embeddings": 32}
 LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 SPLIT_OF = {name: (patterns[-1], whole) for (patterns, whole), name in PRE_TOKENIZERS.items()}
 
 
-def call(name, model, *arguments):
-    command = [program(name), "-m", model, *arguments]
-    done = subprocess.run(list(map(str, command)), capture_output=True, stdin=subprocess.DEVNULL)
-    assert done.returncode == 0, done.stderr.decode(errors="replace")[-3000:]
-    return done.stdout.decode(errors="replace")
-
-
-def log_probabilities(model, text, length, chunks, tmp_path, *options):
-    """llama.cpp's tokens, and its predictions in the second half of each chunk."""
-    (tmp_path / "judged.txt").write_text(text, "utf-8")
-    saved = tmp_path / "logits.bin"
-    sizes = ("-c", length, "-b", length, "--chunks", chunks, "-t", 1, "-fa", "off", *options)
-    call(
-        "llama-perplexity", model, "-f", tmp_path / "judged.txt", "--save-all-logits", saved, *sizes
-    )
-    _, vocab, _ = np.fromfile(saved, np.int32, 3, offset=8)
-    ids = np.fromfile(saved, np.int32, chunks * length, offset=20).reshape(chunks, length)
-    file = Container(model)
-    if file.field("tokenizer.ggml.add_bos_token"):  # it saves the text's token, and runs this one
-        ids[:, 0] = file.field("tokenizer.ggml.bos_token_id")
-    # Each position: a float32 step, a float32 least value, then one uint16 for each token.
-    rows = np.fromfile(saved, np.uint16, offset=20 + ids.nbytes).reshape(chunks, -1, vocab + 4)
-    step, least = np.split(rows[..., :4].copy().view(np.float32), 2, axis=-1)
-    return torch.tensor(ids).long(), torch.tensor(least + step * rows[..., 4:])
-
-
 def write(model, path, names):
     """A file in which the layers take turns through the schemes `names`."""
     write_target(LlamaCpp(open_model(model)), path, list(map(parse_scheme, names)))
     return path
-
-
-def logits(model, ids):
-    return second_half(AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)(ids).logits)
-
-
-def second_half(logits):
-    return logits[:, logits.shape[1] // 2 : -1].log_softmax(-1).detach()
-
-
-def kl(p, q):
-    return float((p.exp() * (p - q)).sum(-1).mean())
 
 
 @pytest.mark.parametrize(

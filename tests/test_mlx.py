@@ -2,14 +2,13 @@
 
 import json
 
-import families
 import numpy as np
 import pytest
-import tiny
 import torch
-from conftest import quick
 from safetensors import safe_open
-from test_targets import open_model, write
+from support import families, tiny
+from support.exports import open_model, write
+from support.tiers import quick
 
 import pipeline
 from pipeline.support.errors import UserError

@@ -3,13 +3,12 @@
 import json
 import shutil
 
-import families
 import pytest
-import tiny
 import torch
-from conftest import slow
 from safetensors.torch import load_file, save_file
 from scipy.stats import spearmanr
+from support import families, tiny
+from support.tiers import slow
 from transformers import AutoModelForCausalLM, LlamaForCausalLM
 
 import pipeline

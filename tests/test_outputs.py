@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import quick, slow
+from support.tiers import quick, slow
 
 import pipeline
 from pipeline.allocate.limits import Limits

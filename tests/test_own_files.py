@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
-import tiny
+from support import tiny
 
 from pipeline import Calibrator, Observer, Plan, UserError
 from pipeline.api.result import save_model

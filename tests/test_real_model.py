@@ -3,7 +3,7 @@
 import json
 import pydoc_data.topics
 
-from test_llamacpp import AWKWARD, call
+from support.llamacpp import AWKWARD, call
 from tokenizers import Tokenizer
 
 from pipeline.models.checkpoint import find_checkpoint

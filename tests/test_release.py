@@ -5,16 +5,15 @@ import subprocess
 import sys
 from dataclasses import replace
 
-import families
 import mlflow
 import pandas as pd
 import pytest
-import tiny
 import torch
 import yaml
-from conftest import program, quick
 from huggingface_hub import ModelCard
-from test_llamacpp import call
+from support import families, tiny
+from support.llamacpp import call, quantized_by_llamacpp
+from support.tiers import program, quick
 from transformers import AutoModelForCausalLM
 
 import pipeline
@@ -26,15 +25,6 @@ from pipeline.report import page
 from pipeline.report.tracking import Tracker
 from pipeline.stages.findings import gather_findings
 from pipeline.support.errors import GateError, UserError
-
-
-def quantized_by_llamacpp(project, path, preset="Q4_0"):
-    """From our own float file, which holds no trace if the built-in writer made it."""
-    inputs = project.open("target=llamacpp")
-    model, whole = inputs.model, path.with_name("float.gguf")
-    inputs.target.write(whole, {x.name: x.original for x in model.layers}, model.encoded)
-    subprocess.run([program("llama-quantize"), whole, path, preset], check=True)
-    return path
 
 
 def compared(project, *paths, settings=()):

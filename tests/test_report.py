@@ -4,10 +4,10 @@ import json
 from pathlib import Path
 
 import pytest
-import tiny
-from conftest import quick
 from mlflow import MlflowClient
 from mlflow.utils.validation import _validate_metric_name
+from support import tiny
+from support.tiers import quick
 
 from pipeline.cli.overrides import command_for, config_from
 from pipeline.cli.run import run_job

@@ -10,10 +10,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import tiny
 import torch
 from safetensors.torch import save_file
-from test_schemes import normal, plain
+from support import tiny
+from support.packed import CORE, IDS, REST
+from support.weights import normal, plain
 from transformers import AutoModelForCausalLM
 from transformers.integrations.bitnet import pack_weights
 
@@ -27,32 +28,6 @@ from pipeline.runtime import fused
 from pipeline.runtime.matrix import PackedMatrix
 from pipeline.runtime.modules import weight_bytes
 from pipeline.support.errors import UserError
-
-IDS = torch.arange(3, 43)[None]
-# Between them: every plane, every kind of offset, groups of 16, a table, and floats.
-CORE = ["int3-g16-asym", "Q5_1", "IQ4_NL", "Q8_0", "BF16"]
-REST = [
-    "binary",
-    "binary-g32-asym",
-    "ternary",
-    "int4-channel-asym",
-    "int7-g48-sym",
-    "int8-tensor-asym",
-]
-REST += [
-    "Q4_0",
-    "Q5_0",
-    "Q2_K",
-    "Q3_K",
-    "Q4_K",
-    "Q6_K",
-    "IQ4_XS",
-    "TQ1_0",
-    "F16",
-    "F32",
-    "fp8-channel",
-]
-
 
 # Their scales or offsets are sums or products of stored fields.
 ROUNDED_TO_FP16 = ("binary-g32-asym", "Q2_K", "Q3_K", "Q4_K", "Q6_K", "IQ4_XS")
@@ -131,7 +106,9 @@ def test_the_vnni_path_is_right_with_its_instructions_emulated(tmp_path):
     here = Path(__file__).parent
     tests = [here / "test_runtime.py", here / "test_bits.py", "-k", "vnni and products", "-q"]
     env = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
-    subprocess.run([sys.executable, here / "emulated_vnni.py", *tests], env=env, check=True)
+    subprocess.run(
+        [sys.executable, here / "support/scripts/emulated_vnni.py", *tests], env=env, check=True
+    )
 
 
 def test_a_path_that_the_processor_lacks_is_refused():

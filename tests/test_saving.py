@@ -1,15 +1,17 @@
 """A packed model's state dict, and so `save_pretrained`, holds the whole model."""
 
 import pytest
-import tiny
 import torch
 from safetensors.torch import load_file
-from test_api import Mixed, mlp, noise, seeded  # noqa: F401
+from support import tiny
+from support.networks import Mixed, mlp
 from torch import nn
 from transformers import AutoModelForCausalLM
 
 import pipeline
 from pipeline.support.console import log
+
+pytestmark = pytest.mark.usefixtures("seeded")
 
 IDS = torch.arange(3, 43)[None]
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from support.weights import REGISTERED, correlated_hessian, normal, plain
 
 from bitkernels import reference
 from pipeline.algorithms import solver as solving
@@ -25,7 +26,7 @@ from pipeline.formats.fp8 import code_values, value_codes
 from pipeline.formats.ggml import GGML_SCHEMES
 from pipeline.formats.inputs import InputQuantizer
 from pipeline.formats.integer import IntScheme
-from pipeline.formats.registry import FAMILIES, NAMED_SCHEMES, parse_scheme
+from pipeline.formats.registry import parse_scheme
 from pipeline.formats.schemes import Encoded, GridScheme
 from pipeline.support.errors import UserError
 
@@ -51,37 +52,9 @@ OTHERS = [
     )
 ]
 every_scheme = pytest.mark.parametrize("scheme", INTEGERS + GGML + OTHERS, ids=lambda s: s.name)
-REGISTERED = {
-    *NAMED_SCHEMES.values(),
-    *map(parse_scheme, ("affine2-g32", "affine3-g64", "affine5-g128", "affine8-g64-f16")),
-    *map(
-        parse_scheme,
-        ("W8A8", "W8A8-batch", "W4A8-static", "FP8-static", "FP8_BLOCK", "NVFP4A4", "MXFP4A4"),
-    ),
-    *(
-        make(extent, symmetric)
-        for make in FAMILIES.values()
-        for extent in (7, "channel", "tensor")
-        for symmetric in (True, False)
-    ),
-}
 every_registered = pytest.mark.parametrize(
     "scheme", sorted(REGISTERED, key=lambda s: s.name), ids=lambda s: s.name
 )
-
-
-def normal(seed, *shape):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
-
-
-def correlated_hessian(seed, cols, tokens=2000):
-    x = normal(seed, tokens, 12) @ normal(seed + 1, 12, cols) + normal(seed + 2, tokens, cols)
-    x *= normal(seed + 3, cols).mul(0.5).exp()
-    return x.T @ x / tokens
-
-
-def plain(cols):
-    return plain_feedback(torch.eye(cols))
 
 
 @every_scheme

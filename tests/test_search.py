@@ -8,9 +8,9 @@ from types import SimpleNamespace
 
 import pandas as pd
 import pytest
-import tiny
 import torch
 from optuna.distributions import FloatDistribution
+from support import tiny
 
 from pipeline.algorithms.sampling import sample_rows
 from pipeline.allocate.hardware import Hardware

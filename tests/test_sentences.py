@@ -3,15 +3,15 @@
 import json
 import shutil
 
-import families
 import mlflow
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 import transformers
-from conftest import quick, slow
+from support import families
 from support.encoders import TEXTS, save_encoder
+from support.tiers import quick, slow
 
 import pipeline
 from pipeline.engine.job import model_key

@@ -2,19 +2,18 @@
 
 import json
 
-import families
 import gguf
 import pytest
-import tiny
 import torch
 from compressed_tensors.quantization import QuantizationArgs, fake_quantize
 from compressed_tensors.quantization.utils import compute_dynamic_scales_and_zp
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
-from test_compressed_families import assert_same_logits, read_back, schemes, stock_export
-from test_schemes import correlated_hessian, normal, plain
-from test_targets import open_model, write
+from support import families, tiny
+from support.compressed import assert_same_logits, read_back, schemes, stock_export
+from support.exports import open_model, write
+from support.weights import correlated_hessian, normal, plain
 
 import pipeline
 from pipeline.algorithms.fake import Simulated

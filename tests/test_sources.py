@@ -9,13 +9,13 @@ import shutil
 import subprocess
 import sys
 
-import families
 import pytest
-import tiny
 import torch
 import transformers
-from conftest import slow
 from safetensors.torch import load_file, save_file
+from support import families, tiny
+from support.checkpoints import edit_json, edit_tensors, save_mxfp4
+from support.tiers import slow
 
 from pipeline.engine.job import model_key
 from pipeline.models.checkpoint import Checkpoint, find_checkpoint
@@ -50,16 +50,6 @@ BLOCK_DIAGONAL = {
 
 def opened(path):
     return open_checkpoint(find_checkpoint(str(path)))
-
-
-def edit_json(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-
-def edit_tensors(path, edit):
-    tensors = {key: tensor.clone() for key, tensor in load_file(path).items()}
-    edit(tensors)
-    save_file(tensors, path, {"format": "pt"})
 
 
 @torch.no_grad()
@@ -499,22 +489,6 @@ def test_fp8_rows_are_decoded_as_in_compressed_tensors(tmp_path):
     settings = transformers.CompressedTensorsConfig(run_compressed=False)
     stock = transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=settings)
     assert_same_weights(opened(folder), stock)
-
-
-def save_mxfp4(folder):
-    def pack(tensors):
-        generator = torch.Generator().manual_seed(0)
-        for key in [key for key in tensors if key.endswith(("gate_up_proj", "down_proj"))]:
-            experts, cols, rows = tensors.pop(key).shape
-            grid = (experts, rows, cols // 32)
-            tensors[f"{key}_blocks"] = torch.randint(256, (*grid, 16), generator=generator).byte()
-            tensors[f"{key}_scales"] = torch.randint(118, 123, grid, generator=generator).byte()
-
-    shape = {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 16}
-    tiny.save_model(folder, "gpt_oss", tie_word_embeddings=False, **shape)
-    edit_tensors(folder / "model.safetensors", pack)
-    edit_json(folder / "config.json", quantization_config={"quant_method": "mxfp4"})
-    return folder
 
 
 def test_mxfp4_is_decoded_as_in_transformers(tmp_path):

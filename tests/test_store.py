@@ -5,7 +5,7 @@ import shutil
 
 import pandas as pd
 import pytest
-import tiny
+from support import tiny
 
 from pipeline.engine import sensitivity
 from pipeline.engine.sweep import Sweep

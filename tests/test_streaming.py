@@ -7,12 +7,11 @@ import sys
 from dataclasses import replace
 from types import SimpleNamespace
 
-import families
 import pytest
-import tiny
 import torch
-from conftest import slow
 from safetensors.torch import save_file
+from support import families, tiny
+from support.tiers import slow
 
 import pipeline
 from pipeline.engine import estimates, steps

@@ -2,14 +2,13 @@
 
 import csv
 
-import families
 import numpy as np
 import pytest
-import tiny
 import torch
 import transformers
-from conftest import quick
 from PIL import Image
+from support import families, tiny
+from support.tiers import quick
 
 import pipeline
 from pipeline.models.tasks import TASKS, Regression

@@ -4,17 +4,19 @@ import subprocess
 import sys
 from pathlib import Path
 
-import families
 import pytest
 import torch
-from conftest import slow
-from test_api import Mixed, mlp, noise, seeded  # noqa: F401
+from support import families
+from support.networks import Mixed, mlp, noise
+from support.tiers import slow
 
 import pipeline
 from pipeline.algorithms.rounding import encode, plain_feedback
 from pipeline.algorithms.scales import Scales
 from pipeline.engine import tuning
 from pipeline.formats.registry import parse_scheme
+
+pytestmark = pytest.mark.usefixtures("seeded")
 
 
 @pytest.mark.parametrize(
@@ -181,9 +183,10 @@ def test_the_search_mends_a_bad_damping(project):
 
 @pytest.mark.slow
 def test_distilling_under_torchrun_compresses_its_gradients():
-    script = Path(__file__).with_name("distil_ranks.py")
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    command = [sys.executable, *launcher, "--nproc-per-node=2", script]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    script = ["-m", "support.scripts.distil_ranks"]
+    command = [sys.executable, *launcher, "--nproc-per-node=2", *script]
+    here = Path(__file__).parent
+    done = subprocess.run(command, cwd=here, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("agreed") == 2

@@ -8,13 +8,13 @@ import sys
 import zipfile
 from pathlib import Path
 
-import families
 import pytest
 import torch
 from filelock import FileLock
 from safetensors.torch import load_file, save_file
-from test_compressed_families import FAMILIES, LLAVA, REFUSED_BY_VLLM, schemes
-from test_targets import SCHEMES, open_model, rounded, write
+from support import families
+from support.compressed import FAMILIES, LLAVA, REFUSED_BY_VLLM, schemes
+from support.exports import SCHEMES, open_model, rounded, write
 
 from pipeline.formats.registry import parse_scheme
 from pipeline.support.errors import UserError
@@ -72,7 +72,7 @@ def judge(vllm, home, folders, capability, ranks=1):
         "VLLM_CACHE_ROOT": str(home),
         "VLLM_CONFIG_ROOT": str(home),
     }
-    script = Path(__file__).with_name("vllm_judge.py")
+    script = Path(__file__).parent / "support/scripts/vllm_judge.py"
     command = [sys.executable, script, str(capability), str(ranks), *folders]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

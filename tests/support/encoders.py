@@ -2,9 +2,9 @@
 
 import json
 
-import families
-import tiny
 import transformers
+
+from support import families, tiny
 
 TEXTS = tiny.text(40).splitlines()
 CLASSES = {

@@ -9,11 +9,12 @@ import gguf
 import numpy as np
 import pytest
 import torch
-from conftest import program
+from transformers import AutoModelForCausalLM
 
 from pipeline.targets.gguf_container import Container
 from pipeline.targets.llamacpp import launcher as gguf_launcher
 from pipeline.targets.llamacpp.converter import FETCH, fetched_folder, find_converter
+from support.tiers import program
 
 
 def call(name, model, *arguments):
@@ -95,4 +96,20 @@ def edited(source, path, keys=None, tensors=None):
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+    return path
+
+
+AWKWARD = "It's  1984427, we'LL see\n\n   x=y+1\tcafé Über 東京 🙂 the  42 <b>bold</b> a/\n/b "
+
+
+def logits(model, ids):
+    return second_half(AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)(ids).logits)
+
+
+def quantized_by_llamacpp(project, path, preset="Q4_0"):
+    """From our own float file, which holds no trace if the built-in writer made it."""
+    inputs = project.open("target=llamacpp")
+    model, whole = inputs.model, path.with_name("float.gguf")
+    inputs.target.write(whole, {x.name: x.original for x in model.layers}, model.encoded)
+    subprocess.run([program("llama-quantize"), whole, path, preset], check=True)
     return path

@@ -2,10 +2,11 @@
 
 import json
 
-import tiny
 import torch
 import transformers
 from torch import nn
+
+from support import tiny
 
 VOCABULARY = 384
 DECODER = {

@@ -2,11 +2,11 @@
 
 import torch
 import torch.distributed as dist
-from ranks import assert_ranks_agree
-from test_api import mlp, noise
 
 import pipeline
 from pipeline.api import distillation
+from support.networks import mlp, noise
+from support.scripts.ranks import assert_ranks_agree
 
 dist.init_process_group("gloo")
 torch.manual_seed(0)
