@@ -169,7 +169,6 @@ def test_the_search_knows_what_llama_cpp_does_to_an_input_with_an_outlier(projec
     edit_tensors(project.model / "model.safetensors", add_outlier)
     only_the_head = ("target=llamacpp", "search.skip=[layers,embed_tokens]", "objective.bits=17")
     metrics = project.compress(*only_the_head, "search.schemes=[Q6_K]", "evaluate.uniform=false")
-    assert any("also rounds inputs" in note for note in metrics["notes"])
     path = project.output / "model.gguf"
     # Larger batches go to BLAS, in float, where llama.cpp was built with it.
     ids, theirs = log_probabilities(path, tiny.text(), 64, 4, tmp_path, "-ub", 16)

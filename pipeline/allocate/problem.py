@@ -64,13 +64,10 @@ class Problem:
     def predict(self, schemes: Assignment, multipliers: Multipliers | None = None) -> float:
         return sum(self._kl(name, scheme, multipliers) for name, scheme in schemes.items())
 
-    def runtime_kl(self, schemes: Assignment) -> float:
-        """What the runtime's own rounding of inputs should add. No measurement of ours sees it."""
-        return sum(self._from_runtime[name, scheme.name] for name, scheme in schemes.items())
-
     def loss(self, schemes: Assignment, multipliers: Multipliers | None = None) -> float:
-        """What the knapsack minimizes, on the scale of predicted KL."""
-        return self.predict(schemes, multipliers) + self.runtime_kl(schemes) / _USUAL_EXCESS
+        """What the knapsack minimizes: with what the runtime's rounding of inputs should add."""
+        added = sum(self._from_runtime[name, scheme.name] for name, scheme in schemes.items())
+        return self.predict(schemes, multipliers) + added / _USUAL_EXCESS
 
     def size(self, schemes: Assignment) -> int:
         return self.choices.target.file_bytes(schemes)
@@ -78,11 +75,11 @@ class Problem:
     def smallest_below(self, kl: float, most_bytes: int, multipliers: Multipliers) -> Assignment:
         """The smallest plan predicted to lose at most `kl`; failing that, the best that fits."""
         low, high = self.smallest, most_bytes
-        if self.predict(plan := self.solve(low, multipliers), multipliers) <= kl:
+        if self.loss(plan := self.solve(low, multipliers), multipliers) <= kl:
             return plan
         while high - low > max(1, high // 1000):
             middle = (low + high) // 2
-            if self.predict(self.solve(middle, multipliers), multipliers) <= kl:
+            if self.loss(self.solve(middle, multipliers), multipliers) <= kl:
                 high = middle
             else:
                 low = middle
@@ -96,7 +93,7 @@ class Problem:
             plan = self.choices.nearest_to(scheme)
             if self.size(plan) <= size_bytes:
                 plans[scheme.name] = plan
-        return min(plans.items(), key=lambda item: self.predict(item[1]), default=None)
+        return min(plans.items(), key=lambda item: self.loss(item[1]), default=None)
 
     def narrowest(self, bits: int) -> Assignment:
         """Each layer in its smallest scheme of at least `bits`, or else in its largest."""

@@ -113,8 +113,7 @@ class Search:
 
         def cost(plan: Assignment) -> float:
             """In nats, besides what is measured."""
-            priced = sum(price(x, plan[x.name]) for x in problem.layers) if price else 0.0
-            return priced + problem.runtime_kl(plan)
+            return sum(price(x, plan[x.name]) for x in problem.layers) if price else 0.0
 
         def trails(plan: Assignment, rival: Assignment, errors: float) -> bool:
             """On the first rows, and by more than so many standard errors."""
@@ -126,7 +125,7 @@ class Search:
 
         # Where the first rows bear the prediction out, no other plan is worth a second rounding.
         settled = self.stops_early and not _interact(
-            float(scorer.first_rows(plain).kl.mean()), problem.predict(plain)
+            float(scorer.first_rows(plain).kl.mean()), problem.loss(plain)
         )
         measure = scorer.first_rows if settled else scorer.measure
 
@@ -211,7 +210,7 @@ class Search:
 
     def _describe(self, label: str, plan: Assignment, kl: float) -> dict[str, Any]:
         problem = self.problem
-        figures = {"bytes": problem.size(plan), "kl": kl, "predicted_kl": problem.predict(plan)}
+        figures = {"bytes": problem.size(plan), "kl": kl, "predicted_kl": problem.loss(plan)}
         return {"label": label, **figures, "plan": names(plan)}
 
 

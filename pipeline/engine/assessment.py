@@ -89,9 +89,7 @@ def evaluate_step(
 
 def _proof(subject: Subject, model: Model, stored: Stored, batches: Sequence[Any]) -> str | None:
     """The runtime that vouches for a file."""
-    return stored.prove(
-        functools.partial(outputs, size_metrics, model, subject.placement, stored), batches
-    )
+    return stored.prove(functools.partial(outputs, model, subject.placement, stored), batches)
 
 
 def _reloaded(job: Job, reference: Reference, path: Path) -> tuple[dict[str, Any], Divergence, Any]:

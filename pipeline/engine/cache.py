@@ -22,13 +22,13 @@ VERSIONS = {
     "hessians": 3,
     "sensitivity": 6,
     "rounded": 5,
-    "trials": 4,
-    "search": 6,
-    "studies": 3,
+    "trials": 5,
+    "search": 7,
+    "studies": 4,
     "corrected": 4,
     "quantize": 6,
-    "scores": 6,
-    "evaluate": 6,
+    "scores": 7,
+    "evaluate": 7,
 }
 
 

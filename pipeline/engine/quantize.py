@@ -94,10 +94,8 @@ def _refined(
     by_block, notes = refine_blocks(rounder, rounded, refinement, cache)
     if not (steps := refinement.train_steps):
         return by_block, notes
-    reference, calibration = (
-        Reference.measure(rounder.model, rounder.placement, held_out),
-        rounder.calibration,
-    )
+    arithmetic, calibration = target.reader.input_rounding, rounder.calibration
+    reference = Reference.measure(rounder.model, rounder.placement, held_out, arithmetic)
 
     def kl(weights: Weights) -> float:
         return float(reference.compare(weights, "quantize, checking").kl.mean())

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from pipeline.engine.sweep import Sweep, backward
+from pipeline.models.arithmetic import Arithmetic, RuntimeNetwork, exact
 from pipeline.models.divergence import Divergence, joined
 from pipeline.models.layers import Layer
 from pipeline.models.model import Model, Weights
@@ -30,13 +31,20 @@ class Reference:
     batches: Sequence[Any]
     predictions: Sequence[Predictions]
     routes: Sequence[Tensor] = ()  # see `recording_routes`
+    arithmetic: Arithmetic = exact  # of the target, for weights that are in no file yet
 
     @classmethod
-    def measure(cls, model: Model, placement: Placement, batches: Sequence[Any]) -> "Reference":
+    def measure(
+        cls,
+        model: Model,
+        placement: Placement,
+        batches: Sequence[Any],
+        arithmetic: Arithmetic = exact,
+    ) -> "Reference":
         network, routes = Network(model, placement), list[Tensor]()
         with recording_routes(network.module, routes):
             predictions = Sweep(network, batches, "running the original").finish()
-        return cls(network, batches, predictions, routes)
+        return cls(network, batches, predictions, routes, arithmetic)
 
     @torch.no_grad()
     def logits(self, original: Predictions, span: slice) -> Tensor:
@@ -56,10 +64,7 @@ class Reference:
         if isinstance(weights, Opaque):
             whole = (predict(weights, model.task, moved(batch))[0] for batch in self.batches)
             return self._compared(whole, lambda logits: logits, what)
-        network = Network(model, self.network.placement, weights)
-        is_tied = any(layer.lookup and layer.head for layer in model.layers)
-        if is_tied and isinstance(weights, Stored) and (own := weights.own_head()) is not None:
-            network.untie_head(own)
+        network = self._network_of(weights)
         with recording_routes(network.module, [] if routes is None else routes):
             predictions = Sweep(network, self.batches, what).finish()
 
@@ -68,6 +73,18 @@ class Reference:
                 return network.logits(values)
 
         return self._compared(iter(predictions), head, what)
+
+    def _network_of(self, weights: Weights | nn.Module) -> Network:
+        model, placement = self.network.model, self.network.placement
+        if isinstance(weights, nn.Module):
+            return Network(model, placement, weights)
+        if not isinstance(weights, Stored):
+            return RuntimeNetwork(model, placement, weights, self.arithmetic)
+        network = RuntimeNetwork(model, placement, weights, weights.input_rounding)
+        is_tied = any(layer.lookup and layer.head for layer in model.layers)
+        if is_tied and (own := weights.own_head()) is not None:
+            network.untie_head(own)
+        return network
 
     def _compared(
         self, predictions: Iterator[Predictions], head: Callable[[Tensor], Tensor], what: str

@@ -19,15 +19,15 @@ from pipeline.allocate.table import Table
 from pipeline.engine.reference import Reference
 from pipeline.engine.rounder import Rounder
 from pipeline.formats.schemes import Scheme
+from pipeline.models.arithmetic import Arithmetic, exact
 from pipeline.models.divergence import Divergence, joined
 from pipeline.models.layers import Layer
 from pipeline.support.console import log
 from pipeline.support.errors import UserError
-from pipeline.support.notes import Note, caveat, notes_to_json
+from pipeline.support.notes import notes_to_json
 from pipeline.support.tensorfiles import TensorCache
 
 _CURVE_POINTS = 16
-_NOTABLE_SHARE = 0.5  # of predicted KL, and so about a quarter of what is measured
 
 
 @dataclass(frozen=True)
@@ -55,10 +55,17 @@ class SearchResult:
 
 
 class PlanScorer:
-    """Measures plans on the search split, each once."""
+    """Measures plans on the search split, each once, as the target's runtime would run them."""
 
-    def __init__(self, rounder: Rounder, batches: Sequence[Any], cache: TensorCache) -> None:
+    def __init__(
+        self,
+        rounder: Rounder,
+        batches: Sequence[Any],
+        cache: TensorCache,
+        arithmetic: Arithmetic = exact,
+    ) -> None:
         self._rounder, self._batches, self._cache = rounder, batches, cache
+        self._arithmetic = arithmetic
         self._first = max(1, len(batches) // 4)
         self._references: dict[int, Reference] = {}  # by their first batch
 
@@ -87,8 +94,8 @@ class PlanScorer:
 
     def _original(self, batches: slice) -> Reference:
         if batches.start not in self._references:
-            rounder = self._rounder
-            measured = Reference.measure(rounder.model, rounder.placement, self._batches[batches])
+            model, placement = self._rounder.model, self._rounder.placement
+            measured = Reference.measure(model, placement, self._batches[batches], self._arithmetic)
             network = next(iter(self._references.values()), measured).network  # one head is held
             self._references[batches.start] = replace(measured, network=network)
         return self._references[batches.start]
@@ -127,7 +134,7 @@ def search(
         "trials": [_record(t) | {"chosen": t.user_attrs["plan"] == names(chosen)} for t in trials],
         "frontier": [_record(trial) | {"plan": file} for file, trial in frontier.items()],
         "curve": _predicted_curve(problem),
-        "notes": notes_to_json([*problem.notes, *_runtime_notes(problem, chosen)]),
+        "notes": notes_to_json(problem.notes),
     }
     if 0 < len(trials) < BASELINES + spec.trials:
         log.info(f"search: stopped after trial {len(trials)}, since more are unlikely to pay")
@@ -146,20 +153,6 @@ def _against(problem: Problem, other: Assignment, plan: Assignment) -> dict[str,
     if not (is_known and problem.loss(plan) > 0):
         return None
     return {"bytes": problem.size(other), "excess": problem.loss(other) / problem.loss(plan)}
-
-
-def _runtime_notes(problem: Problem, plan: Assignment) -> list[Note]:
-    """An edited plan may have schemes that the table lacks."""
-    known = {name: s for name, s in plan.items() if (name, s.name) in problem.predicted}
-    if (added := problem.runtime_kl(known)) <= _NOTABLE_SHARE * problem.predict(known):
-        return []
-    worst = max(known, key=lambda name: problem.runtime_kl({name: plan[name]}))
-    return [
-        caveat(
-            "On a CPU the runtime also rounds inputs to 8 bits. That should add about "
-            f"{added:.2g} to the KL that is reported here, and most of all in {worst}."
-        )
-    ]
 
 
 def _latency(hardware: Hardware | None, problem: Problem) -> Price | None:
@@ -195,4 +188,4 @@ def _predicted_curve(problem: Problem) -> list[dict[str, float]]:
     high = problem.size(problem.narrowest(HIGH_PRECISION_BITS))
     sizes = np.unique(np.geomspace(problem.smallest, high, _CURVE_POINTS).round().astype(int))
     plans = [problem.solve(int(size)) for size in sizes]
-    return [{"bytes": problem.size(plan), "kl": problem.predict(plan)} for plan in plans]
+    return [{"bytes": problem.size(plan), "kl": problem.loss(plan)} for plan in plans]

@@ -1,5 +1,6 @@
-"""Quantized activations, simulated as compressed-tensors and onnxruntime run them."""
+"""Quantized activations, simulated as the runtimes compute them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -11,6 +12,8 @@ FP8_MAX, FP4_MAX = 448.0, 6.0
 InputType = Literal["int8", "uint8", "fp8", "fp8-g128", "mxfp4", "nvfp4"]
 # In these types each group of a token's values finds its own scale.
 INPUT_GROUPS = {"fp8-g128": 128, "mxfp4": 32, "nvfp4": 16}
+
+Rounding = Callable[[Tensor], Tensor]  # from inputs [..., cols], the values that a runtime uses
 
 
 def to_fp8(values: Tensor) -> Tensor:
@@ -31,6 +34,18 @@ def to_uint8_levels(values: Tensor) -> Tensor:
     scale = (high - low).clamp(min=1e-30) / 255
     zero = (-low / scale).round()
     return (((values / scale).round() + zero).clamp(0, 255) - zero) * scale
+
+
+def to_int8_levels(values: Tensor, span: int, scale_type: torch.dtype = torch.float32) -> Tensor:
+    """Each run of `span` values has a scale that maps its peak to 127.
+
+    The codes are found with the exact scale, which is then stored in `scale_type`.
+    """
+    cols = values.shape[-1]
+    padded = torch.nn.functional.pad(values, (0, -cols % span)) if cols % span else values
+    groups = padded.unflatten(-1, (-1, span))
+    scale = groups.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
+    return (groups / scale).round_().mul_(scale.to(scale_type)).flatten(-2)[..., :cols]
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,8 @@ import transformers
 from torch import Tensor, nn
 from transformers import AutoConfig, GenerationConfig
 
-from pipeline.formats.schemes import FLOAT_SCHEMES, Encoded
+from pipeline.formats.inputs import Rounding
+from pipeline.formats.schemes import FLOAT_SCHEMES, Encoded, Scheme
 from pipeline.models.layers import Layer
 from pipeline.models.pretrained import empty_model
 from pipeline.support.errors import UserError, gist
@@ -43,6 +44,14 @@ class Stored(ABC):
     @abstractmethod
     def tensor(self, name: str) -> Tensor:
         """One that is not a layer, by the model's name for it."""
+
+    @staticmethod
+    def input_rounding(layer: Layer, scheme: Scheme) -> Rounding | None:
+        """What this format's runtime does, of its own accord, to the input of such a layer.
+
+        The search and every measurement of a file do the same.
+        """
+        return None
 
     def prove(self, ours: Outputs, batches: Sequence[Any]) -> str | None:
         """Run a few rows in the runtime that this format is for, and hold it to our reading.

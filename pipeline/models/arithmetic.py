@@ -1,0 +1,81 @@
+"""Run a network as a runtime would, which may round each product's input of its own accord."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from pipeline.formats.inputs import Rounding
+from pipeline.formats.schemes import Encoded, Scheme
+from pipeline.models.layers import Layer
+from pipeline.models.model import Model, Weights
+from pipeline.models.network import Network
+from pipeline.models.taps import _MATMULS, _PLACES
+from pipeline.support.placement import Placement
+
+# What a runtime does to the input of a layer whose weights are in a scheme, if anything.
+Arithmetic = Callable[[Layer, Scheme], Rounding | None]
+
+
+def exact(layer: Layer, scheme: Scheme) -> Rounding | None:
+    return None
+
+
+@dataclass
+class _Noted:
+    """Weights that note each layer's rounding as the layer is read."""
+
+    weights: Weights
+    arithmetic: Arithmetic
+    roundings: dict[str, Rounding] = field(default_factory=dict)  # by layer name
+
+    def encoded(self, layer: Layer) -> Encoded:
+        encoded = self.weights.encoded(layer)
+        if rounding := self.arithmetic(layer, encoded.whole_scheme):
+            self.roundings[layer.name] = rounding
+        return encoded
+
+    def tensor(self, name: str) -> Tensor:
+        return self.weights.tensor(name)
+
+
+class RuntimeNetwork(Network):
+    def __init__(
+        self, model: Model, placement: Placement, weights: Weights, arithmetic: Arithmetic
+    ) -> None:
+        self._noted = _Noted(weights, arithmetic)
+        super().__init__(model, placement, self._noted)
+
+    @contextlib.contextmanager
+    def running(self, tap: Any = None) -> Iterator[None]:
+        with super().running(tap), _RoundedInputs(self._rounding):
+            yield
+
+    def _rounding(self, weight: Tensor) -> Rounding | None:
+        """Experts that are fused in one parameter share its scheme."""
+        layers = self.loaded.get(id(weight if weight._base is None else weight._base))
+        return self._noted.roundings.get(layers[0].name) if layers else None
+
+
+class _RoundedInputs(TorchFunctionMode):
+    """Products are known by their weight, as a `Tap` knows them, so experts are among them."""
+
+    def __init__(self, rounding_of: Callable[[Tensor], Rounding | None]) -> None:
+        super().__init__()
+        self._rounding_of = rounding_of
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        is_product = func in _PLACES and func not in (functional.embedding, functional.conv2d)
+        if is_product and len(args) > _PLACES[func][1]:
+            (first, second), args = _PLACES[func], list(args)
+            if rounding := self._rounding_of(args[second]):
+                args[first] = rounding(args[first])
+            elif func in _MATMULS and (rounding := self._rounding_of(args[first])):  # weight @ x
+                args[second] = rounding(args[second].mT).mT
+        return func(*args, **(kwargs or {}))
