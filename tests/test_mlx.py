@@ -1,5 +1,6 @@
 """target=mlx, judged by mlx-lm's own loader and MLX's own arithmetic."""
 
+import importlib.util
 import json
 
 import numpy as np
@@ -8,10 +9,10 @@ import torch
 from safetensors import safe_open
 from support import families, tiny
 from support.exports import open_model, write
-from support.tiers import quick
+from support.tiers import quick, slow
 
 import pipeline
-from pipeline.support.errors import UserError
+from pipeline.support.errors import MismatchError, UserError
 from pipeline.targets.mlx.target import Mlx
 
 mx = pytest.importorskip("mlx.core")
@@ -73,3 +74,42 @@ def test_the_command_writes_a_folder_as_mlx_lm_would(project):
         assert scheme == f"affine{own['bits']}-g{own['group_size']}"
     assert pipeline.quantization_info(folder)["layers"] == plan
     assert_agrees(folder)
+
+
+@pytest.fixture
+def export(shared, tmp_path):
+    """A folder, and a way to prove it against what was written."""
+    target, folder = Mlx(open_model(shared / "llama")), tmp_path / "model"
+    write(target, folder, target.defaults())
+    module = target.source.rebuilt(target.read(folder), torch.float32)
+
+    def prove(**changes):
+        config = folder / "config.json"
+        config.write_text(json.dumps(json.loads(config.read_text()) | changes))
+        return target.read(folder).prove(lambda batch: module(**batch).logits, [{"input_ids": IDS}])
+
+    return folder, prove
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [({"rope_theta": 2.0}, "logits differ by"), slow({"hidden_size": 32}, "cannot run the folder")],
+)
+def test_a_folder_that_mlx_lm_reads_otherwise_fails_its_proof(export, changes, message):
+    with pytest.raises(MismatchError, match=message):
+        export[1](**changes)
+
+
+@pytest.mark.slow
+def test_a_proof_runs_no_code_from_the_folder(export, monkeypatch):
+    folder, prove = export
+    for name in ("model.py", "mlx_lm.py"):
+        (folder / name).write_text(f"open({str(folder / 'ran')!r}, 'w')")
+    monkeypatch.chdir(folder)
+    assert prove(model_file="model.py") == f"mlx-lm {mlx_lm.__version__}"
+    assert not (folder / "ran").exists()
+
+
+def test_nothing_vouches_for_a_folder_without_mlx_lm(export, monkeypatch):
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    assert export[1]() is None

@@ -26,9 +26,9 @@ VERSIONS = {
     "search": 7,
     "studies": 4,
     "corrected": 4,
-    "quantize": 6,
-    "scores": 7,
-    "evaluate": 7,
+    "quantize": 7,
+    "scores": 8,
+    "evaluate": 8,
 }
 
 

@@ -1,10 +1,6 @@
-"""Where an MLX folder holds a model's tensors, and the reader of such a folder.
+"""An MLX folder, read for its codes or run in mlx-lm."""
 
-mlx-lm renames the original checkpoint's tensors as it loads them, so an export keeps those names.
-Only experts move: mlx-lm would stack their weights and leave their scales behind.
-"""
-
-from collections.abc import Iterable
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,54 +12,13 @@ from pipeline.formats.affine import AffineScheme
 from pipeline.formats.integer import from_words
 from pipeline.formats.schemes import FLOAT_SCHEMES, Encoded
 from pipeline.models.checkpoint import find_checkpoint
+from pipeline.models.generation import token_ids
 from pipeline.models.layers import Layer, find_layers
 from pipeline.support.errors import UserError
 from pipeline.support.tensorfiles import load_tensor
-from pipeline.targets.names import Names
-from pipeline.targets.stored import Stored, saved_architecture
-
-# The module that holds a block's stacked experts, where it is not `switch_mlp`.
-_EXPERTS = {"gemma4_text": "experts.switch_glu", "gpt_oss": "experts"}
-_ALTERNATING = ("gpt_oss",)  # in these a gate's rows alternate with the up projection's
-ARRAYS = {"codes": "weight", "scale": "scales", "offset": "biases"}  # MLX's names for a scheme's
-
-Place = tuple[str, slice]  # a stored name, and the outputs of the model's tensor that lie there
-
-
-class MlxNames:
-    def __init__(self, module: Any, keys: Iterable[str]) -> None:
-        """`keys` name the tensors of the original checkpoint, or those of an export."""
-        # transformers' rules know experts by that word.
-        self._names = Names(module, (key.replace(".switch_mlp.", ".experts.0.") for key in keys))
-        self._family = module.config.get_text_config().model_type
-
-    def modules(self, layer: Layer) -> list[Place]:
-        if layer.expert is not None:
-            return self._projections(layer.parameter, layer.rows)
-        return [(self._key(layer.parameter).removesuffix(".weight"), slice(None))]
-
-    def tensors(self, name: str, shape: tuple[int, ...]) -> list[Place]:
-        """Of one that is no layer. Experts' biases are split as their rows are."""
-        if ".experts." in name and name.endswith("_proj_bias"):
-            places = self._projections(name.removesuffix("_bias"), shape[-1])
-            return [(f"{module}.bias", outputs) for module, outputs in places]
-        return [(self._key(name), slice(None))]
-
-    def _key(self, name: str) -> str:
-        if self._family == "gpt2":  # under its own names, mlx-lm would transpose the codes
-            return f"model.{name.removeprefix('transformer.')}"
-        return self._names.tensor(name)
-
-    def _projections(self, parameter: str, rows: int) -> list[Place]:
-        experts, _, own_name = parameter.rpartition(".")
-        owner = self._names.tensor(experts).removesuffix("experts")
-        stack = owner + _EXPERTS.get(self._family, "switch_mlp")
-        if own_name != "gate_up_proj":
-            return [(f"{stack}.{own_name}", slice(None))]
-        gate, up = slice(0, rows // 2), slice(rows // 2, None)
-        if self._family in _ALTERNATING:
-            gate, up = slice(0, None, 2), slice(1, None, 2)
-        return [(f"{stack}.gate_proj", gate), (f"{stack}.up_proj", up)]
+from pipeline.targets.mlx.names import MlxNames, array_key
+from pipeline.targets.mlx.proof import prove_in_mlx
+from pipeline.targets.stored import Outputs, Stored, saved_architecture
 
 
 class MlxFolder(Stored):
@@ -110,7 +65,7 @@ class MlxFolder(Stored):
 
     def _encoded(self, module: str, layer: Layer, rows: int) -> Encoded:
         def array(name: str) -> Tensor:
-            stored = self._load(f"{module}.{ARRAYS[name]}")
+            stored = self._load(array_key(module, name))
             return (stored if layer.expert is None else stored[layer.expert]).reshape(rows, -1)
 
         if f"{module}.scales" not in self._index:
@@ -125,12 +80,17 @@ class MlxFolder(Stored):
     def tensor(self, name: str) -> Tensor:
         places = self._names.tensors(name, shape := self._shapes[name])
         parts = [self._load(key) for key, _ in places]
+        if self._names.is_stored_plus_one(name):
+            return parts[0] - 1
         if len(parts) == 1:
             return parts[0].reshape(shape)  # mlx-lm saves a convolution's axes in another order
         whole = parts[0].new_empty(shape)
         for (_, outputs), part in zip(places, parts, strict=True):
             whole[..., outputs] = part
         return whole
+
+    def prove(self, ours: Outputs, batches: Sequence[Any]) -> str | None:
+        return prove_in_mlx(self.path, ours, token_ids(batches[0])[0])
 
     def _load(self, key: str) -> Tensor:
         if key not in self._index:

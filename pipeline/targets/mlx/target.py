@@ -13,29 +13,16 @@ from pipeline.models.layers import Layer
 from pipeline.models.model import by_parameter
 from pipeline.models.tasks import CausalLanguageModel
 from pipeline.support.console import progress
-from pipeline.support.errors import UserError
 from pipeline.support.files import write_json
 from pipeline.support.notes import caveat
 from pipeline.support.tensorfiles import TYPE_NAMES, Slot
 from pipeline.targets.base import Encoder, Schemes, Tensors
-from pipeline.targets.mlx.config import older_keys, quantization
-from pipeline.targets.mlx.reader import ARRAYS, MlxFolder, MlxNames
+from pipeline.targets.mlx.checks import check_model
+from pipeline.targets.mlx.config import quantization, settings_for_mlx
+from pipeline.targets.mlx.names import MlxNames, array_key
+from pipeline.targets.mlx.reader import MlxFolder
 from pipeline.targets.sharded import Sharded
 
-# The model types that both mlx-lm 0.32 and transformers have.
-_FAMILY_NAMES = """
-afmoe apertus bailing_hybrid bitnet cohere cohere2 dbrx deepseek_v2 deepseek_v3 deepseek_v32 dots1
-ernie4_5 ernie4_5_moe exaone exaone4 exaone_moe falcon_h1 falcon_mamba gemma gemma2 gemma3
-gemma3_text gemma3n gemma4 gemma4_text gemma4_unified glm glm4 glm4_moe glm4_moe_lite glm_moe_dsa
-gpt2 gpt_bigcode gpt_neox gpt_oss gptj granite granitemoe granitemoehybrid helium hunyuan_v1_dense
-internlm3 jamba kimi_k25 kimi_linear laguna lfm2 lfm2_moe llama llama4 llama4_text longcat_flash
-mamba mamba2 mellum mimo_v2_flash minicpm3 minimax minimax_m2 minimax_m3_vl ministral3 mistral
-mistral3 mistral4 mixtral muse_glimmer muse_spark nanochat nemotron nemotron_h olmo2 olmo3
-olmo_hybrid olmoe phi phi3 phimoe qwen2 qwen2_5_vl qwen2_moe qwen2_vl qwen3 qwen3_5 qwen3_5_moe
-qwen3_moe qwen3_next qwen3_vl qwen3_vl_moe recurrent_gemma seed_oss smollm3 solar_open stablelm
-starcoder2
-"""
-FAMILIES = frozenset(_FAMILY_NAMES.split())
 _REQUANTIZED = ("kv_b_proj",)  # mlx-lm splits and transposes it, and would round it a second time
 
 
@@ -49,12 +36,12 @@ class Mlx(Sharded):
         source = self.source
         self._require_task(CausalLanguageModel)
         assert source.checkpoint
-        if (family := source.config.model_type) not in FAMILIES:
-            raise UserError(f"mlx-lm 0.32 has no {family} model. Use target=native.")
+        self.notes += check_model(source)
         self._names = MlxNames(source.module, source.checkpoint.tensors)
         self._stacks = by_parameter(source.layers)
         self._fixed_slots = {}
         for name, (dtype, shape) in self._untouched_slots().items():
+            shape = self._names.shape(name, shape)
             for key, outputs in self._names.tensors(name, shape):
                 last = [len(range(size)[outputs]) for size in shape[-1:]]
                 self._fixed_slots[key] = (dtype, (*shape[:-1], *last))
@@ -94,7 +81,7 @@ class Mlx(Sharded):
                 if scheme.is_float and len(whole := self.source.shape(layer.parameter)) == 4:
                     shape = whole  # a convolution
                 kind = TYPE_NAMES[dtype] if dtype in FLOAT_SCHEMES else "U32"
-                slots[f"{module}.{ARRAYS[name]}"] = (kind, (*stack, *shape))
+                slots[array_key(module, name)] = (kind, (*stack, *shape))
         return slots
 
     def _tensors(self, layer: Layer, scheme: Scheme, encoder: Encoder) -> dict[str, Tensor]:
@@ -103,7 +90,7 @@ class Mlx(Sharded):
         for encoded in map(encoder, self._stacks[layer.parameter] if parts else ()):
             for module, outputs in self._names.modules(layer):
                 for name, array in scheme.to_arrays(encoded.take(outputs)).items():
-                    parts[f"{module}.{ARRAYS[name]}"].append(array)
+                    parts[array_key(module, name)].append(array)
         tensors = {}
         for key, (kind, shape) in self._slots(layer, scheme).items():
             stacked = torch.stack(parts.pop(key)).reshape(shape)
@@ -117,6 +104,8 @@ class Mlx(Sharded):
         def contents() -> Iterator[tuple[str, Tensor]]:
             for name in (*source.untouched, *source.counters):
                 tensor = source.counters[name] if name in source.counters else tensors(name)
+                tensor = tensor.reshape(self._names.shape(name, tuple(tensor.shape)))
+                tensor = tensor + 1 if self._names.is_stored_plus_one(name) else tensor
                 for key, outputs in self._names.tensors(name, tuple(tensor.shape)):
                     yield key, tensor[..., outputs] if tensor.dim() else tensor
             for layer in progress(source.layers, "quantize"):
@@ -128,17 +117,11 @@ class Mlx(Sharded):
 
     def _config(self, schemes: Schemes) -> dict[str, Any]:
         source = self.source
-        assert source.checkpoint
-        config = source.checkpoint.settings | {"architectures": [type(source.module).__name__]}
-        config["tie_word_embeddings"] = source.head.lookup
-        text = config.get("text_config", config)
-        text |= older_keys(source) | text
         modules = {
             module: scheme
             for layer in source.layers
             if isinstance(scheme := schemes[layer.name], AffineScheme)
             for module, _ in self._names.modules(layer)
         }
-        return config | dict.fromkeys(
-            ("quantization", "quantization_config"), quantization(modules)
-        )
+        keys = dict.fromkeys(("quantization", "quantization_config"), quantization(modules))
+        return settings_for_mlx(source) | keys
