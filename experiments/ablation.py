@@ -74,7 +74,7 @@ def main() -> None:
     job = job_with([*base, "search.trials=0"])
     plan = Plan.load(run_chain(job, "search")[0].folders["search"] / steps.PLAN).layers
     calibrated = steps.calibrate_step(job)
-    model, report = calibrated.rounder.model, calibrated.batches.report
+    model, report = calibrated.original, calibrated.batches.report
     texts = {"report split": Reference.measure(model, job.placement, report)}
     for text in args.texts:
         path, _, asked = text.partition("@")

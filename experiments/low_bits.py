@@ -25,9 +25,7 @@ def predictions(overrides: list[str], schemes: list[str]) -> Record:
     job = job_with(overrides)
     calibrated = steps.calibrate_step(job)
     predicted = Table.load(steps.sensitivity_step(job, calibrated) / steps.TABLE).predicted()
-    reference = Reference.measure(
-        calibrated.rounder.model, job.placement, calibrated.batches.search
-    )
+    reference = Reference.measure(calibrated.original, job.placement, calibrated.batches.search)
     layers, records = job.model.layers, {}
     plans = {
         name: {x.name: x.original if x.block is None else parse_scheme(name) for x in layers}

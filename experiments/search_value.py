@@ -26,9 +26,7 @@ def at_budget(overrides: list[str]) -> Record:
     job = job_with([*overrides, "search.trials=0"])
     plain = run_chain(job, "search")[0].folders["search"]
     calibrated = steps.calibrate_step(job)
-    reference = Reference.measure(
-        calibrated.rounder.model, job.placement, calibrated.batches.report
-    )
+    reference = Reference.measure(calibrated.original, job.placement, calibrated.batches.report)
 
     def measure(plan: Path) -> Divergence:
         return reference.compare(calibrated.rounder.weights(Plan.load(plan).layers), "measuring")
@@ -54,7 +52,7 @@ def ranking(overrides: list[str], scheme: str, count: int, rows: int) -> Record:
     calibrated.rounder.round(dict.fromkeys(drawn, parse_scheme(scheme)))  # in one sweep
     report = [row for batch in calibrated.batches.report for row in batch["input_ids"].split(1)]
     reference = Reference.measure(
-        calibrated.rounder.model, job.placement, [{"input_ids": row} for row in report[:rows]]
+        calibrated.original, job.placement, [{"input_ids": row} for row in report[:rows]]
     )
     originals, pairs = {layer.name: layer.original for layer in job.model.layers}, {}
     for name in drawn:

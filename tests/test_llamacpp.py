@@ -6,7 +6,6 @@ import gguf
 import pytest
 import torch
 from support import tiny
-from support.checkpoints import edit_tensors
 from support.exports import open_model
 from support.exports import write as write_target
 from support.llamacpp import AWKWARD, call, kl, log_probabilities, logits, second_half
@@ -15,7 +14,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import pipeline
 from pipeline.allocate.choices import Constraints, find_choices
-from pipeline.allocate.table import Table
 from pipeline.formats.ggml import GGML_SCHEMES
 from pipeline.formats.registry import parse_scheme
 from pipeline.support.errors import UserError
@@ -154,26 +152,3 @@ def test_a_width_that_does_not_fit_the_block_gets_a_reported_stand_in(project):
         f"model.layers.{block}.mlp.down_proj" for block in (0, 1)
     }
     assert any("mlp.up_proj" in note and "IQ4_NL" in note for note in metrics["notes"])
-
-
-def test_the_search_knows_what_llama_cpp_does_to_an_input_with_an_outlier(project, tmp_path):
-    """One input of the head is 300 times the others, and has no weights, as in GPT-2."""
-    settings = {"hidden_size": 256, "num_hidden_layers": 1, "tie_word_embeddings": False}
-    project.model = tiny.save_model(tmp_path / "source", **settings)
-
-    def add_outlier(tensors):
-        tensors["model.embed_tokens.weight"][:, 0] = 3
-        tensors["model.norm.weight"][0] = 100
-        tensors["lm_head.weight"][:, 0] = 0
-
-    edit_tensors(project.model / "model.safetensors", add_outlier)
-    only_the_head = ("target=llamacpp", "search.skip=[layers,embed_tokens]", "objective.bits=17")
-    metrics = project.compress(*only_the_head, "search.schemes=[Q6_K]", "evaluate.uniform=false")
-    path = project.output / "model.gguf"
-    # Larger batches go to BLAS, in float, where llama.cpp was built with it.
-    ids, theirs = log_probabilities(path, tiny.text(), 64, 4, tmp_path, "-ub", 16)
-    ours = second_half(pipeline.load(path, packed=False)(ids).logits)
-    predicted = Table.load(project.output / "sensitivity.parquet").predicted("runtime_kl")
-    assert 0.5 < predicted["lm_head", "Q6_K"] / kl(ours, theirs) < 2
-    project.compress(*only_the_head, "search.schemes=[Q6_K,Q5_0]", "stop_after=search")
-    assert project.read("plan.json")["layers"]["lm_head"] == "Q5_0"

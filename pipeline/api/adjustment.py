@@ -76,7 +76,8 @@ def adjust(
         job = replace(job, table=table, search=SearchSpec(given=plan))
         adjusted = result_of(run_chain(job, details=False, calibrated=calibrated))
         if data is not None:
-            reference = Reference.measure(model, job.placement, calibrated.batches.report)
+            batches, arithmetic = calibrated.batches.report, job.target.reader.input_rounding
+            reference = Reference.measure(calibrated.original, job.placement, batches, arithmetic)
             before = evaluate(reference, result.export, result.metrics["bytes"])[0]
             adjusted.measured["before"] = before
     adjusted.changed = [name for name in plan if plan[name] != now[name]]
@@ -111,7 +112,7 @@ def _recalibrated(
     model = old.rounder.model
     batches = job.data.batches(model, job.placement, {})
     spec = replace(old.rounder.calibration.spec, gradient_batches=len(batches.fit), smoothed=())
-    new = steps.calibrated_on(job, model, batches, spec)
+    new = replace(steps.calibrated_on(job, model, batches, spec, {}), original=old.original)
     names = {entry_name(layer, kept[layer.name]) for layer in model.layers}
     new.rounder.cache.update({k: entry for k, entry in old.rounder.cache.items() if k in names})
     return new, Table.load(steps.sensitivity_step(job, new) / steps.TABLE)

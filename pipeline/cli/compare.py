@@ -5,9 +5,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from pipeline.engine.assessment import score_files
+from pipeline.engine.comparison import score_files
 from pipeline.models.checkpoint import find_checkpoint
+from pipeline.models.divergence import broken_warning
 from pipeline.report import comparison
+from pipeline.report.proofs import proof_sentence
 from pipeline.report.tracking import Tracker
 from pipeline.stages.config import Config
 from pipeline.stages.inputs import file_data, open_subject
@@ -34,18 +36,26 @@ def run_compare(config: Config, paths: Sequence[str]) -> None:
     log.info(data.splits.description)
     scores = dict(zip(places, score_files(subject, data, list(places.values())), strict=True))
     notes = [*model.notes, *map(Note, data.splits.notes)]
+    broken = broken_warning(next(iter(scores.values())))
     log_notes([*notes, *_notes_of(scores)])
+    proofs = [proof_sentence(scores[path]["proved_by"], place) for path, place in places.items()]
     divergence = model.task.divergence_name
     original = model.size_bytes, model.parameters, divergence
     # The page may lie in a folder that gets published, so it names no path.
     named = dict(zip(_public_names(scores), scores.values(), strict=True))
     title, table = public_name(model.name), comparison.files_table(named, *original)
-    notes += _notes_of(named)
-    manifest.write_text(page, comparison.render_files(title, table, named, divergence, notes))
+    notes += [*_notes_of(named), *map(Note, _each(named, proofs))]
+    html = comparison.render_files(title, table, named, divergence, notes, broken)
+    manifest.write_text(page, html)
     table = comparison.files_table(scores, *original)
-    print(f"\n{table.to_string(index=False)}\n\nChart: {page}", flush=True)
+    parts = [broken, table.to_string(index=False), "\n".join(_each(scores, proofs))]
+    print("\n" + "\n\n".join([*filter(None, parts), f"Chart: {page}"]), flush=True)
     run_id = tracker.log_comparison(model.name, scores, config.model_dump(), page, started)
     print(f"MLflow run {run_id}. {tracker.how_to_open()}", flush=True)
+
+
+def _each(names: Iterable[str], sentences: Iterable[str]) -> list[str]:
+    return [f"{name}: {sentence}" for name, sentence in zip(names, sentences, strict=True)]
 
 
 def _notes_of(scores: Mapping[str, Any]) -> list[Note]:

@@ -1,69 +1,68 @@
 """The last step of a job: reload the written file, measure it, and hold it to the limits."""
 
 import functools
-from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from pipeline.algorithms.linalg import using_threads
+from torch import nn
+
 from pipeline.allocate.plan import Assignment, names
 from pipeline.engine import harness
+from pipeline.engine.comparison import Original, score_file
 from pipeline.engine.evaluate import (
     evaluate,
     generations,
     layer_figures,
     mean_loss,
-    outputs,
     size_metrics,
     worst_tokens,
 )
-from pipeline.engine.file_data import FileData
-from pipeline.engine.job import Job, Subject, model_key, template_options
+from pipeline.engine.job import Job
+from pipeline.engine.proof import TRANSFORMERS, kept_proof, prove
 from pipeline.engine.reference import Reference
 from pipeline.engine.splits import batches_digest
 from pipeline.engine.steps import SUMMARY, Calibrated, export_key, remove_export, write_export
-from pipeline.engine.verify import verified
-from pipeline.models.divergence import Divergence
+from pipeline.models.divergence import Divergence, broken_warning
 from pipeline.models.generation import token_ids
-from pipeline.models.model import Model
 from pipeline.runtime import speed
 from pipeline.support.console import log
-from pipeline.support.errors import UserError, parsing
+from pipeline.support.errors import UserError
 from pipeline.support.files import read_json, write_json
 from pipeline.support.notes import Note, notes_to_json
-from pipeline.targets.foreign import open_beside, weight_files
-from pipeline.targets.llamacpp.converter import template_files
-from pipeline.targets.registry import format_of
-from pipeline.targets.stored import Stored
-
-Original = Callable[[], Reference]  # measures the original once, if that is needed at all
+from pipeline.targets.compressed.target import Transformers
 
 
 def evaluate_step(
     job: Job, calibrated: Calibrated, written: Path, uniform: Assignment | None, details: bool
 ) -> Path:
     cache, target, options = job.cache, job.target, job.options.evaluate
-    model, placement, batches = calibrated.rounder.model, job.placement, calibrated.batches.report
+    model, placement, batches = calibrated.original, job.placement, calibrated.batches.report
     original = functools.cache(lambda: Reference.measure(model, placement, batches))
     speaks, quotes = model.task.continues_text, options.quote or not job.data.is_private
     times = speaks and job.measures_speed and not placement.streamed
+    path, sources = written / target.file, list[Path | str]([written, batches_digest(batches)])
+    proved_by = kept_proof(
+        cache, sources, lambda: prove(model, placement, target.read(path), batches)
+    )
+    like = job.like and {"name": job.like.name} | score_file(job, batches, original, job.like)
 
     def build(folder: Path) -> None:
-        path, summary = written / target.file, dict[str, Any](like=None, runtime=None)
-        notes: list[Note] = []
-        summary["proved_by"] = _proof(job, model, target.read(path), batches)
+        summary = dict[str, Any](like=like, runtime=None)
+        notes = [Note(f"{like['name']}: {note}") for note in like["notes"]] if like else []
         summary["uniform"] = uniform and _score_uniform(job, calibrated, uniform, original)
         log.info("evaluate: measuring the reloaded file")
         summary["metrics"], measured, weights = _reloaded(job, original(), path)
-        if like := job.like:
-            summary["like"] = {"name": like.name} | _score_file(job, batches, original, like)
-            notes += [Note(f"{like.name}: {note}") for note in summary["like"]["notes"]]
+        is_stock = type(target) is Transformers and isinstance(weights, nn.Module)
+        summary["proved_by"] = TRANSFORMERS if is_stock else proved_by
+        if broken := broken_warning(summary["metrics"]):
+            notes.insert(0, Note(broken))
         original.cache_clear()
         summary["sha256"] = {f.name: cache.content_digest(f) for f in target.weight_files(path)}
         summary["tasks"] = harness.scores(options, model, weights)
         summary |= {"layers": {}, "worst_tokens": [], "generations": []}
         if details:
-            summary["layers"] = layer_figures(model, placement, target.read(path), batches[0])
+            smoothed = calibrated.rounder.model
+            summary["layers"] = layer_figures(smoothed, placement, target.read(path), batches[0])
         if details and speaks and quotes:
             summary["worst_tokens"] = worst_tokens(model, batches, measured)
         if details and speaks and not placement.streamed:
@@ -81,15 +80,9 @@ def evaluate_step(
                 notes.append(Note("Speed was not measured, for a reason that the log gives."))
         write_json(folder / SUMMARY, summary | {"notes": notes_to_json(notes)})
 
-    like = job.like and [job.like.name, *map(cache.content_digest, weight_files(job.like))]
     tasks, baseline = harness.key(options, cache), uniform and names(uniform)
-    settings = [baseline, times, quotes, details, like, tasks, placement.streamed]
-    return cache.build("evaluate", settings, [written, batches_digest(batches)], build)
-
-
-def _proof(subject: Subject, model: Model, stored: Stored, batches: Sequence[Any]) -> str | None:
-    """The runtime that vouches for a file."""
-    return stored.prove(functools.partial(outputs, model, subject.placement, stored), batches)
+    settings = [baseline, times, quotes, details, like, tasks, placement.streamed, proved_by]
+    return cache.build("evaluate", settings, sources, build)
 
 
 def _reloaded(job: Job, reference: Reference, path: Path) -> tuple[dict[str, Any], Divergence, Any]:
@@ -122,41 +115,6 @@ def _score_uniform(
     sources.append(batches_digest(calibrated.batches.report))
     folder = job.cache.build("scores", [settings, job.placement.streamed], sources, build)
     return read_json(folder / SUMMARY)
-
-
-def score_files(subject: Subject, data: FileData, places: Sequence[Path]) -> list[dict[str, Any]]:
-    """Anyone's files, on the report split."""
-    for place in places:
-        open_beside(subject.model, place, template_options(subject))  # a refusal comes first
-    cache, placement = subject.cache, subject.placement
-    with using_threads(placement.threads):
-        model = verified(subject.model, placement, data.examples())
-        own_text = cache.tensors(cache.place("splits", {}, model_key(model)))
-        batches = data.report(model, placement, own_text)
-        original = functools.cache(lambda: Reference.measure(model, placement, batches))
-        return [_score_file(subject, batches, original, place) for place in places]
-
-
-def _score_file(
-    subject: Subject, batches: Sequence[Any], original: Original, place: Path
-) -> dict[str, Any]:
-    """The metrics of anyone's file, and `notes`."""
-    model, cache, files = subject.model, subject.cache, weight_files(place)
-
-    def build(folder: Path) -> None:
-        log.info(f"measuring {place.name}")
-        with parsing(place, f"Check that it is a whole file of {model.name}."):
-            weights = open_beside(model, place, template_options(subject))
-            size = sum(file.stat().st_size for file in files)
-            metrics = evaluate(original(), weights, size)[0]
-        write_json(folder / SUMMARY, metrics | {"notes": getattr(weights, "notes", [])})
-
-    read, target = [*files, *place.glob("config.json")], template_options(subject)
-    if format_of(place) == "gguf":  # another tool's is read through a template
-        read += template_files(target.converter, target.template)
-    contents = [cache.content_digest(file) for file in read]
-    sources = [model_key(model), batches_digest(batches), *contents]
-    return read_json(cache.build("scores", {}, sources, build) / SUMMARY)
 
 
 def metrics_of(job: Job, searched: dict[str, Any], evaluated: dict[str, Any]) -> dict[str, Any]:

@@ -18,17 +18,19 @@ if TYPE_CHECKING:  # `bitbudget store` starts without torch
 VERSIONS = {
     "targets": 1,
     "splits": 3,
+    "smoothing": 1,
     "calibrate": 3,
     "hessians": 3,
     "sensitivity": 6,
     "rounded": 5,
-    "trials": 5,
-    "search": 7,
-    "studies": 4,
+    "trials": 6,
+    "search": 8,
+    "studies": 5,
     "corrected": 4,
-    "quantize": 7,
-    "scores": 8,
-    "evaluate": 8,
+    "quantize": 8,
+    "proofs": 1,
+    "scores": 9,
+    "evaluate": 9,
 }
 
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from pipeline.algorithms.linalg import row_squares
 from pipeline.data.mixed import first_tokens
 from pipeline.data.prompts import asking
-from pipeline.engine.reference import Reference
+from pipeline.engine.reference import Reference, network_of
 from pipeline.engine.sweep import Sweep, loading_blocks
 from pipeline.models.divergence import Divergence
 from pipeline.models.generation import answers, whole_network, write_rows
@@ -49,6 +49,8 @@ def evaluate(
         raise UserError("The compressed model gives inf or NaN. Raise the budget, or skip layers.")
     metrics = size_metrics(model, size_bytes) | measured.summary()
     metrics |= model.task.figures(measured)
+    if "perplexity" in metrics and (heads := [layer for layer in model.layers if layer.head]):
+        metrics["original_vocabulary"] = heads[0].rows
     metrics |= routing_metrics(reference.routes, routes)
     return metrics | _picture_metrics(reference, measured), measured
 
@@ -73,9 +75,9 @@ def mean_loss(reference: Reference, weights: Weights | nn.Module, loss: Loss) ->
 
 
 @torch.no_grad()
-def outputs(model: Model, placement: Placement, weights: Weights, batch: Any) -> Tensor:
+def outputs(model: Model, placement: Placement, weights: Weights | nn.Module, batch: Any) -> Tensor:
     """The logits or states of the model's own `forward`, on the CPU."""
-    network = Network(model, placement, weights)
+    network = network_of(model, placement, weights)
     args, kwargs, _ = split(network.module, moved(batch, network.device))
     with loading_blocks(network), network.running():
         return values_of(network.module(*args, **kwargs)).float().cpu()

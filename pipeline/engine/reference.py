@@ -23,6 +23,19 @@ from pipeline.support.placement import Placement
 from pipeline.targets.stored import Stored
 
 
+def network_of(
+    model: Model, placement: Placement, weights: Weights | nn.Module, arithmetic: Arithmetic = exact
+) -> Network:
+    """A file that holds a tied head a second time is run with that one."""
+    if isinstance(weights, nn.Module):
+        return Network(model, placement, weights)
+    network = RuntimeNetwork(model, placement, weights, arithmetic)
+    is_tied = any(layer.lookup and layer.head for layer in model.layers)
+    if is_tied and isinstance(weights, Stored) and (own := weights.own_head()) is not None:
+        network.use_head(own)
+    return network
+
+
 @dataclass(frozen=True)
 class Reference:
     """Where the model has a tail, its head's inputs are kept, being far smaller than its logits."""
@@ -64,7 +77,8 @@ class Reference:
         if isinstance(weights, Opaque):
             whole = (predict(weights, model.task, moved(batch))[0] for batch in self.batches)
             return self._compared(whole, lambda logits: logits, what)
-        network = self._network_of(weights)
+        arithmetic = weights.input_rounding if isinstance(weights, Stored) else self.arithmetic
+        network = network_of(model, self.network.placement, weights, arithmetic)
         with recording_routes(network.module, [] if routes is None else routes):
             predictions = Sweep(network, self.batches, what).finish()
 
@@ -73,18 +87,6 @@ class Reference:
                 return network.logits(values)
 
         return self._compared(iter(predictions), head, what)
-
-    def _network_of(self, weights: Weights | nn.Module) -> Network:
-        model, placement = self.network.model, self.network.placement
-        if isinstance(weights, nn.Module):
-            return Network(model, placement, weights)
-        if not isinstance(weights, Stored):
-            return RuntimeNetwork(model, placement, weights, self.arithmetic)
-        network = RuntimeNetwork(model, placement, weights, weights.input_rounding)
-        is_tied = any(layer.lookup and layer.head for layer in model.layers)
-        if is_tied and (own := weights.own_head()) is not None:
-            network.untie_head(own)
-        return network
 
     def _compared(
         self, predictions: Iterator[Predictions], head: Callable[[Tensor], Tensor], what: str

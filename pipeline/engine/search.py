@@ -19,9 +19,10 @@ from pipeline.allocate.table import Table
 from pipeline.engine.reference import Reference
 from pipeline.engine.rounder import Rounder
 from pipeline.formats.schemes import Scheme
-from pipeline.models.arithmetic import Arithmetic, exact
+from pipeline.models.arithmetic import Arithmetic
 from pipeline.models.divergence import Divergence, joined
 from pipeline.models.layers import Layer
+from pipeline.models.model import Model
 from pipeline.support.console import log
 from pipeline.support.errors import UserError
 from pipeline.support.notes import notes_to_json
@@ -59,13 +60,14 @@ class PlanScorer:
 
     def __init__(
         self,
+        original: Model,
         rounder: Rounder,
         batches: Sequence[Any],
         cache: TensorCache,
-        arithmetic: Arithmetic = exact,
+        arithmetic: Arithmetic,
     ) -> None:
         self._rounder, self._batches, self._cache = rounder, batches, cache
-        self._arithmetic = arithmetic
+        self._model, self._arithmetic = original, arithmetic
         self._first = max(1, len(batches) // 4)
         self._references: dict[int, Reference] = {}  # by their first batch
 
@@ -94,7 +96,7 @@ class PlanScorer:
 
     def _original(self, batches: slice) -> Reference:
         if batches.start not in self._references:
-            model, placement = self._rounder.model, self._rounder.placement
+            model, placement = self._model, self._rounder.placement
             measured = Reference.measure(model, placement, self._batches[batches], self._arithmetic)
             network = next(iter(self._references.values()), measured).network  # one head is held
             self._references[batches.start] = replace(measured, network=network)

@@ -5,7 +5,7 @@ two, so the stored weights stay exact and the checkpoint is an ordinary one of t
 Which tensors can carry a factor is found by trying it, so no architecture has code of its own.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +22,10 @@ from pipeline.support.notes import Note, caveat
 from pipeline.support.placement import Placement
 
 _MOST_DOUBLINGS = 5
+CENTRE = "@centre"  # after a parameter's name: the values that its factors scale it about
+
+Factors = dict[str, Tensor]  # by parameter, shaped to multiply it
+Balance = Callable[[Tensor, Tensor], Tensor]  # from channels' squares as inputs and as weights
 
 
 @dataclass(frozen=True)
@@ -30,8 +34,7 @@ class _Fold:
     users: list[Layer]  # their columns are multiplied
     channel: Tensor  # [cols]: the maker's row behind each column; attention repeats heads
 
-    def factors(self, model: Model, by_row: Tensor) -> dict[str, Tensor]:
-        """By parameter, shaped to multiply it."""
+    def factors(self, model: Model, by_row: Tensor) -> Factors:
         upright = any(x.name == self.maker and not x.transposed for x in model.layers)
         factors = {f"{self.maker}.weight": 1 / (by_row[:, None] if upright else by_row)}
         if f"{self.maker}.bias" in model.untouched:
@@ -45,30 +48,55 @@ class _Fold:
 def rescaled(model: Model, factors: Mapping[str, Tensor]) -> Model:
     if not factors:
         return model
-    return model.changed(lambda name, x: (x * factors[name]).to(x.dtype) if name in factors else x)
+
+    def change(name: str, x: Tensor) -> Tensor:
+        if name not in factors:
+            return x
+        if (centre := factors.get(name + CENTRE)) is None:
+            return x * factors[name].to(x)
+        return (x - centre.to(x)).mul_(factors[name].to(x)).add_(centre.to(x))
+
+    return model.changed(change)
+
+
+def _even(inputs: Tensor, weights: Tensor) -> Tensor:
+    """The factors that leave a channel equally large as an input and as a weight."""
+    doublings = ((inputs + 1e-30) / (weights + 1e-30)).log2() / 4
+    return 2.0 ** (doublings - doublings.median()).round().clamp(-_MOST_DOUBLINGS, _MOST_DOUBLINGS)
 
 
 def smoothing_factors(
-    model: Model, placement: Placement, batches: Sequence[Any], layers: Sequence[str]
-) -> tuple[dict[str, Tensor], list[Note]]:
-    """Factors by parameter, which change only the named `layers`; and notes on those left out."""
+    model: Model,
+    placement: Placement,
+    batches: Sequence[Any],
+    layers: Sequence[str],
+    balance: Balance = _even,
+    vectors: Collection[str] | None = None,
+) -> tuple[Factors, list[Note]]:
+    """Factors that change only the named `layers` and `vectors`; and notes on those left out.
+
+    By default any norm or bias may change.
+    """
     if not layers:
         return {}, []
     if not model.task.continues_text or not model.blocks:
         return {}, [caveat("Outliers are not smoothed: that needs a decoder with blocks.", "info")]
-    factors: dict[str, Tensor] = {}
+    factors: Factors = {}
     smoothed: set[Layer] = set()
-    kept = {layer.name for layer in model.layers} - set(layers)
+    free = {layer.parameter for layer in model.layers if layer.name in layers}
+    free.update(model.untouched if vectors is None else vectors)
     sweep = Sweep(Network(model, placement), batches, "calibrate, smoothing")
     short = {"input_ids": torch.arange(1, 9)[None]}
     trials = Sweep(Network(model, placement), [short], "calibrate, smoothing")
     for block, _ in zip(sweep, trials, strict=False):
         for users, squares in _input_squares(sweep):
-            fold = _find_fold(model, trials, block, users)
-            if fold and not kept & {fold.maker, *(layer.name for layer in users)}:
-                for name, factor in fold.factors(model, _balance(model, fold, squares)).items():
-                    factors[name] = factors.get(name, 1) * factor
+            if not (fold := _find_fold(model, trials, block, users)):
+                continue
+            by_row = balance(*_channel_squares(model, fold, squares))
+            if (own := fold.factors(model, by_row)).keys() <= free:
                 smoothed.update(users)
+                if (by_row != 1).any():
+                    factors |= {name: factors.get(name, 1) * own[name] for name in own}
     # A block may hand a later one more than its output.
     before, after = (
         Sweep(Network(m, placement), [short], "").finish()
@@ -138,11 +166,10 @@ def _candidates(model: Model, block: Block, users: list[Layer]) -> Iterator[_Fol
             yield _Fold(layer.name, users, rows.repeat_interleave(heads // shared, 0).flatten())
 
 
-def _balance(model: Model, fold: _Fold, squares: Tensor) -> Tensor:
-    """The maker's factors that leave a channel equally large as an input and as a weight."""
+def _channel_squares(model: Model, fold: _Fold, squares: Tensor) -> tuple[Tensor, Tensor]:
+    """For each of the maker's rows: as an input, and in the users' weights."""
     inputs, weights = torch.zeros(2, int(fold.channel.max()) + 1)
     inputs.index_add_(0, fold.channel, squares)
     for layer in fold.users:
         weights.index_add_(0, fold.channel, model.weight(layer).square().mean(0))
-    doublings = ((inputs + 1e-30) / (weights + 1e-30)).log2() / 4
-    return 2.0 ** (doublings - doublings.median()).round().clamp(-_MOST_DOUBLINGS, _MOST_DOUBLINGS)
+    return inputs, weights

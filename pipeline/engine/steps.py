@@ -12,12 +12,14 @@ from pipeline.allocate.table import Table
 from pipeline.engine.calibrate import Calibration, CalibrationSpec, calibrate, calibration_spec
 from pipeline.engine.estimates import kept_bytes
 from pipeline.engine.job import Job, model_key
+from pipeline.engine.outliers import smoothed_outliers
 from pipeline.engine.quantize import Export, plan_for, quantize
 from pipeline.engine.refine import Refinement
 from pipeline.engine.rounder import Rounder
 from pipeline.engine.search import PlanScorer, SearchResult, search
 from pipeline.engine.sensitivity import candidates, predict_layers, sensitivity
 from pipeline.engine.settings import choose_settings
+from pipeline.engine.smoothing import Factors, rescaled
 from pipeline.engine.splits import Batches, batches_digest, count_tokens
 from pipeline.engine.verify import verified
 from pipeline.models.model import Model
@@ -25,6 +27,7 @@ from pipeline.support.console import log
 from pipeline.support.errors import UserError
 from pipeline.support.files import digest, read_json, remove, size_bytes, write_json
 from pipeline.support.notes import Note, notes_from_json, notes_to_json
+from pipeline.support.tensorfiles import tensors_digest
 
 TABLE, PLAN, UNIFORM, SUMMARY = "sensitivity.parquet", "plan.json", "uniform.json", "summary.json"
 STATISTICS = "statistics.json"
@@ -35,6 +38,7 @@ class Calibrated:
     """What the later steps take from the first."""
 
     folder: Path
+    original: Model  # verified, and not smoothed: what every result is measured against
     batches: Batches
     rounder: Rounder
     rounding_key: str
@@ -47,25 +51,27 @@ def calibrate_step(job: Job) -> Calibrated:
     model = verified(job.model, placement, job.data.examples(), with_tail=job.loss is None)
     own_text = cache.tensors(cache.place("splits", {}, model_key(model)))
     batches = job.data.batches(model, placement, own_text)
+    kept = options.search.skip if options.quantize.smoothing else ["*"]
     spec = calibration_spec(
         job.choices,
         job.search.given,
-        options.search.skip if options.quantize.smoothing else ["*"],
+        kept,
         gradient_batches=batches.gradient_batches,
         seed=options.seed,
         observer=options.calibrate.observer,
         loss=job.loss,
     )
-    calibrated = calibrated_on(job, model, batches, spec)
+    factors, notes = smoothed_outliers(job, model, batches.fit[0], kept)
     if job.model.blocks and not model.blocks:
-        note = Note("The model cannot be run a block at a time, so it is held whole.")
-        return replace(calibrated, notes=[note])
-    return calibrated
+        notes.append(Note("The model cannot be run a block at a time, so it is held whole."))
+    return replace(calibrated_on(job, model, batches, spec, factors), notes=notes)
 
 
-def calibrated_on(job: Job, model: Model, batches: Batches, spec: CalibrationSpec) -> Calibrated:
-    """For a `model` that has been verified."""
-    cache, placement = job.cache, job.placement
+def calibrated_on(
+    job: Job, original: Model, batches: Batches, spec: CalibrationSpec, factors: Factors
+) -> Calibrated:
+    """For an `original` that has been verified, and is first rescaled by the `factors`."""
+    cache, placement, model = job.cache, job.placement, rescaled(original, factors)
 
     def build(folder: Path) -> None:
         made = calibrate(model, placement, batches.fit, spec, cache.tensors(folder))
@@ -79,6 +85,7 @@ def calibrated_on(job: Job, model: Model, batches: Batches, spec: CalibrationSpe
 
     arithmetic = [placement.device.type, placement.precision]  # a GPU's sums differ a little
     sources = [model_key(model), batches_digest(batches.fit)]
+    sources += [tensors_digest([factors])] if factors else []
     folder = cache.build("calibrate", [spec, arithmetic], sources, build)
     statistics, summary = read_json(folder / STATISTICS)["layers"], read_json(folder / SUMMARY)
     scales, notes = summary["input_scales"], notes_from_json(summary["notes"])
@@ -95,7 +102,7 @@ def calibrated_on(job: Job, model: Model, batches: Batches, spec: CalibrationSpe
     roundings = cache.place("rounded", solving, folder)
     smoothed = calibration.applied_to(model)
     rounder = Rounder(smoothed, placement, calibration, solving, cache.tensors(roundings))
-    return Calibrated(folder, batches, rounder, roundings.name, refinement)
+    return Calibrated(folder, original, batches, rounder, roundings.name, refinement)
 
 
 def sensitivity_step(job: Job, calibrated: Calibrated | None) -> Path:
@@ -165,8 +172,10 @@ def _search(job: Job, calibrated: Calibrated | None, table: Path) -> SearchResul
     cache, problem, scorer = job.cache, _problem_key(job, calibrated, table), None
     if calibrated:
         batches = calibrated.batches.search
-        scores = cache.place("trials", {}, calibrated.rounding_key, batches_digest(batches))
-        scorer = PlanScorer(calibrated.rounder, batches, cache.tensors(scores))
+        sources, reader = [calibrated.rounding_key, batches_digest(batches)], job.target.reader
+        scores = cache.tensors(cache.place("trials", reader.__name__, *sources))
+        original, rounder = calibrated.original, calibrated.rounder
+        scorer = PlanScorer(original, rounder, batches, scores, reader.input_rounding)
 
     def journal(*parts: Any) -> Journal:
         priced = job.search.hardware if job.limits.cost_weight else None

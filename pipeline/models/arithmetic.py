@@ -48,7 +48,14 @@ class RuntimeNetwork(Network):
         self, model: Model, placement: Placement, weights: Weights, arithmetic: Arithmetic
     ) -> None:
         self._noted = _Noted(weights, arithmetic)
+        self._head: dict[int, Rounding | None] = {}  # by its identity, once it is untied
         super().__init__(model, placement, self._noted)
+
+    def use_head(self, head: Encoded) -> None:
+        """In place of the table that the model ties it to."""
+        self.untie_head(head.decode(self.placement))
+        weight = self.module.get_output_embeddings().weight
+        self._head = {id(weight): self._noted.arithmetic(self.model.head, head.scheme)}
 
     @contextlib.contextmanager
     def running(self, tap: Any = None) -> Iterator[None]:
@@ -57,8 +64,10 @@ class RuntimeNetwork(Network):
 
     def _rounding(self, weight: Tensor) -> Rounding | None:
         """Experts that are fused in one parameter share its scheme."""
-        layers = self.loaded.get(id(weight if weight._base is None else weight._base))
-        return self._noted.roundings.get(layers[0].name) if layers else None
+        parameter = id(weight if weight._base is None else weight._base)
+        if layers := self.loaded.get(parameter):
+            return self._noted.roundings.get(layers[0].name)
+        return self._head.get(parameter)
 
 
 class _RoundedInputs(TorchFunctionMode):

@@ -10,6 +10,7 @@ from torch import Tensor
 
 _LEAST_USEFUL_AGREEMENT = 0.5
 _NEIGHBOURS = 10
+_BROKEN_EXCESS = 10  # times the perplexity of an even guess, which is the vocabulary's size
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,17 @@ def useless_warning(metrics: Mapping[str, Any]) -> str | None:
     return (
         "This model is too damaged to be of use: it makes the original's top choice only "
         f"{metrics['top1']:.0%} of the time. Raise the budget, or start from a smaller model."
+    )
+
+
+def broken_warning(metrics: Mapping[str, Any]) -> str | None:
+    perplexity, tokens = metrics.get("original_perplexity"), metrics.get("original_vocabulary")
+    if not (perplexity and tokens and perplexity > _BROKEN_EXCESS * tokens):
+        return None
+    return (
+        f"The original is broken on this data: its perplexity is {perplexity:.3g}, where an even "
+        f"guess among its tokens gets {tokens:,}. Being close to it is worth nothing. Check its "
+        "weights, its tokenizer and the data."
     )
 
 

@@ -21,6 +21,8 @@ _KL_LIMITS, _COSINE_LIMITS, _DISORDER_LIMITS = (
 
 def grade(findings: Findings) -> str:
     metrics = findings.metrics
+    if findings.broken():
+        return "With a broken original, this result cannot be graded."
     if (level := _level(findings)) is None:
         return f"Judge {metrics['divergence']} against the size of this model's own outputs."
     return _GRADES[level]
@@ -28,6 +30,8 @@ def grade(findings: Findings) -> str:
 
 def next_steps(findings: Findings) -> list[str]:
     metrics, config, level, steps = findings.metrics, findings.config, _level(findings), []
+    if findings.broken():
+        return []
     curve = findings.anchored_curve()
     if level == 0 and (sizes := [p["bytes"] for p in curve if p["kl"] <= 3 * metrics["kl"]]):
         if min(sizes) < 0.97 * metrics["bytes"]:

@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 
 from pipeline.report.findings import Findings
-from pipeline.report.summary import lineup_table
+from pipeline.report.summary import lineup_proofs, lineup_table
 from pipeline.targets.lineage import lineage_of
 from pipeline.targets.publishing import is_hub_name, public_name
 
@@ -20,6 +20,7 @@ def render(findings: Findings) -> str:
         _text(findings.verdict()),
         _table(findings.comparison()),
         _method(findings),
+        _text(findings.proof()),
         "Layers by scheme: " + ", ".join(f"{n} {scheme}" for scheme, n in counts.items()) + ".",
         *_notes(findings),
         f"```{findings.snippet}\n```",
@@ -36,6 +37,7 @@ def render_lineup(sizes: Mapping[str, Findings]) -> str:
         "Each size has its own choice of bits for each layer.",
         _table(lineup_table(sizes)),
         _method(last),
+        *map(_text, lineup_proofs(sizes)),
         *(f"{_text(name)}: {failure}" for name, own in sizes.items() for failure in _failures(own)),
         *dict.fromkeys(note for own in sizes.values() for note in _notes(own)),
         f"```{snippet}\n```",
@@ -63,7 +65,8 @@ def _card(findings: Findings, paragraphs: list[str]) -> str:
         ["---", *(f"{key}: {json.dumps(value)}" for key, value in header.items()), "---"]
     )
     title = f"# {_text(public_name(model))}, compressed with bitbudget"
-    return "\n\n".join([front, title, *paragraphs, terms]) + "\n"
+    first = [f"**{broken}**"] if (broken := findings.broken()) else []
+    return "\n\n".join([front, title, *first, *paragraphs, terms]) + "\n"
 
 
 def _failures(findings: Findings) -> list[str]:

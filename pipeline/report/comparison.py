@@ -57,6 +57,7 @@ def render_files(
     scores: Mapping[str, Mapping[str, Any]],
     divergence: str,
     notes: Sequence[str],
+    broken: str | None = None,
 ) -> str:
     def draw(panels: Sequence[Axes]) -> None:
         (axes,) = panels
@@ -68,4 +69,4 @@ def render_files(
         axes.legend(bars, list(scores))
 
     values = {"model": model, "files": files, "divergence": divergence, "notes": notes}
-    return fill("files.html.j2", chart=charts.svg(draw), **values)
+    return fill("files.html.j2", chart=charts.svg(draw), broken=broken, **values)

@@ -12,9 +12,10 @@ import numpy as np
 import pandas as pd
 
 from pipeline.models.checkpoint import Checkpoint
-from pipeline.models.divergence import useless_warning
+from pipeline.models.divergence import broken_warning, useless_warning
 from pipeline.models.tasks import Task
 from pipeline.report.figures import side_by_side
+from pipeline.report.proofs import proof_sentence
 from pipeline.support.console import megabytes, shell_command
 from pipeline.targets.base import Target
 from pipeline.targets.publishing import public_name
@@ -102,6 +103,13 @@ class Findings:
             f"decoding, {runtime['prompt_tokens_per_second']:,.0f} on a prompt, "
             f"{runtime['resident_mb']:,.1f} MB resident."
         )
+
+    def broken(self) -> str | None:
+        """It is said before anything else, since it robs every figure of its meaning."""
+        return broken_warning({f"original_{k}": v for k, v in self.metrics["original"].items()})
+
+    def proof(self) -> str:
+        return proof_sentence(self.metrics["proved_by"], self.export.files[0])
 
     def warning(self) -> str | None:
         return useless_warning(self.metrics)

@@ -12,14 +12,18 @@ from pipeline.support.console import shell_command
 
 
 def render(findings: Findings, model: Path, report: Path) -> str:
-    lines = ["", findings.comparison().to_string(index=False), ""]
+    lines = [*_first(findings), "", findings.comparison().to_string(index=False), ""]
     for name, scores in findings.metrics["tasks"].items():
         lines.append(f"{name}: {scores['compressed']:.4g} (original {scores['original']:.4g})")
-    lines += filter(None, (findings.routing(), findings.speed()))
+    lines += filter(None, (findings.routing(), findings.speed(), findings.proof()))
     lines += [advice.grade(findings), f"Model:  {model}", f"Report: {report}"]
     if warning := findings.warning():
         lines += ["", warning]
     return "\n".join(lines)
+
+
+def _first(findings: Findings) -> list[str]:
+    return ["", broken] if (broken := findings.broken()) else []
 
 
 def lineup_table(sizes: Mapping[str, Findings]) -> pd.DataFrame:
@@ -27,8 +31,17 @@ def lineup_table(sizes: Mapping[str, Findings]) -> pd.DataFrame:
     return side_by_side(measured, first.original(), first.metrics["divergence"])
 
 
+def lineup_proofs(sizes: Mapping[str, Findings]) -> list[str]:
+    """Said once, if it holds for all sizes."""
+    proofs = {name: own.proof() for name, own in sizes.items()}
+    if len(alike := set(proofs.values())) == 1:
+        return list(alike)
+    return [f"{name}: {proof}" for name, proof in proofs.items()]
+
+
 def render_lineup(sizes: Mapping[str, Findings], folder: Path, reports: Path) -> str:
-    lines = ["", lineup_table(sizes).to_string(index=False), ""]
+    lines = _first(next(iter(sizes.values())))
+    lines += ["", lineup_table(sizes).to_string(index=False), "", *lineup_proofs(sizes)]
     lines += [f"{name}: {warning}" for name, own in sizes.items() if (warning := own.warning())]
     upload = shell_command(["hf", "upload", "OWNER/NAME", str(folder), "."])
     return "\n".join(

@@ -1,7 +1,9 @@
 """A rerun in which nothing has changed says so at once, without importing torch or MLflow."""
 
 import importlib.metadata
+import importlib.util
 import os
+import shutil
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -22,6 +24,12 @@ def _stamps(places: Iterable[Path]) -> str:
     files = [file for place in places for file in (sorted(place.rglob("*")) or [place])]
     statuses = [(file, file.stat()) for file in files if file.is_file()]
     return digest([(file, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for file, s in statuses])
+
+
+def _runtimes() -> list[Any]:
+    """Which of those that can prove a file are installed."""
+    programs = map(shutil.which, ("llama-perplexity", "llama-debug"))
+    return [*programs, *(bool(importlib.util.find_spec(name)) for name in ("mlx", "mlx_lm"))]
 
 
 class Memo:
@@ -51,9 +59,8 @@ class Memo:
         files = [f for place in places if place.exists() for f in data_files(place, never_data)]
         code = sorted([*_PACKAGE.rglob("*.py"), *_PACKAGE.rglob("*.j2")])
         inputs = _stamps([*files, *model, *code])
-        self._path = (
-            store / "finished" / f"{digest(config.model_dump(), inputs, versions, tracking)}.json"
-        )
+        key = digest(config.model_dump(), inputs, versions, _runtimes(), tracking)
+        self._path = store / "finished" / f"{key}.json"
         self._folder = Path(config.output)
         self._logged = None if tracking else store / "mlflow.db"
 

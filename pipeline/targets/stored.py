@@ -33,6 +33,7 @@ class Stored(ABC):
     def __init__(self, path: Path) -> None:
         self.path = path
         self.notes: list[Note] = []  # what this reader leaves out
+        self.lacking: list[str] = []  # tensors that were asked of anyone's file, and given as NaN
 
     @abstractmethod
     def schemes(self) -> dict[str, str]:
@@ -61,7 +62,7 @@ class Stored(ABC):
         """
         return None
 
-    def own_head(self) -> Tensor | None:
+    def own_head(self) -> Encoded | None:
         """For a model whose table is tied: the head, if the file holds it a second time."""
         return None
 

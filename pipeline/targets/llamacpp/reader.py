@@ -28,6 +28,7 @@ from pipeline.targets.gguf_container import (
     projector_of,
     row_order,
 )
+from pipeline.targets.llamacpp.arithmetic import input_rounding
 from pipeline.targets.llamacpp.pieces import (
     TRACE_KEY,
     TRANSFORMS,
@@ -49,6 +50,8 @@ class GgufFile(Stored):
     `untraced` gives the tensors that the file lacks, or holds in a form that only llama.cpp reads.
     """
 
+    input_rounding = staticmethod(input_rounding)
+
     def __init__(
         self, path: Path, untraced: Callable[[str], Tensor] | None = None, trace: str | None = None
     ) -> None:
@@ -60,7 +63,7 @@ class GgufFile(Stored):
         self._facts = self._add_trace(self._file, trace or self._file.field(TRACE_KEY))
         if self._facts.get("projector") and trace:
             self.notes.append(
-                caveat("The vision tower is in another file, so it is the original's here.")
+                caveat("The vision tower is in another file, so only text can be measured.")
             )
         elif self._facts.get("projector"):
             self._files.append(tower := Container(_projector_beside(path)))
@@ -108,15 +111,11 @@ class GgufFile(Stored):
             blocks = torch.from_numpy(gguf.dequantize(rows, gguf.GGMLQuantizationType[kind]))
         return TRANSFORMS[piece.transform][1](blocks.float()).view(piece.shape)
 
-    def own_head(self) -> Tensor | None:
+    def own_head(self) -> Encoded | None:
         if (kind := self._file.types.get(_HEAD)) is None:
             return None
-        data, rows = self._file.data(_HEAD), self._file.shapes[_HEAD][0]
-        return (
-            NAMED_SCHEMES[kind]
-            .unpack(data.view(torch.uint8), rows, self._file.shapes[_HEAD][1])
-            .decode()
-        )
+        data = self._file.data(_HEAD).view(torch.uint8)
+        return NAMED_SCHEMES[kind].unpack(data, *self._file.shapes[_HEAD])
 
     def skeleton(self, model: nn.Module | None) -> Any:
         built = self._empty_model() if model is None else model
