@@ -4,7 +4,6 @@ Every private name holds a mark, and every byte that is written is searched for 
 """
 
 import csv
-import json
 import shutil
 
 import gguf
@@ -15,6 +14,7 @@ import torch
 import transformers
 from huggingface_hub import ModelCard
 from support import families, tiny
+from support.checkpoints import edit_json
 from support.tiers import quick, slow
 
 import pipeline
@@ -33,6 +33,11 @@ base_model: [acme/Parent-1M, /home/{PLACE}/parent]
 datasets: [/home/{PLACE}/patients.jsonl, {PLACE}-patients]
 ---
 """
+LEFT_BEHIND = (
+    *("tokenizer_training.log", "tokenizer_corpus.json", "tokenizer.json.bak", "tokenizer.py"),
+    *("vocab.log", "chat_template.jinja.orig", "wordpiece_trial.model"),
+    "trial_processor_config.json",
+)
 ENCODER = "BertForSequenceClassification"
 
 
@@ -65,10 +70,6 @@ def fields_of(path):
     return {name: field.contents() for name, field in gguf.GGUFReader(path).fields.items()}
 
 
-def edit_json(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-
 def marked(folder):
     """As training scripts and older releases of transformers leave a model's files."""
     nested = {"_name_or_path": f"{PLACE}/tower", "weights": f"C:\\Users\\{PLACE}\\tower"}
@@ -77,6 +78,8 @@ def marked(folder):
     files = {"name_or_path": str(folder), "special_tokens_map_file": f"/home/{PLACE}/map.json"}
     edit_json(folder / "tokenizer_config.json", **files)
     (folder / "README.md").write_text(CARD)
+    for name in LEFT_BEHIND:
+        (folder / name).write_text(f"Read {TEXT} from /home/{PLACE}")
     return folder
 
 
@@ -166,13 +169,16 @@ def test_a_gguf_from_the_converter_or_a_template_is_public(private, home):
         assert ModelCard.load(private.output / "model-card.md").data.license == "apache-2.0"
 
 
-@pytest.mark.parametrize("target", [slow("transformers"), slow("llamacpp")])
-def test_an_adapter_of_a_local_base_is_public(private, home, target):
+@pytest.mark.slow
+@pytest.mark.parametrize("bits", ["9", "[8,9]"])
+@pytest.mark.parametrize("target", ["transformers", "llamacpp"])
+def test_an_adapter_of_a_local_base_is_public(private, home, target, bits):
     base = private.model.rename(home / f"{PLACE}-base")
     private.model = adapter_of(base, home / "adapter")
-    compress(private, f"target={target}")
+    compress(private, f"target={target}", f"objective.bits={bits}")
     assert_public(private.output)
-    assert ModelCard.load(next(private.output.rglob("*.md"))).data.license == "apache-2.0"
+    licences = {ModelCard.load(card).data.license for card in private.output.rglob("*.md")}
+    assert licences == {"apache-2.0"}
 
 
 @pytest.mark.parametrize("loaded", [False, slow(True)])

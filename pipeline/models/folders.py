@@ -22,15 +22,23 @@ _HUB_NAME = re.compile(rf"{_WORD}(?<!\.gguf)|{_WORD}/{_WORD}(/(?!.*\.\./)[^/].*\
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 _ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.*", "merges.txt", "*piece*.model")
-_TOKENIZER = ("tokenizer*", "special_tokens_map.json", "added_tokens.json", *_VOCABULARIES)
-_CHAT_TEMPLATES = ("chat_template.*", "additional_chat_templates/*.jinja")
+# These are published, so a pattern must not match a log or a backup that lies beside them.
+_VOCABULARIES = (
+    *("tokenizer.json", "vocab.json", "vocab.txt", "merges.txt"),
+    *("tokenizer.model", "spiece.model", "sentencepiece.model", "sentencepiece.bpe.model"),
+)
+_TOKENIZER = (
+    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", *_VOCABULARIES),
+    "tokenizer.model.v[0-9]",  # Mistral's
+    "tokenizer.[0-9].*[0-9].json",  # for transformers from that release on
+)
+_CHAT_TEMPLATES = ("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja")
 # Everything besides weights and config.json that defines the model for its users.
 _COMPANIONS = (
     "generation_config.json",
     *_TOKENIZER,
     *_CHAT_TEMPLATES,
-    "*processor_config.json",  # of the processor, and of its parts for pictures and video
+    *("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"),
     "LICENSE*",
     # sentence-transformers' settings, and its modules after the encoder
     *("modules.json", "sentence_*_config.json", "config_sentence_transformers.json"),
