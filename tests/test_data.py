@@ -31,6 +31,7 @@ from pipeline.data.text import text_rows
 from pipeline.engine import steps
 from pipeline.support.errors import UserError
 from pipeline.support.files import digest, file_digest
+from pipeline.support.kinds import ANSWERED_TEXTS, LABELLED_IMAGES, LABELLED_TEXTS, RUNNING_TEXT
 
 TOKENIZER = tiny.byte_level_tokenizer()
 
@@ -103,7 +104,7 @@ SAVED = {
 
 def texts_in(place, column=None, tokenizer=TOKENIZER):
     source = open_source(str(place), column)
-    return [document.text for document in documents(source, "causal-lm", tokenizer)]
+    return [document.text for document in documents(source, RUNNING_TEXT, tokenizer)]
 
 
 def save_rows(path, rows):
@@ -112,10 +113,10 @@ def save_rows(path, rows):
     return path
 
 
-def read(path, report_path=None, task="causal-lm", preprocessor=TOKENIZER, report_samples=4):
+def read(path, report_path=None, kind=RUNNING_TEXT, preprocessor=TOKENIZER, report_samples=4):
     paths = [place and str(place) for place in (path, report_path)]
     options = DataSpec(*paths, None, 6, 2, report_samples, length=48, seed=0)
-    return read_splits(options, task, preprocessor, transformers.BertConfig())
+    return read_splits(options, kind, preprocessor, transformers.BertConfig())
 
 
 def pair_tokenizer():
@@ -319,7 +320,7 @@ def test_tools_and_their_calls_reach_the_template(tmp_path):
 def test_two_texts_are_tokenized_as_a_pair(tmp_path, names):
     (first, second), tokenizer = names.split(), pair_tokenizer()
     rows = [{second: f"the river {n}\ud83d", first: "a stone", "label": n % 2} for n in range(12)]
-    splits = read(save_rows(tmp_path / "a.jsonl", rows), None, "text-classification", tokenizer)
+    splits = read(save_rows(tmp_path / "a.jsonl", rows), None, LABELLED_TEXTS, tokenizer)
     expected = tokenizer("a stone", "the river 0?")
     assert 1 in expected["token_type_ids"]
     for name, ids in expected.items():
@@ -329,10 +330,11 @@ def test_two_texts_are_tokenized_as_a_pair(tmp_path, names):
 
 def test_a_seq2seq_row_has_labels_only_if_it_has_an_answer(tmp_path):
     rows, tokenizer = [{"instruction": "Q", "input": f"{n}"} for n in range(12)], pair_tokenizer()
-    fit = read(save_rows(tmp_path / "a.jsonl", rows), None, "seq2seq", tokenizer).rows["fit"]
+    fit = read(save_rows(tmp_path / "a.jsonl", rows), None, ANSWERED_TEXTS, tokenizer).rows["fit"]
     assert (tokenizer.decode(fit["input_ids"][0]), "labels" in fit) == ("Q\n\n0", False)
     path = save_rows(tmp_path / "a.jsonl", [row | {"output": "A\ud83d"} for row in rows])
-    assert tokenizer.decode(read(path, None, "seq2seq", tokenizer).rows["fit"]["labels"][0]) == "A?"
+    fit = read(path, None, ANSWERED_TEXTS, tokenizer).rows["fit"]
+    assert tokenizer.decode(fit["labels"][0]) == "A?"
 
 
 def test_a_hub_data_set_is_named_by_configuration_split_and_revision(tmp_path, monkeypatch):
@@ -412,12 +414,12 @@ def test_images_and_arrays_are_shared_by_no_two_splits(tmp_path):
         np.save(tmp_path / f"{name}.npy", pixels[..., 0])
         for number, image in enumerate(pixels):
             Image.fromarray(image.reshape(6, 8, 3)).save(tmp_path / name / f"{number}.{ending}")
-    for task, preprocessor, ending in (
-        ("image-classification", transformers.ViTImageProcessorPil(size=8), ""),
-        ("text-classification", pair_tokenizer(), ".npy"),
-        ("causal-lm", TOKENIZER, ".npy"),
+    for kind, preprocessor, ending in (
+        (LABELLED_IMAGES, transformers.ViTImageProcessorPil(size=8), ""),
+        (LABELLED_TEXTS, pair_tokenizer(), ".npy"),
+        (RUNNING_TEXT, TOKENIZER, ".npy"),
     ):
-        splits = read(tmp_path / f"a{ending}", tmp_path / f"b{ending}", task, preprocessor)
+        splits = read(tmp_path / f"a{ending}", tmp_path / f"b{ending}", kind, preprocessor)
         rows = torch.cat([next(iter(fields.values())) for fields in splits.rows.values()])
         assert len(rows.unique(dim=0)) == 12
 
@@ -433,7 +435,7 @@ def test_repeated_rows_are_passed_over(tmp_path):
 def test_the_report_split_can_have_data_of_its_own(project, tmp_path):
     (other := tmp_path / "mes données.txt").write_text(tiny.text(seed=5), "utf-8")
     options = DataSpec(None, str(other), None, 6, 2, 4, length=48, seed=0)
-    alone = read_report_split(options, "causal-lm", TOKENIZER, None)
+    alone = read_report_split(options, RUNNING_TEXT, TOKENIZER, None)
     assert list(alone.rows) == ["report"]
     for splits in (alone, read(project.text, other), read(None, other)):
         ids = splits.rows["report"]["input_ids"]

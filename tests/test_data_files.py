@@ -11,6 +11,7 @@ from pipeline.data.documents import documents
 from pipeline.data.sources import open_source
 from pipeline.data.text import text_rows
 from pipeline.support.errors import UserError
+from pipeline.support.kinds import RUNNING_TEXT
 
 TOKENIZER = tiny.byte_level_tokenizer()
 TEXTS = ['She said "café"; no, more', "two\nlines\there", "plain words"]
@@ -23,7 +24,7 @@ def texts_in(path, content=None, column=None, tokenizer=TOKENIZER):
     if content is not None:
         path.write_bytes(content.encode())
     source = open_source(str(path), column)
-    return [document.text for document in documents(source, "causal-lm", tokenizer)]
+    return [document.text for document in documents(source, RUNNING_TEXT, tokenizer)]
 
 
 @pytest.mark.parametrize("name", ["text", "body"])

@@ -8,15 +8,16 @@ from support import tiny
 
 from pipeline.data.splits import DataSpec, read_splits
 from pipeline.support.errors import UserError
+from pipeline.support.kinds import LABELLED_TEXTS, RUNNING_TEXT
 
 TOKENIZER = tiny.byte_level_tokenizer()
 TOKENIZER.pad_token = "<|end|>"
 LINES = [line for line in tiny.text(80).splitlines() if line.count(" ") > 4]
 
 
-def read(path, task="causal-lm", column=None, tokenizer=TOKENIZER):
+def read(path, kind=RUNNING_TEXT, column=None, tokenizer=TOKENIZER):
     options = DataSpec(str(path), None, column, 6, 2, 4, length=48, seed=0)
-    return read_splits(options, task, tokenizer, transformers.BertConfig())
+    return read_splits(options, kind, tokenizer, transformers.BertConfig())
 
 
 def said(path, **options):
@@ -31,7 +32,7 @@ def test_names_are_logged_and_counted_and_only_the_example_quotes(tmp_path):
     rows = "".join(f"secret {line},7,secretlabel\n" for line in LINES)
     (tmp_path / "patients.csv").write_text(f"text,diagnosis,label\n{rows}", "utf-8")
     (tmp_path / "scans.zip").touch()
-    splits = read(tmp_path, "text-classification")
+    splits = read(tmp_path, LABELLED_TEXTS)
     assert splits.notes[:2] == ["The data: files not read: 1.", "The data: fields not used: 1."]
     for name in ("patients.csv", "scans.zip", "diagnosis", str(tmp_path)):
         assert name in splits.description

@@ -12,6 +12,7 @@ from support import tiny
 
 from pipeline.data.splits import DataSpec, read_splits
 from pipeline.support.errors import UserError
+from pipeline.support.kinds import ANSWERED_TEXTS, LABELLED_TEXTS, QUERIES, RUNNING_TEXT, SENTENCES
 
 TOKENIZER = tiny.byte_level_tokenizer()
 TOKENIZER.pad_token = "<|end|>"
@@ -26,9 +27,9 @@ COPIES = {
 }
 
 
-def read(path, report=None, task="causal-lm", counts=(8, 4, 8), **options):
+def read(path, report=None, kind=RUNNING_TEXT, counts=(8, 4, 8), **options):
     options = DataSpec(str(path), report and str(report), None, *counts, 48, 0, **options)
-    return read_splits(options, task, TOKENIZER, transformers.BertConfig())
+    return read_splits(options, kind, TOKENIZER, transformers.BertConfig())
 
 
 def ids_of(splits):
@@ -49,11 +50,13 @@ def test_text_without_repeats_is_cut_as_it_stands(tmp_path, text):
     assert not splits.notes
 
 
-@pytest.mark.parametrize("task", ["causal-lm", "text-classification", "reranking"])
+@pytest.mark.parametrize(
+    "kind", [RUNNING_TEXT, LABELLED_TEXTS, QUERIES], ids=lambda kind: kind.name
+)
 @pytest.mark.parametrize("copy", COPIES)
-def test_a_copy_changes_no_row(tmp_path, copy, task):
-    splits = read(folder(tmp_path / "a", NOTES, COPIES[copy], OTHER), task=task)
-    assert ids_of(splits) == ids_of(read(folder(tmp_path / "b", NOTES, OTHER), task=task))
+def test_a_copy_changes_no_row(tmp_path, copy, kind):
+    splits = read(folder(tmp_path / "a", NOTES, COPIES[copy], OTHER), kind=kind)
+    assert ids_of(splits) == ids_of(read(folder(tmp_path / "b", NOTES, OTHER), kind=kind))
     assert any("repeats are passed over" in note for note in splits.notes)
 
 
@@ -88,7 +91,7 @@ def test_a_prompt_does_not_hide_a_repeat_from_the_report_split(tmp_path):
         folder(tmp_path / "a", "".join(lines)),
         folder(tmp_path / "b", "".join(lines[1:])),
     )
-    splits = read(first, second, "embedding", prompts=("query: ", "passage: "))
+    splits = read(first, second, SENTENCES, prompts=("query: ", "passage: "))
     numbers = re.findall(r"#(\d+)#", TOKENIZER.decode(ids_of(splits)))
     assert len(set(numbers)) == len(numbers) == 20
 
@@ -101,8 +104,10 @@ def test_a_file_without_words_is_refused(tmp_path, text):
         read(folder(tmp_path, text))
 
 
-@pytest.mark.parametrize("task", ["text-classification", "reranking", "seq2seq", "causal-lm"])
-def test_a_long_row_is_cut_before_it_is_tokenized(tmp_path, task, monkeypatch):
+@pytest.mark.parametrize(
+    "kind", [LABELLED_TEXTS, QUERIES, ANSWERED_TEXTS, RUNNING_TEXT], ids=lambda kind: kind.name
+)
+def test_a_long_row_is_cut_before_it_is_tokenized(tmp_path, kind, monkeypatch):
     texts = [tiny.text(4000, seed=3), *OTHER.splitlines()]
     (tmp_path / "a.json").write_text(json.dumps([{"text": t, "summary": t} for t in texts]))
     sizes, encode = [], type(TOKENIZER).__call__
@@ -112,6 +117,6 @@ def test_a_long_row_is_cut_before_it_is_tokenized(tmp_path, task, monkeypatch):
         return encode(self, *args, **options)
 
     monkeypatch.setattr(type(TOKENIZER), "__call__", measuring)
-    first = read(tmp_path / "a.json", task=task).rows["fit"]["input_ids"][0]
+    first = read(tmp_path / "a.json", kind=kind).rows["fit"]["input_ids"][0]
     assert max(sizes) < len(texts[0]) / 10
     assert texts[0][:40] in TOKENIZER.decode(first)

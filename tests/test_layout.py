@@ -2,6 +2,7 @@
 
 import ast
 import importlib.metadata
+import re
 import sys
 import tomllib
 from collections import Counter
@@ -11,6 +12,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 import pipeline
+from pipeline.models.tasks import CLASSIFIERS, TASKS
 
 ROOT = Path(__file__).parent.parent
 # The distributions of modules that an extra brings, and so may not be installed.
@@ -86,3 +88,27 @@ def test_no_two_classes_share_a_name():
     )
     assert "Task" in counts
     assert [name for name, count in counts.items() if count > 1] == []
+
+
+def compares_a_task(node):
+    """Whether a task's name is an operand. `problem_type` is transformers' own, and no task."""
+    is_affix = isinstance(node, ast.Call) and getattr(node.func, "attr", "").endswith("swith")
+    if not (is_affix or isinstance(node, ast.Compare | ast.MatchValue)):
+        return False
+    text, names = ast.unparse(node), "|".join([*TASKS, *CLASSIFIERS])
+    pattern = rf"'-?({names})-?'|(task|data)\.(reported_)?name\b"
+    return bool(re.search(pattern, text)) and "problem_type" not in text
+
+
+def test_nothing_compares_the_name_of_a_task():
+    for bad in ("a == 'seq2seq'", "a.task.name in b", "a.endswith('-classification')"):
+        assert compares_a_task(ast.parse(bad).body[0].value)
+    found = [
+        f"{path.name}:{node.lineno}"
+        for path in ROOT.glob("pipeline/**/*.py")
+        for node in ast.walk(ast.parse(path.read_text("utf-8")))
+        if compares_a_task(node)
+    ]
+    for path in ROOT.glob("pipeline/**/*.j2"):
+        found += re.findall(r"task(?:\.name)? (?:[=!]=|in [(\[]).*", path.read_text("utf-8"))
+    assert found == []

@@ -13,6 +13,7 @@ from pipeline.data.places import data_files
 from pipeline.data.sources import open_source
 from pipeline.stages import publication
 from pipeline.support import manifest
+from pipeline.support.kinds import RUNNING_TEXT
 
 SAMPLES = Path(__file__).with_name("samples") / "v1"
 FINISHED = {"plan.json": "plan", "model/config.json": "model", "metrics.json": "metrics"}
@@ -77,5 +78,5 @@ TURNS = [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "A"}]
 def test_turns_are_a_chat_as_a_bare_list_and_as_json_text(tmp_path, row):
     (tmp_path / "a.jsonl").write_text(f"{json.dumps(row)}\n" * 2)
     source = open_source(str(tmp_path / "a.jsonl"), None)
-    read = documents(source, "causal-lm", tiny.byte_level_tokenizer())
+    read = documents(source, RUNNING_TEXT, tiny.byte_level_tokenizer())
     assert [document.text for document in read] == ["<s>user: Q</s><s>assistant: A</s>"] * 2

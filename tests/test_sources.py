@@ -15,6 +15,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 from support import families, tiny
 from support.checkpoints import edit_json, edit_tensors, save_mxfp4
+from support.sources import in_blocks, save_gguf, save_pickles, to_fp8, train
 from support.tiers import slow
 
 from pipeline.engine.job import model_key
@@ -66,20 +67,6 @@ def assert_computes(path, expected, scratch, batch=BATCH):
 
 
 # Adapters
-
-
-def train(module, folder, **options):
-    """An adapter in which everything that peft would train has moved."""
-    import peft
-
-    with torch.random.fork_rng(), torch.no_grad():
-        torch.manual_seed(1)
-        adapted = peft.get_peft_model(module, peft.LoraConfig(r=4, lora_alpha=6, **options))
-        for parameter in adapted.parameters():
-            if parameter.requires_grad:
-                parameter += 0.05 * torch.randn_like(parameter)
-    adapted.save_pretrained(folder)
-    return adapted
 
 
 @pytest.fixture(scope="module")
@@ -223,7 +210,7 @@ def test_an_older_peft_tied_no_updates(base, tmp_path):
         slow("llama", "TOKEN_CLS", "ForTokenClassification", 2),
         slow("BertForPreTraining", "SEQ_CLS", "ForSequenceClassification", 1),
         slow("BertForPreTraining", "QUESTION_ANS", "ForQuestionAnswering", 2),
-        slow("BertForPreTraining", "FEATURE_EXTRACTION", "", 2),
+        ("BertForPreTraining", "FEATURE_EXTRACTION", "", 2),
         slow("llama", "FEATURE_EXTRACTION", "", 2),
     ],
 )
@@ -232,7 +219,8 @@ def test_each_task_type_gets_its_head(tmp_path, family, task_type, head, labels)
     base = families.save(tmp_path / "base", family)
     stock = getattr(transformers, f"AutoModel{head}").from_pretrained(base, num_labels=labels)
     adapted = train(stock, tmp_path / "a", task_type=task_type, target_modules=".*(query|q_proj)")
-    model = open_checkpoint(find_checkpoint(str(tmp_path / "a")), "auto" if head else "embedding")
+    model = opened(tmp_path / "a")
+    assert model.task.embeds == any("their mean" in note for note in model.notes) == (not head)
     assert type(model.module) is type(stock)
     ours, theirs = model.rebuilt(model, torch.float32)(**BATCH), adapted.eval()(**BATCH)
     torch.testing.assert_close(ours[0], theirs[0], atol=1e-4, rtol=1e-4)
@@ -399,26 +387,6 @@ def test_the_temporary_folder_goes_with_the_model(adapter):
 # FP8 and MXFP4
 
 
-def to_fp8(folder, settings, scale_name, block):
-    """Round each projection, with a scale for each block. Returns the decoded weights."""
-    decoded = {}
-
-    def round_all(tensors):
-        tensors["mtp.fc_proj.weight"] = torch.randn(64, 64)
-        for key in [key for key in tensors if key.endswith("_proj.weight")]:
-            weight = tensors[key].float()
-            rows, cols = block(*weight.shape)
-            scales = torch.max_pool2d(weight.abs()[None], (rows, cols), ceil_mode=True)[0] / 448
-            spread = torch.kron(scales, torch.ones(rows, cols))[: len(weight), : weight.shape[1]]
-            tensors[key] = (weight / spread).to(torch.float8_e4m3fn)
-            tensors[key + scale_name] = scales.flatten() if scales.numel() == 1 else scales
-            decoded[key] = (tensors[key].float() * spread).bfloat16()
-
-    edit_tensors(folder / "model.safetensors", round_all)
-    edit_json(folder / "config.json", quantization_config=settings)
-    return decoded
-
-
 def compressed_tensors(strategy, **weights):
     weights = {"type": "float", "num_bits": 8, "strategy": strategy, "symmetric": True} | weights
     return {
@@ -428,10 +396,6 @@ def compressed_tensors(strategy, **weights):
         "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights}},
         "ignore": ["lm_head"],
     }
-
-
-def in_blocks(*block):
-    return {"quant_method": "fp8", "weight_block_size": block}, "_scale_inv", lambda *_: block
 
 
 def assert_same_weights(model, stock):
@@ -633,19 +597,17 @@ def test_tensors_that_transformers_knows_to_be_unused_are_left_out(tmp_path):
     assert opened(folder).unloaded == list(unused)
 
 
+@pytest.mark.slow
+@torch.no_grad()
+def test_an_adapter_for_features_may_be_trained_under_a_head(base, tmp_path):
+    adapted = train(families.stock(base), tmp_path, task_type="FEATURE_EXTRACTION", **ATTENTION)
+    model = opened(tmp_path)
+    assert model.task.embeds
+    ours, theirs = model.rebuilt(model, torch.float32), adapted.eval().get_base_model().model
+    torch.testing.assert_close(ours(**BATCH)[0], theirs(**BATCH)[0], atol=1e-4, rtol=1e-4)
+
+
 # Pickles
-
-
-def save_pickles(source, folder, shards=1, **options):
-    shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors"))
-    state = families.stock(source).state_dict()  # with both names of the tied table
-    names = ["pytorch_model.bin"] if shards == 1 else [f"part{n}.bin" for n in range(shards)]
-    files = {key: names[number % shards] for number, key in enumerate(state)}
-    for name in names:
-        torch.save({k: t for k, t in state.items() if files[k] == name}, folder / name, **options)
-    if shards > 1:
-        (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": files}))
-    return folder
 
 
 @pytest.mark.parametrize(("shards", "mapped"), [(3, True), (1, False)])
@@ -682,13 +644,6 @@ def test_a_pickle_that_would_run_code_is_refused(base, tmp_path):
 # GGUF
 
 
-def save_gguf(folder, path):
-    source = opened(folder)
-    originals = {layer.name: layer.original for layer in source.layers}
-    TARGETS["llamacpp"](source).write(path, originals, source.encoded)
-    return path
-
-
 @pytest.fixture(scope="module")
 def float_gguf(shared, tmp_path_factory):
     return save_gguf(shared / "llama", tmp_path_factory.mktemp("gguf") / "llama.gguf")
@@ -713,32 +668,6 @@ def test_a_loaded_module_gets_a_plain_folder(tmp_path):
     with plain_folder(model, tmp_path) as folder:
         written = load_file(folder / "model.safetensors")
         torch.testing.assert_close(written, load_file(tmp_path / "source" / "model.safetensors"))
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("target", ["transformers", "native", "llamacpp"])
-@pytest.mark.parametrize("source", ["adapter", "fp8", "pickle", "gguf"])
-def test_each_source_is_compressed(project, float_gguf, tmp_path, source, target):
-    original, folder = project.model, tmp_path / "source"
-    expected = families.stock(original)
-    if source == "adapter":
-        expected = train(expected, folder, modules_to_save=["lm_head"], **ATTENTION)
-    elif source == "fp8":
-        to_fp8(shutil.copytree(original, folder), *in_blocks(16, 16))
-    elif source == "pickle":
-        save_pickles(original, folder)
-    project.model = float_gguf if source == "gguf" else folder
-    metrics = project.compress(f"target={target}", "objective.bits=10", "evaluate.uniform=false")
-    if target == "transformers":
-        export = transformers.AutoModelForCausalLM.from_pretrained(project.output / "model")
-        ours, theirs = export(**BATCH).logits.float(), expected(**BATCH).logits
-        assert (ours - theirs).norm() < 0.15 * theirs.norm()
-        assert transformers.AutoTokenizer.from_pretrained(project.output / "model").chat_template
-    if target == "native":
-        import pipeline
-
-        assert pipeline.load(project.output / "model")(**BATCH).logits.isfinite().all()
-    assert metrics["notes"] or source in ("pickle", "gguf")
 
 
 @pytest.mark.parametrize(

@@ -34,6 +34,7 @@ from pipeline.models.pretrained import open_checkpoint
 from pipeline.stages.unchanged import Memo
 from pipeline.support.errors import UserError
 from pipeline.support.files import file_digest, read_json
+from pipeline.support.kinds import RUNNING_TEXT
 from pipeline.support.placement import IN_MEMORY
 from pipeline.support.tensorfiles import tensors_digest
 
@@ -193,7 +194,7 @@ def test_text_is_read_as_for_a_model_with_no_tower(models, tmp_path):
     text.write_text(tiny.text(), "utf-8")
     for file in (text, save_rows(tmp_path, list(map(chat, range(24))))):
         options = DataSpec(str(file), None, None, 4, 2, 2, length=48, seed=0)
-        plain = read_splits(options, "causal-lm", model.tokenizer, model.config)
+        plain = read_splits(options, RUNNING_TEXT, model.tokenizer, model.config)
         rows = read_data(model, options).rows
         assert tensors_digest([*rows.values()]) == tensors_digest([*plain.rows.values()])
 

@@ -16,6 +16,7 @@ from pipeline.data.places import ARRAYS, IMAGES, TABLES, suffix
 from pipeline.data.records import COLUMN_NAME, WORDS, holds_rows, is_turns, open_text, rows_of
 from pipeline.data.sources import Example, Source, encodable
 from pipeline.support.errors import UserError, suggestion
+from pipeline.support.kinds import DataKind, Pairs
 
 _CHATS = ("messages", "conversations", "conversation")
 _PROMPTS = ("instruction", "prompt", "question", "query", "problem")
@@ -65,20 +66,20 @@ def as_example(document: Document, value: Any) -> Example:
 
 
 def documents(
-    source: Source, task: str, tokenizer: Any, seed: int = 0, vision: Vision | None = None
+    source: Source, kind: DataKind, tokenizer: Any, seed: int = 0, vision: Vision | None = None
 ) -> Iterator[Document]:
     if source.path is None:
         yield from _manual(seed)
     elif not source.files:
         rows = hub_rows(source.path, decode_images=False)
-        yield from _table(rows, source, task, tokenizer, vision)
+        yield from _table(rows, source, kind, tokenizer, vision)
     names = (*_known_names(source), *WORDS)
     for file in _text_files(source, takes_pictures=vision is not None):
         # Among source files, a notebook or a settings file is no table.
         may_be_misnamed = len(source.files) == 1 or _PROSE_FILE.fullmatch(file.name)
         if suffix(file) in TABLES or (may_be_misnamed and holds_rows(file, names)):
             rows = ((str(file), row) for row in rows_of(file, names))
-            yield from _table(rows, source, task, tokenizer, vision)
+            yield from _table(rows, source, kind, tokenizer, vision)
             continue
         source.record("files", file)
         with open_text(file) as text:
@@ -158,7 +159,7 @@ def _shown_names(fields: dict[str, Any], origin: str, source: Source) -> dict[st
 def _table(
     rows: Iterator[tuple[str, Any]],
     source: Source,
-    task: str,
+    kind: DataKind,
     tokenizer: Any,
     vision: Vision | None,
 ) -> Iterator[Document]:
@@ -168,7 +169,7 @@ def _table(
         next(ahead, None)
         source.record("files", origin)
         fields = _fields(row) if isinstance(row, dict) else {asked or "text": row}
-        if task == "token-classification" and (document := _tagged_words(fields, asked)):
+        if kind.tags_words and (document := _tagged_words(fields, asked)):
             yield document
             continue
         column = asked
@@ -190,7 +191,7 @@ def _table(
         filled = {k: v for k, v in fields.items() if _has_content(v)}
         unused = dict(filled)
         try:
-            document = _document(unused, column, task, tokenizer, source, vision, origin)
+            document = _document(unused, column, kind, tokenizer, source, vision, origin)
         except UserError as error:
             raise UserError(f"{error} See row {number:,} of {origin}.") from None
         source.record("fields", *(shown[name] for name in filled if name not in unused))
@@ -226,7 +227,7 @@ def _take(fields: dict[str, Any], names: tuple[str, ...]) -> Any:
 def _document(
     fields: dict[str, Any],
     column: str | None,
-    task: str,
+    kind: DataKind,
     tokenizer: Any,
     source: Source,
     vision: Vision | None,
@@ -246,9 +247,9 @@ def _document(
             "Save it as JSON Lines, with a text or a list of turns in each row."
         )
     texts, answer, label = [as_text(part) for part in parts.values()], None, None
-    if task == "seq2seq":
+    if kind.has_answers:
         label = _take(fields, _LABELS + _ANSWERS)
-    elif task != "causal-lm":
+    elif not kind.is_packed:
         label = _take(fields, _LABELS)
         is_lone_prompt = not column and len(parts) == 1 and parts.keys() & _PROMPTS
         if is_lone_prompt and (reply := _take(fields, _ANSWERS)):
@@ -279,8 +280,9 @@ def _document(
         if texts:
             source.note("the model has no chat template, so a row's fields are joined as text")
         texts = [as_text(turn.get("content") or turn.get("value") or "") for turn in turns]
-    if task in ("text-classification", "reranking", "embedding") and len(texts) > 1:
-        source.record("template", "none" if task == "embedding" else "the tokenizer's, for a pair")
+    if kind.pairs is not Pairs.JOINED and len(texts) > 1:
+        template = "none" if kind.pairs is Pairs.APART else "the tokenizer's, for a pair"
+        source.record("template", template)
         return Document(texts[0], "\n\n".join(texts[1:]), label)
     source.record("template", "none")
     return Document("\n\n".join(texts), label=label)

@@ -18,11 +18,12 @@ from pipeline.data.overlap import unseen
 from pipeline.data.sources import Example, Source
 from pipeline.data.text import TOKEN_CHARACTERS
 from pipeline.support.errors import UserError
+from pipeline.support.kinds import DataKind, Pairs
 
 
 def separate_examples(
     source: Source,
-    task: str,
+    kind: DataKind,
     preprocessor: Any,
     config: Any,
     length: int,
@@ -31,12 +32,12 @@ def separate_examples(
     earlier: Sequence[Example] = (),
 ) -> Iterator[Example]:
     """Each holds the tensors of one row. No text of the `earlier` ones is read again."""
-    main = "pixel_values" if task == "image-classification" else "input_ids"
+    main = "pixel_values" if kind.is_images else "input_ids"
     if holds_arrays(source):
         for batch in array_batches(source, main):
             for row in range(len(batch[main])):
                 yield _example({name: rows[row] for name, rows in batch.items()}, main)
-    elif task == "image-classification":
+    elif kind.is_images:
         for image, label in images(source, seed):
             source.show(f"an image of {image.width} x {image.height} pixels, labelled {label}")
             pixels = preprocessor(image, return_tensors="pt").pixel_values[0]
@@ -44,16 +45,16 @@ def separate_examples(
     else:
         side = preprocessor.truncation_side
         texts: Iterator[Document] = (
-            _cut(document, length, side) for document in documents(source, task, preprocessor, seed)
+            _cut(document, length, side) for document in documents(source, kind, preprocessor, seed)
         )
         if source.path:  # before a prompt or a made-up query makes two copies differ
             read = (as_example(document, document) for document in texts)
             texts = (example.value for example in unseen(read, source, earlier))
-        if task == "reranking":
+        if kind.pairs is Pairs.REQUIRED:
             texts = as_pairs(texts, source, seed)
-        elif task == "embedding":
+        elif kind.pairs is Pairs.APART:
             texts = as_sentences(texts, prompts)
-        yield from _tokenized(texts, source, task, preprocessor, config, length, seed)
+        yield from _tokenized(texts, source, kind, preprocessor, config, length, seed)
 
 
 def _cut(document: Document, tokens: int, side: str) -> Document:
@@ -74,7 +75,7 @@ def _example(tensors: dict[str, Tensor], main: str, label: Any = None) -> Exampl
 def _tokenized(
     texts: Iterator[Document],
     source: Source,
-    task: str,
+    kind: DataKind,
     tokenizer: Any,
     config: Any,
     length: int,
@@ -91,11 +92,11 @@ def _tokenized(
             continue
         text, pair = next(prefixes) + document.text.strip(), document.pair and document.pair.strip()
         encoded = dict(tokenizer(text, pair, add_special_tokens=not document.chat, **options))
-        if task == "seq2seq" and isinstance(document.label, str):
+        if kind.has_answers and isinstance(document.label, str):
             encoded["labels"] = tokenizer(text_target=document.label, **options).input_ids
-        elif task == "masked-lm" and tokenizer.mask_token_id is None:
+        elif kind.masks_tokens and tokenizer.mask_token_id is None:
             source.note("the tokenizer has no mask token, so every token is shown and scored")
-        elif task == "masked-lm":
+        elif kind.masks_tokens:
             encoded = masked(encoded, tokenizer, seed)
         elif document.words:
             encoded = tagged(document, tokenizer, length, config)
@@ -107,13 +108,13 @@ def _tokenized(
 
 
 def padded_rows(
-    examples: list[Example], source: Source, task: str, preprocessor: Any, config: Any
+    examples: list[Example], source: Source, kind: DataKind, preprocessor: Any, config: Any
 ) -> dict[str, Tensor]:
     rows = {}
     for name in dict.fromkeys(name for example in examples for name in example.value):
         tensors = [example.value[name] for example in examples if name in example.value]
         if len(tensors) < len(examples):
-            remedy = "the model writes all those" if task == "seq2seq" else "there is no accuracy"
+            remedy = "the model writes all those" if kind.has_answers else "there is no accuracy"
             source.note(f"some rows have no answer, so {remedy} of their split")
         elif len({tensor.shape for tensor in tensors}) == 1:
             rows[name] = torch.stack(tensors)
@@ -122,12 +123,12 @@ def padded_rows(
         else:
             padding = {"input_ids": preprocessor.pad_token_id, "labels": IGNORED}.get(name, 0)
             rows[name] = pad_sequence(tensors, True, padding, preprocessor.padding_side)
-    if task in ("seq2seq", "masked-lm", "token-classification"):
+    if kind.labels_tokens:
         return rows
     labels = [example.label for example in examples]
     names = ["" if x is None else str(x).strip().lower().removesuffix(".0") for x in labels]
     own = {name: number for number, name in enumerate(sorted(set(names) - {"", "-1"}))}
-    return rows | _classes(names, own if task == "embedding" else class_numbers(config), source)
+    return rows | _classes(names, own if kind.has_own_classes else class_numbers(config), source)
 
 
 def _classes(names: list[str], known: dict[str, int], source: Source) -> dict[str, Tensor]:

@@ -16,6 +16,7 @@ from pipeline.data.pictures import Vision
 from pipeline.data.sources import Example, Source, open_source
 from pipeline.data.text import FEWER_ROWS, causal_examples, packed_rows
 from pipeline.support.errors import UserError
+from pipeline.support.kinds import DataKind
 from pipeline.support.tensorfiles import tensors_digest
 
 Rows = dict[str, Tensor]  # the keyword arguments of `forward`, each [rows, ...]
@@ -52,10 +53,10 @@ class Splits:
 
 
 def read_splits(
-    options: DataSpec, task: str, preprocessor: Any, config: Any, vision: Vision | None = None
+    options: DataSpec, kind: DataKind, preprocessor: Any, config: Any, vision: Vision | None = None
 ) -> Splits:
     """`preprocessor` is the model's tokenizer or image processor. No path gives stand-ins."""
-    reader = _SplitReader(options, task, preprocessor, config, vision)
+    reader = _SplitReader(options, kind, preprocessor, config, vision)
     source = open_source(options.path, options.column, options.exclude)
     sources = [source]
     counts = {"fit": options.samples, "search": options.search_samples}
@@ -81,12 +82,12 @@ def read_splits(
 
 
 def read_report_split(
-    options: DataSpec, task: str, preprocessor: Any, config: Any, vision: Vision | None = None
+    options: DataSpec, kind: DataKind, preprocessor: Any, config: Any, vision: Vision | None = None
 ) -> Splits:
     """`report_path` alone, for a model that writes its other splits itself."""
     alone = replace(options, path=options.report_path, report_path=None)
     alone = replace(alone, samples=0, search_samples=0)
-    return read_splits(alone, task, preprocessor, config, vision)
+    return read_splits(alone, kind, preprocessor, config, vision)
 
 
 def _require_words(splits: Mapping[str, Tensor], source: Source, tokenizer: Any) -> None:
@@ -101,17 +102,17 @@ def _require_words(splits: Mapping[str, Tensor], source: Source, tokenizer: Any)
 @dataclass(frozen=True)
 class _SplitReader:
     options: DataSpec
-    task: str
+    kind: DataKind
     preprocessor: Any
     config: Any
     vision: Vision | None
 
     def examples(self, source: Source, earlier: Sequence[Example] = ()) -> Iterator[Example]:
         length, seed = self.options.length, self.options.seed
-        if self.task == "causal-lm":
+        if self.kind.is_packed:
             examples = causal_examples(source, self.preprocessor, seed, self.vision)
         else:
-            model, prompts = (self.task, self.preprocessor, self.config), self.options.prompts
+            model, prompts = (self.kind, self.preprocessor, self.config), self.options.prompts
             examples = separate_examples(source, *model, length, seed, prompts, earlier)
         return unseen(examples, source, earlier)
 
@@ -131,7 +132,7 @@ class _SplitReader:
                     texts, pictures, used = mixed_rows(examples, source, encoder, counts)
                     return {split: {"input_ids": texts[split]} for split in texts}, pictures, used
                 examples = (example for example in examples if not example.pictures)
-            if self.task == "causal-lm":
+            if self.kind.is_packed:
                 ids, used = packed_rows(
                     examples, source, self.preprocessor, total, self.options.length
                 )
@@ -149,7 +150,7 @@ class _SplitReader:
         rows, remaining = {}, iter(used)
         for split, count in counts.items():
             own = list(islice(remaining, count))
-            rows[split] = padded_rows(own, source, self.task, self.preprocessor, self.config)
+            rows[split] = padded_rows(own, source, self.kind, self.preprocessor, self.config)
         return rows, {}, used
 
     def _encoder(self, vision: Vision) -> PictureEncoder:

@@ -14,6 +14,7 @@ from pipeline.data.documents import PIECE, Document, as_example, documents
 from pipeline.data.pictures import Vision
 from pipeline.data.sources import Example, Source, open_source
 from pipeline.support.errors import UserError
+from pipeline.support.kinds import RUNNING_TEXT
 
 _SPARE_TOKENS = 64  # so that the place where reading stopped cannot change a token that is used
 _SHORT_PIECE = re.compile(r".{0,255}(\s|.\Z)|.{256}", re.DOTALL)
@@ -32,7 +33,7 @@ def causal_examples(
 ) -> Iterator[Example]:
     """Each holds a text or, from arrays, a list of token ids."""
     if not holds_arrays(source):
-        for document in documents(source, "causal-lm", tokenizer, seed, vision):
+        for document in documents(source, RUNNING_TEXT, tokenizer, seed, vision):
             if document.text.strip():
                 source.show(document.text)
             text = document.text + ("\n\n" if document.whole and not document.chat else "")

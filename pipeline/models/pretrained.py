@@ -16,6 +16,7 @@ from pipeline.models.layers import Layer, find_layers
 from pipeline.models.model import Model, state_of, with_tensors
 from pipeline.models.sentence_files import read_sentences
 from pipeline.models.sentences import Sentences, SentenceTokenizer
+from pipeline.models.sources.lora import Adapter
 from pipeline.models.sources.merge import Merge
 from pipeline.models.sources.pickles import unpickled
 from pipeline.models.sources.quantized import dequantized
@@ -31,6 +32,9 @@ def open_checkpoint(
     checkpoint: Checkpoint, asked: str = "auto", sha256: Callable[[Path], str] = file_digest
 ) -> Model:
     """`asked` is a task's name, or one of `CLASSIFIERS`."""
+    by_adapter = False
+    if asked == "auto" and checkpoint.adapter:
+        asked, by_adapter = Adapter(checkpoint.adapter).task, True
     sentences = _sentences(checkpoint, asked)
     asked = Embedding.name if sentences else asked
     checkpoint = _as_floats(checkpoint, asked)
@@ -72,6 +76,13 @@ def open_checkpoint(
     model.notes += checkpoint.notes
     if sentences:
         _follow(model, sentences)
+    elif by_adapter and task.embeds:
+        model.notes.append(
+            caveat(
+                "The adapter does not say how its tokens are pooled, so their mean is measured. "
+                "For another way, set model.task=embedding-cls, -max or -lasttoken."
+            )
+        )
     for place in checkpoint.places:
         for config in sorted(place.glob(f"*/{ADAPTER_CONFIG}")):
             if config not in checkpoint.shards:
@@ -122,7 +133,7 @@ def _as_floats(checkpoint: Checkpoint, task: str) -> Checkpoint:
     checkpoint = dequantized(unpickled(checkpoint), config)
     if checkpoint.adapter:
         merge = Merge(checkpoint)
-        return merge.as_floats(_skeleton(merge.described, merge.task if task == "auto" else task))
+        return merge.as_floats(_skeleton(merge.described, task))
     return checkpoint
 
 

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from pipeline.models.divergence import Divergence, accuracies, nearest, perplexities, rank_agreement
 from pipeline.models.sentences import PROMPT_LENGTH, Sentences
+from pipeline.support import kinds
 from pipeline.support.errors import UserError, suggestion
 
 IGNORED = -100  # a label that is padding, or not known
@@ -39,7 +40,7 @@ class Task(ABC):
     name: str  # as the store's keys and saved models hold it
     divergence_name: str  # what the figure that is stored as `kl` stands for
     auto_class: str | None = None  # transformers' mapping to its classes. None: the saved class
-    data = "text-classification"  # the kind of examples that `pipeline.data` reads or stands in
+    data = kinds.LABELLED_TEXTS  # the examples that `pipeline.data` reads or stands in
     hub_tag: str | None = None  # the model card's `pipeline_tag`
     has_many_predictions = False  # in one example, each with a gradient of its own
     is_often_sure = False  # so that a few examples hold most of the curvature
@@ -58,9 +59,9 @@ class Task(ABC):
         """The task with the kind of data that this model takes."""
         task = copy.copy(self)
         if getattr(model, "main_input_name", "") == "pixel_values":
-            task.data = "image-classification"
+            task.data = kinds.LABELLED_IMAGES
         elif "TokenClassification" in type(model).__name__:
-            task.data = "token-classification"
+            task.data = kinds.TAGGED_WORDS
         return task
 
     def for_batch(self, model: Any, batch: Any) -> "Task":
@@ -147,16 +148,17 @@ class Classification(Choice):
 
     @property
     def reported_name(self) -> str:
-        return self.data
+        return self.data.name
 
     def for_model(self, model: Any) -> Task:
         task = super().for_model(model)
-        task.hub_tag = task.data
+        task.hub_tag = task.data.name
         return task
 
 
 class MaskedLanguageModel(Choice):
-    name = data = "masked-lm"
+    name = "masked-lm"
+    data = kinds.MASKED_TEXTS
     auto_class = "MODEL_FOR_MASKED_LM_MAPPING"
     hub_tag = "fill-mask"
     has_many_predictions = True
@@ -174,7 +176,8 @@ class _Writing(Choice):
 
 
 class CausalLanguageModel(_Writing):
-    name = data = "causal-lm"
+    name = "causal-lm"
+    data = kinds.RUNNING_TEXT
     auto_class = "MODEL_FOR_CAUSAL_LM_MAPPING"
     hub_tag = "text-generation"
     continues_text = True
@@ -187,7 +190,8 @@ class CausalLanguageModel(_Writing):
 
 
 class SequenceToSequence(_Writing):
-    name = data = "seq2seq"
+    name = "seq2seq"
+    data = kinds.ANSWERED_TEXTS
     auto_class = "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING"
     needs_answers = True
 
@@ -229,7 +233,8 @@ class Undecided(Regression):
 class Reranking(Regression):
     """One score for a query and a passage. Label 1 says that it is relevant, as a score above 0."""
 
-    name = data = "reranking"
+    name = "reranking"
+    data = kinds.QUERIES
     divergence_name = "half the squared error of a score"
     auto_class = "MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING"
     hub_tag = "text-ranking"
@@ -254,7 +259,8 @@ class Reranking(Regression):
 class Embedding(Regression):
     """The direction of a text's vector. Labels are any classes that neighbours should share."""
 
-    name = data = "embedding"
+    name = "embedding"
+    data = kinds.SENTENCES
     divergence_name = "1 − cosine"
     auto_class = "MODEL_MAPPING"
     hub_tag = "sentence-similarity"

@@ -22,6 +22,7 @@ from pipeline.report.findings import Findings
 from pipeline.runtime.loading import load
 from pipeline.support.errors import UserError
 from pipeline.support.files import check_format, read_json, write_json
+from pipeline.support.kinds import Pairs
 from pipeline.targets.onnx.reader import GRAPH, OnnxSession
 from pipeline.targets.publishing import remove_local_names
 
@@ -72,11 +73,11 @@ def _signature(task: Task, folder: Path) -> Any:
         return infer_signature(["A prompt"], ["An answer"], {"max_new_tokens": _NEW_TOKENS})
     served = Served(folder)
     example: Any = [["A query", "A passage"]] if task.ranks else ["A text"]
-    if task.data == "image-classification":
+    if task.data.is_images:
         processor = load_image_processor(served.companions)
         example = processor(Image.new("RGB", (224, 224)), return_tensors="pt").pixel_values.numpy()
         inputs = [TensorSpec(example.dtype, (-1, example.shape[1], -1, -1))]
-    elif task.data == "text-classification":
+    elif task.data.pairs is Pairs.OPTIONAL:
         inputs = [ColSpec("string", name, required=False) for name in _TEXT_OR_PAIR]
     else:
         inputs = [ColSpec("string")] * (2 if task.ranks else 1)

@@ -17,7 +17,7 @@ from pipeline.support.files import read_json
 TASKS = {
     None: "auto",
     "CAUSAL_LM": "auto",
-    "FEATURE_EXTRACTION": "auto",
+    "FEATURE_EXTRACTION": "embedding",
     "QUESTION_ANS": "auto",
     "SEQ_2_SEQ_LM": "seq2seq",
     "SEQ_CLS": "text-classification",
@@ -51,6 +51,7 @@ class Adapter:
         self.files = unpickled(files)
         self.options: dict[str, Any] = read_json(files.folder / ADAPTER_CONFIG)
         self._refuse_other_kinds()
+        self.task = TASKS[self.options.get("task_type")]
         self.updates: dict[str, dict[str, str]] = {}  # a module's keys, as in "lora_A.weight"
         self.tokens: dict[str, str] = {}  # the key of each table's trained rows
         self.whole: dict[str, str] = {}  # the key of each tensor that is saved in full

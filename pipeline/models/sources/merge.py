@@ -18,8 +18,9 @@ from transformers.pytorch_utils import Conv1D
 
 from pipeline.models.checkpoint import Checkpoint, load_tokenizer, temporary_folder
 from pipeline.models.sources.computed import with_parameters
-from pipeline.models.sources.lora import TASKS, Adapter
+from pipeline.models.sources.lora import Adapter
 from pipeline.models.sources.low_rank import FACTORS, Update, is_targeted
+from pipeline.models.tasks import CLASSIFIERS
 from pipeline.models.weights import ShardReader
 from pipeline.support.errors import parsing
 from pipeline.support.files import write_json
@@ -35,7 +36,6 @@ class Merge:
     def __init__(self, base: Checkpoint) -> None:
         assert base.adapter
         self._base, self._adapter = base, Adapter(base.adapter)
-        self.task = TASKS[self._adapter.options.get("task_type")]
         has_config = (base.adapter.folder / "config.json").is_file()
         self._settings = (base.adapter if has_config else base).settings
         if trained_as := self._trained_class():
@@ -251,7 +251,7 @@ class Merge:
                 settings["id2label"] = {str(label): f"LABEL_{label}" for label in range(rows)}
                 settings.pop("label2id", None)
                 settings.pop("num_labels", None)
-        if self.task.endswith("-classification") and text.get("pad_token_id") is None:
+        if self._adapter.task in CLASSIFIERS and text.get("pad_token_id") is None:
             text["pad_token_id"] = load_tokenizer(self.described).pad_token_id
         write_json(self.described.folder / "config.json", settings)
 
