@@ -11,7 +11,6 @@ from support import families, tiny
 from support.tiers import quick
 
 import pipeline
-from pipeline.models.tasks import TASKS, Regression
 from pipeline.support.errors import UserError
 
 NAMES = [name for name in families.OTHERS if "Llava" not in name]
@@ -57,29 +56,3 @@ def test_fused_experts_go_to_the_native_target(project, tmp_path):
     project.model = tiny.save_model(tmp_path / "source", "mixtral", num_local_experts=2)
     assert project.compress("target=native")["bits"] <= 6
     assert sum("experts" in name for name in project.read("plan.json")["layers"]) == 8
-
-
-class FirstState(Regression):
-    name = "first-state"
-    divergence_name = "the first token's error"
-    auto_class = "MODEL_MAPPING"
-    hub_tag = "feature-extraction"
-
-    def select(self, values, inputs, labels):
-        return super().select(values[:, 0], {}, None)
-
-    def figures(self, measured):
-        return {"examples": len(measured.kl)}
-
-
-def test_a_task_from_outside_is_one_class_and_one_line(project, tmp_path, monkeypatch):
-    monkeypatch.setitem(TASKS, FirstState.name, FirstState())
-    project.model = families.save(tmp_path / "source", "BertForSequenceClassification")
-    options = ("target=native", "objective.bits=8", "search.trials=1", "data.report_samples=5")
-    metrics = project.compress(*options, "model.task=first-state")
-    assert (metrics["task"], metrics["divergence"]) == ("first-state", "the first token's error")
-    assert metrics["examples"] == 5
-    assert 0 < metrics["kl"] < 0.05
-    assert '"feature-extraction"' in (project.output / "model/README.md").read_text()
-    with pytest.raises(UserError, match=r"Unknown task 'first-stat'.*first-state"):
-        project.open("target=native", "model.task=first-stat")

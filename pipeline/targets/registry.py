@@ -8,29 +8,18 @@ from pipeline.support.errors import UserError, suggestion
 from pipeline.support.files import read_json
 from pipeline.targets.base import Target
 from pipeline.targets.compressed.bitnet import BitnetFolder
-from pipeline.targets.compressed.reader import CompressedFolder
 from pipeline.targets.compressed.target import Transformers
-from pipeline.targets.llamacpp.reader import GgufFile
 from pipeline.targets.llamacpp.target import LlamaCpp
-from pipeline.targets.mlx.reader import MlxFolder
 from pipeline.targets.mlx.target import Mlx
-from pipeline.targets.native.reader import FORMAT, WEIGHTS, NativeFile
+from pipeline.targets.native.reader import FORMAT, WEIGHTS
 from pipeline.targets.native.target import Native
-from pipeline.targets.onnx.reader import GRAPH, OnnxFile
+from pipeline.targets.onnx.reader import GRAPH
 from pipeline.targets.onnx.target import Onnx
 from pipeline.targets.stored import Stored
 from pipeline.targets.vllm.target import Vllm
 
 TARGETS: dict[str, type[Target]] = {
     t.name: t for t in (Transformers, Vllm, LlamaCpp, Mlx, Onnx, Native)
-}
-READERS: dict[str, type[Stored]] = {
-    "gguf": GgufFile,
-    "native": NativeFile,
-    "compressed-tensors": CompressedFolder,
-    "bitnet": BitnetFolder,
-    "mlx": MlxFolder,
-    "onnx": OnnxFile,
 }
 
 
@@ -97,9 +86,11 @@ def format_of(place: Path) -> str | None:
 
 def open_export(place: Path) -> Stored:
     kind = format_of(place) or ("compressed-tensors" if place.is_dir() else None)
-    if kind not in READERS:
+    readers = {target.hub_tag or target.name: target.reader for target in TARGETS.values()}
+    readers["bitnet"] = BitnetFolder  # which no target writes
+    if kind not in readers:
         raise UserError(
             f"{place} is {f'in the format {kind}' if kind else 'not a quantized model'}. "
-            f"These can be read: {', '.join(READERS)}."
+            f"These can be read: {', '.join(readers)}."
         )
-    return READERS[kind](place)
+    return readers[kind](place)
