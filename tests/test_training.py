@@ -20,20 +20,20 @@ pytestmark = pytest.mark.usefixtures("seeded")
 
 
 @pytest.mark.parametrize(
-    ("scheme", "span", "levels"),  # `span` values share a scale
+    ("scheme", "span", "levels", "error"),  # `span` values share a scale
     [
-        ("int3-g16-asym", 16, 8),
-        ("IQ4_NL", 32, 16),
-        ("ternary", 1024, 3),
-        ("binary", 1024, 2),
-        ("fp8-channel", 1024, 253),
+        ("int3-g16-asym", 16, 8, 0.16),
+        ("IQ4_NL", 32, 16, 0.085),
+        ("ternary", 1024, 3, 0.53),
+        ("binary", 1024, 2, 0.62),
+        ("fp8-channel", 1024, 253, 0.029),
     ],
 )
-def test_rounding_is_true_and_gradients_pass_straight_through(scheme, span, levels):
+def test_rounding_is_true_and_gradients_pass_straight_through(scheme, span, levels, error):
     tensor, direction = torch.randn(8, 1024, requires_grad=True), torch.randn(8, 1024)
     rounded = pipeline.fake_quantize(tensor, scheme)
     assert levels / 2 < max(len(run.unique()) for run in rounded.detach().view(-1, span)) <= levels
-    assert 0 < (rounded - tensor).norm() < 0.7 * tensor.norm()
+    assert 0.8 * error < (rounded - tensor).norm() / tensor.norm() < error
     rounded.backward(direction)
     assert torch.equal(tensor.grad, direction)
 
@@ -41,6 +41,7 @@ def test_rounding_is_true_and_gradients_pass_straight_through(scheme, span, leve
 @pytest.mark.parametrize("scheme", ["int2-channel-asym", "binary-channel-asym", "int4-tensor-sym"])
 def test_the_users_own_loop_exports_exactly_what_it_simulated(tmp_path, scheme):
     model = pipeline.simulate(Mixed(), scheme)
+    start = pipeline.export(model).encoded
     ids, labels = torch.randint(50, (32, 3, 3)), torch.randint(5, (32,))
     optimizer, losses = torch.optim.Adam(model.parameters(), 0.01), []
     for _ in range(20):
@@ -50,9 +51,15 @@ def test_the_users_own_loop_exports_exactly_what_it_simulated(tmp_path, scheme):
         optimizer.step()
     assert losses[-1] < 0.5 * losses[0]
     gains = [p for name, p in model.named_parameters() if "log_gains" in name and "head" in name]
-    assert all(gain.any() for gain in gains)
-    assert gains
-    path = pipeline.export(model).save(tmp_path / "trained")
+    assert gains and all(gain.any() for gain in gains)
+    exported = pipeline.export(model)
+    assert {encoded.scheme.name for encoded in exported.encoded.values()} == {scheme}
+    # Norms, biases and scales could lower the loss alone.
+    unmoved = [
+        name for name in start if torch.equal(start[name].codes, exported.encoded[name].codes)
+    ]
+    assert unmoved == ["idle"]
+    path = exported.save(tmp_path / "trained")
     loaded = pipeline.load(path, model=Mixed(), packed=False)
     with torch.no_grad():
         assert torch.equal(loaded(ids), model.eval()(ids))
@@ -94,6 +101,7 @@ def test_int8_biases_last_through_training(tmp_path):
     pipeline.distil(model, data, 5)
     exported = pipeline.export(model)
     assert exported.plan.untouched["0.bias"].bits == 8
+    assert not torch.equal(model[0].bias, result.model[0].bias)
     loaded = pipeline.load(exported.save(tmp_path / "trained"), model=mlp(), packed=False)
     with torch.no_grad():
         assert torch.equal(loaded(data[0]), model.eval()(data[0]))
@@ -125,13 +133,13 @@ def test_learning_serves_every_kind_of_model_and_format(project, tmp_path, famil
         "objective.bits=16",
         "evaluate.uniform=false",
     ]
-    settings += (
-        ["data.path=null"] if "Image" in family else ["data.samples=64", "data.gradient_samples=64"]
-    )
+    settings += [
+        "data.samples=64",
+        "data.path=null" if "Image" in family else "data.gradient_samples=64",
+    ]
     plain, learnt = (project.compress(*settings, f"quantize.train_steps={n}") for n in (0, 24))
     assert learnt["bytes"] == plain["bytes"]
-    left_out = any("end to end" in note for note in learnt["notes"])
-    assert learnt["kl"] < plain["kl"] or ("Image" in family and left_out)  # it has 12 examples
+    assert learnt["kl"] < 0.995 * plain["kl"]
 
 
 @pytest.mark.parametrize("name", ["Q4_K", "Q4_1", "IQ2_XS", "int3-g32-asym", "int8-tensor-sym"])
@@ -150,6 +158,7 @@ def test_the_gradient_of_scales_is_that_of_the_decoded_matrix(name):
 def test_interrupted_learning_resumes_to_the_same_bytes(project, tmp_path, monkeypatch):
     monkeypatch.setattr(tuning, "_STEPS_BETWEEN_SAVES", 2)
     settings = ("quantize.train_steps=5", "objective.bits=5", "evaluate.uniform=false")
+    settings += ("search.schemes=[int2-g32-asym]",)  # which leaves something to learn
     unbroken, add_gradients, steps = project.compress(*settings), tuning._add_gradients, []
     project.store = tmp_path / "store"
 
@@ -163,6 +172,7 @@ def test_interrupted_learning_resumes_to_the_same_bytes(project, tmp_path, monke
     with pytest.raises(KeyboardInterrupt):
         project.compress(*settings)
     assert project.compress(*settings)["sha256"] == unbroken["sha256"]
+    assert not any("end to end" in note for note in unbroken["notes"])  # its steps were kept
     assert len(steps) == 4 + 3
 
 
@@ -171,7 +181,7 @@ def test_learning_that_makes_things_worse_is_left_out(project):
     plain = project.compress(*settings)
     wild = project.compress(*settings, "quantize.train_steps=3", "quantize.train_rate=1000")
     assert wild["sha256"] == plain["sha256"]
-    assert any("left out" in note for note in wild["notes"])
+    assert any("end to end" in note and "left out" in note for note in wild["notes"])
 
 
 @pytest.mark.slow
