@@ -8,6 +8,7 @@ import subprocess
 import gguf
 import pytest
 from support import tiny
+from support.logs import log_until
 from support.tiers import program
 from tokenizers import AddedToken, Tokenizer, normalizers, pre_tokenizers, processors
 from transformers import AutoTokenizer
@@ -46,7 +47,8 @@ class Header:
         return json.loads(self.tokenize(text).stdout) == source.encode(text).ids
 
     def stop_tokens(self):
-        return {int(i) for i in re.findall(r"EOG token += (\d+)", self.tokenize("a").stderr)}
+        log = log_until("max token length", "llama-tokenize", self.path, "--stdin")
+        return {int(i) for i in re.findall(r"EOG token += (\d+)", log)}
 
 
 @pytest.fixture
@@ -286,9 +288,9 @@ def test_a_run_carries_card_and_sampling_and_reports_its_notes(project, folder):
     assert fields["general.size_label"] == "144K"
     assert fields["general.base_model.count"] == 1
     assert fields["general.base_model.0.repo_url"].endswith("/acme/Tiny-1M")
-    command = [program("llama-completion"), "-m", path, "-p", "a", "-n", "1", "-no-cnv", "-t", "1"]
-    log = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, check=True).stderr
-    for setting in (b"temp = 0.600", b"top_k = 20", b"top_p = 1.000", b"min_p = 0.000"):
+    options = ("-p", "a", "-no-cnv", "-t", "1", "--interactive-first")
+    log = log_until("Running in interactive mode", "llama-completion", path, *options)
+    for setting in ("temp = 0.600", "top_k = 20", "top_p = 1.000", "min_p = 0.000"):
         assert setting in log
-    assert b"repeat_last_n = 512, repeat_penalty = 1.250" in log
-    assert re.search(rb"chain:.*temp.*top-k", log)
+    assert "repeat_last_n = 512, repeat_penalty = 1.250" in log
+    assert re.search(r"chain:.*temp.*top-k", log)
