@@ -110,7 +110,7 @@ def test_a_family_is_ready_to_publish(project, tmp_path, target):
         assert f"FROM ./{names[0]}\n" in (project.output / "Modelfile").read_text()
     project.compress(f"target={target}", "objective.bits=6", "evaluate.uniform=false")
     assert project.read("metrics.json")["sha256"] == small["sha256"]
-    assert not list(project.output.glob("My-Model-*"))
+    assert sorted(path.name for path in project.output.glob("My-Model-*")) == names  # they stay
 
 
 def test_a_gguf_in_parts_runs_in_llamacpp(project):
