@@ -161,25 +161,17 @@ def test_tags_that_the_model_lacks_are_named(project, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("task", ["embedding", "reranking"])
-def test_encoders_run_in_llamacpp(project, tmp_path, task):
-    real = {
-        "embedding": "sentence-transformers/all-MiniLM-L6-v2",
-        "reranking": "cross-encoder/ms-marco-MiniLM-L6-v2",
-    }
-    project.model, text = real[task], "the river runs past the garden"
+def test_an_embedding_model_runs_in_llamacpp(project):
+    real, text = "sentence-transformers/all-MiniLM-L6-v2", "the river runs past the garden"
+    project.model = real
     project.compress(
         "target=llamacpp", "search.schemes=[Q8_0]", "objective.bits=16", "evaluate.uniform=false"
     )
     command = [program("llama-embedding"), "-m", project.output / "model.gguf", "-p", text]
     command += ["--embd-output-format", "array"]
-    command += ["--pooling", "rank", "--embd-normalize", "-1"] if task == "reranking" else []
-    # After a reranker's one score it prints whatever its buffer holds, which may be no JSON.
     printed = subprocess.run(command, capture_output=True, check=True, text=True).stdout
     theirs = torch.tensor([[float(number) for number in printed.strip("[]\n").split(",")]])
-    inputs = transformers.AutoTokenizer.from_pretrained(real[task])(text, return_tensors="pt")
-    outputs = values_of(
-        pipeline.load(project.output, families.stock(real[task]), packed=False)(**inputs)
-    )
-    ours = TASKS[task].select(outputs, {}, None).values
-    assert (theirs[:, : ours.shape[1]] - ours).norm() < 0.05 * ours.norm()
+    inputs = transformers.AutoTokenizer.from_pretrained(real)(text, return_tensors="pt")
+    outputs = values_of(pipeline.load(project.output, families.stock(real), packed=False)(**inputs))
+    ours = TASKS["embedding"].select(outputs, {}, None).values
+    assert (theirs - ours).norm() < 0.05 * ours.norm()

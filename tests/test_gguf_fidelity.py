@@ -17,6 +17,7 @@ from pipeline.models.checkpoint import find_checkpoint
 from pipeline.models.pretrained import open_checkpoint
 from pipeline.support.errors import UserError
 from pipeline.targets.llamacpp.architecture import Architecture
+from pipeline.targets.llamacpp.target import LlamaCpp
 from pipeline.targets.llamacpp.vocabulary import PRE_TOKENIZERS, Vocabulary
 
 CARD = "---\nlicense: apache-2.0\nbase_model: [acme/Tiny-1M, /home/me/run, ../run]\n---\n# Tiny\n"
@@ -256,10 +257,11 @@ def test_a_sampling_setting_that_is_no_number_is_refused(folder):
 )
 def test_a_malformed_card_is_left_out(folder, card, noted):
     (folder / "README.md").write_bytes(card)
-    header = Header(folder)
-    assert not any("license" in key or "base_model" in key for key in header.fields)
-    assert ("README.md" in header.notes) == noted
-    assert str(folder) not in header.notes
+    target = LlamaCpp(open_checkpoint(find_checkpoint(str(folder))))
+    notes = " ".join(target.notes)
+    assert not any("license" in key or "base_model" in key for key in target.blueprints[0].records)
+    assert ("README.md" in notes) == noted
+    assert str(folder) not in notes
 
 
 def test_the_header_is_the_same_from_any_folder(folder, tmp_path):

@@ -28,7 +28,7 @@ GGUF = ("target=llamacpp", "evaluate.uniform=false")
 
 
 def convert(folder, path):
-    settings = {"pre_tokenizer": "gpt-2", "has_heads": False, "ranks": False}
+    settings = {"pre_tokenizer": "gpt-2", "has_heads": False, "implied": {}}
     find_converter(converter()).convert(open_model(folder), folder, path, False, **settings)
     return path
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from pipeline.allocate.plan import Assignment
 from pipeline.allocate.table import Table
 from pipeline.engine import estimates, harness
 from pipeline.engine.cache import Cache
+from pipeline.engine.evaluate import outputs
 from pipeline.engine.objectives import limits_of, saved_plan, saved_table
 from pipeline.engine.options import Options
 from pipeline.engine.search import SearchSpec
@@ -211,6 +213,7 @@ def check_evaluation(job: Job) -> None:
     if job.like:
         open_beside(job.model, job.like, template_options(job))
     harness.check(job.options.evaluate, job.model)
+    job.target.try_out(partial(outputs, job.model, job.placement, job.model))
 
 
 def model_key(model: Model) -> str:

@@ -2,10 +2,8 @@
 
 import filecmp
 import glob
-import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from pipeline.engine.chain import Results
 from pipeline.engine.job import Job
@@ -21,8 +19,7 @@ _NOT_PUBLISHED = f"/{REPORTS}/\n/{FAILED}/\n/{UNCHECKED}/\n.bitbudget-manifest.*
 
 def patterns(job: Job, folder: Path) -> list[str]:
     """Globs for all that the lineup may write, less what the folder holds already."""
-    stem = _stem(job)
-    names = [f"{stem}-*bpw*.gguf", f"mmproj-{stem}*.gguf", f"{stem}-*bpw/*.*", "Modelfile"]
+    names = job.target.lineup_globs()
     for file in _licences(job):
         if not ((folder / file.name).is_file() and filecmp.cmp(file, folder / file.name, False)):
             names.append(glob.escape(file.name))
@@ -33,43 +30,28 @@ def contents(
     everything: Sequence[Results], sizes: Sequence[Findings]
 ) -> tuple[dict[str, Path | str], dict[str, Findings]]:
     """The folder's files, and each size's findings by the name of its file."""
-    job, named = everything[0].job, {}
+    job, named, bits = everything[0].job, {}, {}
     files: dict[str, Path | str] = {".gitignore": _NOT_PUBLISHED}
     for results, findings in zip(everything, sizes, strict=True):
         size = _size_label(findings)
-        export = _export_files(job, results.folders["quantize"], f"{_stem(job)}-{size}", findings)
+        written = results.folders["quantize"]
+        export = job.target.lineup_files(written, size, job.options.search.vision)
+        first = next(iter(export))
         files |= export
-        named[next(iter(export))] = findings
+        if export[first].is_dir():
+            files[f"{first}/README.md"] = card.render(findings)
+        named[first], bits[tuple(export)] = findings, findings.metrics["bits"]
         files[f"{REPORTS}/{size}/{PLAN}"] = results.folders["search"] / PLAN
         files[f"{REPORTS}/{size}/{REPORT}"] = page.render(findings)
         files[f"{REPORTS}/{size}/{METRICS}"] = json_text(findings.metrics)
     files["README.md"] = card.render_lineup(named)
-    files |= job.target.launch_files({name: own.metrics["bits"] for name, own in named.items()})
+    files |= job.target.launch_files(bits)
     return files | {file.name: file for file in _licences(job)}, named
 
 
 def _licences(job: Job) -> list[Path]:
     assert job.model.checkpoint
     return [file for file in job.model.checkpoint.companions if file.name.startswith("LICENSE")]
-
-
-def _export_files(job: Job, written: Path, name: str, findings: Findings) -> dict[str, Any]:
-    """By their published names. The first is the one that a runtime is given."""
-    if (export := written / job.target.file).is_dir():
-        return {name: export, f"{name}/README.md": card.render(findings)}
-    commonest = findings.layers.groupby("scheme").parameters.sum().idxmax()
-    # Sizes share a tower that stays in floating point.
-    tower = name if job.options.search.vision else _stem(job)
-    names = {"model": f"{name}-{commonest}", "mmproj": f"mmproj-{tower}"}
-    return {
-        re.sub("^(model|mmproj)", lambda match: names[match[0]], file.name): file
-        for file in job.target.weight_files(export)
-    }
-
-
-def _stem(job: Job) -> str:
-    name = Path(job.model.name).name.removesuffix(".gguf")
-    return re.sub(r"[^\w.-]+", "-", name).strip(".-") or "model"
 
 
 def _size_label(findings: Findings) -> str:

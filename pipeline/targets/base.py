@@ -20,7 +20,7 @@ from pipeline.support.notes import Note, caveat
 from pipeline.support.settings import Section
 from pipeline.support.tensorfiles import TYPE_NAMES, Slot
 from pipeline.targets.publishing import remove_local_names
-from pipeline.targets.stored import Stored
+from pipeline.targets.stored import Outputs, Stored
 
 Encoder = Callable[[Layer], Encoded]
 Tensors = Callable[[str], Tensor]  # those that are not layers, by name
@@ -96,6 +96,13 @@ class Target(ABC):
     @abstractmethod
     def prepare(self) -> None:
         """Refuse a model that this runtime cannot serve, and note what the export will change."""
+
+    def try_out(self, original: Outputs) -> None:
+        """Before any work, have the runtime settle what `prepare` could not.
+
+        `original` runs the source. A model that the runtime computes otherwise is refused.
+        """
+        return None
 
     def _require_task(self, *kinds: type[Task]) -> None:
         """For a stock runtime, which also needs the files beside the weights. No kinds: any."""
@@ -209,8 +216,25 @@ class Target(ABC):
         """The export in the stock runtime, in float32, if that runtime is torch's."""
         return None
 
-    def launch_files(self, bits: Mapping[str, float]) -> dict[str, str]:
-        """Texts that start the runtime on one of these exports, from their bits a weight."""
+    @property
+    def stem(self) -> str:
+        """How the names in a lineup of sizes begin."""
+        name = Path(self.source.name).name.removesuffix(".gguf")
+        return re.sub(r"[^\w.-]+", "-", name).strip(".-") or "model"
+
+    def lineup_globs(self) -> list[str]:
+        """For all that `lineup_files` and `launch_files` may name."""
+        return [f"{self.stem}-*bpw/*.*"]
+
+    def lineup_files(self, folder: Path, size: str, own_tower: bool) -> dict[str, Path]:
+        """The export in the folder, by its names in a lineup. A runtime is given the first.
+
+        `size` ends in "bpw". Sizes share a vision tower, unless each has its `own_tower`.
+        """
+        return {f"{self.stem}-{size}": folder / self.file}
+
+    def launch_files(self, bits: Mapping[tuple[str, ...], float]) -> dict[str, str]:
+        """Texts that start the runtime on one size. Their bits a weight are by their names."""
         return {}
 
     def export(self, folder: Path) -> Path:

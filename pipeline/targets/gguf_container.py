@@ -141,6 +141,12 @@ def record(value: str | int) -> bytes:
     return struct.pack("<II", gguf.GGUFValueType.UINT32, value)
 
 
+def number_of(stored: bytes) -> Any:
+    """That of a record that is one number."""
+    kind = gguf.GGUFValueType(int.from_bytes(stored[:4], "little"))
+    return np.frombuffer(stored, _Reader.gguf_scalar_to_np[kind], offset=4).item()
+
+
 def strings_of(stored: bytes) -> list[str]:
     """Those of a record that is a string or an array of them."""
     string, array = gguf.GGUFValueType.STRING, gguf.GGUFValueType.ARRAY
@@ -168,7 +174,8 @@ def header(records: Records, tensors: Sequence[TensorInfo]) -> bytes:
 
 def projector_of(model: Path) -> Path:
     """The file beside a vision-language model's that holds its tower."""
-    return model.with_name("mmproj.gguf" if model.name == "model.gguf" else f"mmproj-{model.name}")
+    stem = re.sub(r"-\d{5}-of-\d{5}$", "", model.stem)
+    return model.with_name("mmproj.gguf" if stem == "model" else f"mmproj-{stem}.gguf")
 
 
 def _string(text: str) -> bytes:

@@ -4,7 +4,6 @@ import torch
 import transformers
 
 from support import families, tiny
-from support.checkpoints import edit_json
 
 # llama.cpp needs these sizes to be multiples of its blocks, or takes for granted what all of a
 # family's real models have in common.
@@ -49,6 +48,4 @@ def save(folder, family, **settings):
     if family == "glm4_moe":
         tokenizer.add_tokens(GLM_TOKENS, special_tokens=True)
     tokenizer.save_pretrained(folder)
-    if family == "gpt_neox":  # the converter reads the key that published configs have
-        edit_json(folder / "config.json", rotary_pct=0.25)
     return folder

@@ -1,46 +1,37 @@
 """Runs llama.cpp's programs and its converter, and edits the files that they read."""
 
+import functools
 import json
 import os
 import subprocess
 import sys
 
 import gguf
-import numpy as np
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from pipeline.targets.gguf_container import Container
+from pipeline.engine.evaluate import outputs
+from pipeline.support.placement import IN_MEMORY
 from pipeline.targets.llamacpp import launcher as gguf_launcher
+from pipeline.targets.llamacpp import programs
 from pipeline.targets.llamacpp.converter import FETCH, fetched_folder, find_converter
 from support.tiers import program
 
 
 def call(name, model, *arguments):
-    command = [program(name), "-m", model, *arguments]
-    done = subprocess.run(list(map(str, command)), capture_output=True, stdin=subprocess.DEVNULL)
-    assert done.returncode == 0, done.stderr.decode(errors="replace")[-3000:]
-    return done.stdout.decode(errors="replace")
+    return programs.call(program(name), model, *arguments)
 
 
 def log_probabilities(model, text, length, chunks, tmp_path, *options):
     """llama.cpp's tokens, and its predictions in the second half of each chunk."""
-    (tmp_path / "judged.txt").write_text(text, "utf-8")
-    saved = tmp_path / "logits.bin"
-    sizes = ("-c", length, "-b", length, "--chunks", chunks, "-t", 1, "-fa", "off", *options)
-    call(
-        "llama-perplexity", model, "-f", tmp_path / "judged.txt", "--save-all-logits", saved, *sizes
-    )
-    _, vocab, _ = np.fromfile(saved, np.int32, 3, offset=8)
-    ids = np.fromfile(saved, np.int32, chunks * length, offset=20).reshape(chunks, length)
-    file = Container(model)
-    if file.field("tokenizer.ggml.add_bos_token"):  # it saves the text's token, and runs this one
-        ids[:, 0] = file.field("tokenizer.ggml.bos_token_id")
-    # Each position: a float32 step, a float32 least value, then one uint16 for each token.
-    rows = np.fromfile(saved, np.uint16, offset=20 + ids.nbytes).reshape(chunks, -1, vocab + 4)
-    step, least = np.split(rows[..., :4].copy().view(np.float32), 2, axis=-1)
-    return torch.tensor(ids).long(), torch.tensor(least + step * rows[..., 4:])
+    program(programs.PREDICTS)
+    return programs.log_probabilities(model, text, length, chunks, "-t", 1, "-fa", "off", *options)
+
+
+def original_of(source, weights=None):
+    """What `prove` and `try_out` take for our side: by default, the source's own outputs."""
+    return functools.partial(outputs, source, IN_MEMORY, weights or source)
 
 
 def second_half(logits):
@@ -66,7 +57,7 @@ def converter():
 
 def convert_to_f32(folder, path, *options):
     """Through our launcher, since the converter knows no tiny tokenizer by its hash."""
-    settings = json.dumps({"pre_tokenizer": "gpt-2", "has_heads": False, "ranks": False})
+    settings = json.dumps({"pre_tokenizer": "gpt-2", "has_heads": False, "implied": {}})
     script = f"{converter()}/convert_hf_to_gguf.py"
     command = [sys.executable, "-P", gguf_launcher.__file__, script, settings, folder, *options]
     command += ["--outfile", path, "--outtype", "f32"]

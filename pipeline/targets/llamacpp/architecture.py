@@ -47,12 +47,7 @@ class Architecture:
         )
         if window and window < self.context and (kind == "mistral" or layers_slide):
             self.context = window
-            self.notes.append(
-                caveat(
-                    f"llama.cpp has no sliding window for {kind}, so the file's context length is "
-                    f"the window's {window} tokens, within which the two agree."
-                )
-            )
+            self.notes.append(window_note(kind, window))
         self.extra_tensors = self._extra_tensors()
         parameters = sum(parameter.numel() for parameter in source.module.parameters())
         assert source.checkpoint
@@ -141,6 +136,13 @@ class Architecture:
             scale = self.source.module.base_model.rotary_emb.attention_scaling
             usual = 1 + 0.1 * math.log(max(self._factor(), 1))
             _require("attention_factor", round(scale, 4), round(usual, 4))
+
+
+def window_note(family: str, window: int) -> Note:
+    return caveat(
+        f"llama.cpp lacks the sliding window of this {family} model, so the file's context length "
+        f"is the window's {window} tokens, within which the two agree."
+    )
 
 
 def _require(key: str, value: Any, *valid: Any) -> None:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import gguf
 from filelock import FileLock
+from tokenizers import models, normalizers, pre_tokenizers
 
 from pipeline.models.model import Model
 from pipeline.support import memory
@@ -24,6 +25,7 @@ from pipeline.targets.llamacpp.converter import (
     find_converter,
     unknown_family,
 )
+from pipeline.targets.llamacpp.implied import implied_settings
 from pipeline.targets.llamacpp.options import LlamaCppOptions
 from pipeline.targets.llamacpp.pieces import Piece, parse_trace, trace_text
 from pipeline.targets.llamacpp.template import Template, config_text
@@ -31,24 +33,31 @@ from pipeline.targets.llamacpp.tracing import differing, trace
 from pipeline.targets.llamacpp.vocabulary import Vocabulary
 from pipeline.targets.names import prediction_heads
 
-_VERSION = 1  # of the code that makes and traces a template: raise it when the result changes
+_VERSION = 2  # of the code that makes and traces a template: raise it when the result changes
 
 
-def converted_templates(model: Model, options: LlamaCppOptions) -> list[Template]:
-    """The model's and, if it has a tower, the projector's. A dry run makes none."""
-    converter, given = find_converter(options.converter), _given_templates(model, options)
-    for file in given.values():
-        _check_header(file, converter)
-    has_tower = any(layer.vision for layer in model.layers)
-    parts = ["model", "mmproj"] if has_tower else ["model"]
-    if any(part not in given for part in parts):
-        _check_converter(model, converter, given)
-    if options.dry_run:
-        return []
-    scratch = options.cache or Path(tempfile.mkdtemp(prefix="bitbudget-"))
-    if not options.cache:
-        weakref.finalize(model, shutil.rmtree, scratch, ignore_errors=True)
-    return [_template(model, part, given.get(part), converter, scratch) for part in parts]
+class Conversion:
+    """Making one refuses a model that has neither a template nor a converter that knows it."""
+
+    def __init__(self, model: Model, options: LlamaCppOptions) -> None:
+        self._model, self._cache = model, options.cache
+        self._converter = find_converter(options.converter)
+        self._given = _given_templates(model, options)
+        for file in self._given.values():
+            _check_header(file, self._converter)
+        self._parts = ["model", "mmproj"] if any(x.vision for x in model.layers) else ["model"]
+        if any(part not in self._given for part in self._parts):
+            _check_converter(model, self._converter, self._given)
+
+    def templates(self) -> list[Template]:
+        """The model's and, if it has a tower, the projector's."""
+        scratch = self._cache or Path(tempfile.mkdtemp(prefix="bitbudget-"))
+        if not self._cache:
+            weakref.finalize(self._model, shutil.rmtree, scratch, ignore_errors=True)
+        return [
+            _template(self._model, part, self._given.get(part), self._converter, scratch)
+            for part in self._parts
+        ]
 
 
 def _given_templates(model: Model, options: LlamaCppOptions) -> dict[str, Container]:
@@ -116,7 +125,7 @@ def _template(
             settings = {
                 "pre_tokenizer": _pre_tokenizer(model),
                 "has_heads": bool(prediction_heads(model)),
-                "ranks": model.task.ranks,
+                "implied": implied_settings(model.config),
             }
             with converter_input(model, folder) as source, atomic(made) as scratch:
                 converter.convert(model, source, scratch, part == "mmproj", **settings)
@@ -142,11 +151,27 @@ def _template(
 
 def _pre_tokenizer(model: Model) -> str:
     """llama.cpp's name for the tokenizer's splitting rules, if they are among those we know."""
+    if _is_uncased_wordpiece(model):
+        return "bert-bge"
     try:
         vocabulary = Vocabulary(model)
     except UserError:
         return ""
     return vocabulary.pre_tokenizer if vocabulary.byte_level else ""
+
+
+def _is_uncased_wordpiece(model: Model) -> bool:
+    """llama.cpp's WordPiece has the rules of the first BERT, whatever the file says."""
+    backend = getattr(model.tokenizer, "backend_tokenizer", None)
+    return (
+        backend is not None
+        and isinstance(backend.model, models.WordPiece)
+        and isinstance(backend.pre_tokenizer, pre_tokenizers.BertPreTokenizer)
+        and isinstance(rules := backend.normalizer, normalizers.BertNormalizer)
+        and rules.lowercase
+        and rules.handle_chinese_chars
+        and rules.strip_accents is not False
+    )
 
 
 def _check_weights(model: Model, file: Container, pieces: Sequence[Piece]) -> None:

@@ -37,20 +37,25 @@ def forbid_remote_code() -> None:
     vars(dynamic).update(resolve_trust_remote_code=distrust, get_cached_module_file=refuse)
 
 
-def keep_pooler(model: Any) -> None:
-    """The converter drops the layer that BERT's score passes through. llama.cpp runs RoBERTa's."""
-    filter_tensors = model.filter_tensors
+def keep_rope_base(model: Any, base: float) -> None:
+    """For several families the converter leaves it out, and llama.cpp then takes 10,000."""
+    describe, writer = model.set_gguf_parameters, model.gguf_writer
 
-    def renaming(item: tuple[str, Any]) -> Any:
-        return filter_tensors((item[0].replace("bert.pooler.dense", "classifier.dense"), item[1]))
+    def described() -> None:
+        describe()
+        if f"{writer.arch}.rope.freq_base" not in writer.kv_data[0]:
+            writer.add_rope_freq_base(base)
 
-    model.filter_tensors = renaming
+    model.set_gguf_parameters = described
 
 
-def adapt(converter: dict[str, Any], pre_tokenizer: str, has_heads: bool, ranks: bool) -> None:
+def adapt(
+    converter: dict[str, Any], pre_tokenizer: str, has_heads: bool, implied: dict[str, Any]
+) -> None:
     """Adjust each model class as the converter makes an instance of it.
 
     `pre_tokenizer` names the tokenizer's splitting rules, in case the converter does not know it.
+    `implied` are settings that the model has whatever its config says.
     """
     base = converter["ModelBase"]
     construct = base.__init__
@@ -59,21 +64,22 @@ def adapt(converter: dict[str, Any], pre_tokenizer: str, has_heads: bool, ranks:
         # A fine-tune's config often names prediction heads that transformers did not save.
         if not has_heads and getattr(self, "supports_mtp_export", False):
             type(self).no_mtp = True
-        if type(self).__name__ == "BertModel" and ranks:
-            keep_pooler(self)
         construct(self, *arguments, **options)
         # It reads the config through transformers, which drops old keys that it still looks for.
         for key, value in json.loads((self.dir_model / "config.json").read_bytes()).items():
             self.hparams.setdefault(key, value)
         if isinstance(kinds := self.hparams.get("layer_types"), list):
             self.hparams["layer_types"] = [LayerType(x) if x in _OLD_NAMES else x for x in kinds]
-        # It would leave out a YaRN whose factor is null, which is the ratio of the two contexts.
         text = self.hparams.get("text_config") or self.hparams
+        text.update(implied)
+        # It would leave out a YaRN whose factor is null, which is the ratio of the two contexts.
         ropes = text.get("rope_parameters") or text.get("rope_scaling") or {}
         rope = ropes.get("full_attention", ropes)
         if rope.get("rope_type") == "yarn" and rope.get("factor") is None:
             original = rope["original_max_position_embeddings"]
             rope["factor"] = text["max_position_embeddings"] / original
+        if rope.get("rope_theta", 1e4) != 1e4 and self.gguf_writer.arch != "clip":
+            keep_rope_base(self, rope["rope_theta"])
         # Older releases of llama.cpp load only separate matrices, which may also differ in type.
         self._SHARED_INPUT_MERGES = ()
         if not (pre_tokenizer and hasattr(self, "get_vocab_base_pre")):

@@ -38,7 +38,7 @@ def read_metadata(
 ) -> tuple[gguf.Metadata, list[Note]]:
     """The metadata, and notes on what it leaves out. An empty string in it is not written."""
     metadata = gguf.Metadata(name="", size_label=gguf.size_label(parameters, 0, 0, 0))
-    notes = [*lineage_of(checkpoint).notes, *_read_sampling(metadata, checkpoint.folder, context)]
+    notes = read_sampling(metadata, checkpoint.folder, context)
     name, renamed = re.subn(r"(?i)(phi)-?3", r"\1_3", Path(checkpoint.name).name)
     if renamed:
         metadata.name = name
@@ -83,7 +83,8 @@ def _names_a_path(key: str, value: bytes) -> bool:
     return any(map(holds_path, strings_of(value)))
 
 
-def _read_sampling(metadata: gguf.Metadata, folder: Path, context: int) -> list[Note]:
+def read_sampling(metadata: gguf.Metadata, folder: Path, context: int) -> list[Note]:
+    """Set the source's sampling in `metadata`. Returns notes on what that cannot hold."""
     path = folder / "generation_config.json"
     if not path.exists():
         return []

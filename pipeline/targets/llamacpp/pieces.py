@@ -3,6 +3,7 @@
 import base64
 import json
 import math
+import re
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
@@ -18,6 +19,7 @@ from pipeline.support.files import check_format
 
 TRACE_KEY, FORMAT, VERSION = "bitbudget.trace", "bitbudget-trace", 1
 _MOST_TRACE_BYTES = 1 << 28
+TOWERS = re.compile(r"vis(ion|ual)|audio|projector|connector")  # no part of the model's own file
 
 _Function = Callable[[Tensor], Tensor]
 # What llama.cpp's converter may do to a small tensor's values, and how to undo it.

@@ -1,9 +1,11 @@
 """A GGUF export, read as the transformers model that it stands for."""
 
 import math
+import re
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -17,6 +19,9 @@ from pipeline.formats.registry import NAMED_SCHEMES
 from pipeline.formats.schemes import Encoded
 from pipeline.models.layers import Layer
 from pipeline.models.pretrained import empty_model
+from pipeline.models.sources.gguf_config import ARCHITECTURES, Header, read_settings
+from pipeline.models.sources.gguf_keys import Keys, NotUnderstood
+from pipeline.models.sources.gguf_rope import FREQS, LONG, SHORT
 from pipeline.support.errors import UserError, gist
 from pipeline.support.notes import caveat
 from pipeline.targets.gguf_container import (
@@ -25,11 +30,13 @@ from pipeline.targets.gguf_container import (
     STOP_KEYS,
     Container,
     block_of,
+    parts_of,
     projector_of,
     row_order,
 )
 from pipeline.targets.llamacpp.arithmetic import input_rounding
 from pipeline.targets.llamacpp.pieces import (
+    TOWERS,
     TRACE_KEY,
     TRANSFORMS,
     Piece,
@@ -37,9 +44,22 @@ from pipeline.targets.llamacpp.pieces import (
     named_piece,
     parse_trace,
 )
-from pipeline.targets.stored import Stored
+from pipeline.targets.llamacpp.proof import prove
+from pipeline.targets.stored import Outputs, Stored
 
 _HEAD = "output.weight"
+# The architectures whose tensors lie in another tool's file as their names say.
+_NORMS_PLUS_ONE = ("gemma2", "gemma3", "nemotron")
+_READ_BY_NAME = (
+    "llama",
+    "qwen2",
+    "qwen3",
+    "gpt2",
+    "phi3",
+    "stablelm",
+    "starcoder2",
+    *_NORMS_PLUS_ONE,
+)
 Found = Sequence[tuple[Container, Piece]]
 
 
@@ -81,6 +101,10 @@ class GgufFile(Stored):
                 )
             self._traced[piece.parameter].append((file, piece))
         return facts
+
+    def prove(self, ours: Outputs, batches: Sequence[Any]) -> str | None:
+        """On a text of its own, since llama.cpp's programs take no token ids."""
+        return prove(self.path, self._facts.get("class"), ours)
 
     def schemes(self) -> dict[str, str]:
         return {k: v for f in self._files for k, v in f.types.items() if len(f.shapes[k]) > 1}
@@ -134,14 +158,9 @@ class GgufFile(Stored):
 
     def _empty_model(self) -> Any:
         file = self._file
-        scales_rope = any("rope.scaling" in key for key in file.records())
         try:
-            if text := file.field(CONFIG_KEY):
-                config = _parse_config(text)
-            elif scales_rope or "rope_freqs.weight" in file.types:
-                raise ValueError("it scales RoPE")
-            else:  # another tool's file
-                config = AutoConfig.from_pretrained(self.path.parent, gguf_file=self.path.name)
+            text = file.field(CONFIG_KEY)
+            config = _parse_config(text) if text else self._config_in_llama_cpp()
         except Exception as error:  # config validation raises types of its own
             raise UserError(
                 f"Cannot tell which transformers model {self.path} is ({gist(error)}). Build it "
@@ -155,19 +174,49 @@ class GgufFile(Stored):
         built.generation_config.eos_token_id = [i for i in stops if i is not None] or None
         return built
 
+    def _config_in_llama_cpp(self) -> Any:
+        """For another tool's file."""
+        from transformers.integrations.gguf.reader import read_gguf_metadata  # slow to import
+
+        file, kind = self._file, self._file.architecture
+        if not (kind in _READ_BY_NAME or (self._facts and kind in ARCHITECTURES)):
+            raise NotUnderstood(f"only {', '.join(_READ_BY_NAME)} are known by their keys")
+        keys = Keys(read_gguf_metadata(str(parts_of(self.path)[0]), ())[0], f"{kind}.")
+        divisors = {name: file.data(name) for name in (FREQS, SHORT, LONG) if name in file.types}
+        tokens = file.shapes["token_embd.weight"][0]
+        settings, notes = read_settings(Header(kind, keys, file.types, divisors, tokens))
+        self.notes += notes
+        return AutoConfig.for_model(**settings)
+
     def _find(self, parameter: str) -> Found:
         if self._facts:
+            if parameter not in self._traced and self._lacks(parameter):
+                raise self._lacking(parameter)
             return [] if parameter in self._facts["partial"] else self._traced.get(parameter, [])
         file, kind = self._file, self._file.architecture
         name = self._names.get_name(parameter, try_suffixes=(".weight", ".bias"))
         if name not in file.types:
-            raise UserError(f"{self.path} lacks {parameter}. Give a whole export of this model.")
+            raise self._lacking(parameter)
         head_width = file.field(f"{kind}.attention.key_length") or (
             file.field(f"{kind}.embedding_length") // file.field(f"{kind}.attention.head_count")
         )
         shape = file.shapes[name]
         order = row_order(kind, parameter, shape[0], head_width)
-        return [(file, named_piece(parameter, name, shape, math.prod(shape[1:]), order))]
+        piece = named_piece(parameter, name, shape, math.prod(shape[1:]), order)
+        adds_one = kind in _NORMS_PLUS_ONE and name.endswith("norm.weight")
+        return [(file, replace(piece, transform="plus one") if adds_one else piece)]
+
+    def _lacks(self, parameter: str) -> bool:
+        """Whether it is of a block or a head that the file has not, in any form."""
+        file = self._file
+        if parameter.endswith("lm_head.weight"):
+            return _HEAD not in file.types
+        block = re.search(r"\.(\d+)\.", parameter)
+        blocks = file.field(f"{file.architecture}.block_count")
+        return bool(block and int(block[1]) >= blocks and not TOWERS.search(parameter))
+
+    def _lacking(self, parameter: str) -> UserError:
+        return UserError(f"{self.path} lacks {parameter}. Give a whole export of this model.")
 
     @cached_property
     def _names(self) -> gguf.TensorNameMap:

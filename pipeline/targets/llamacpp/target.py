@@ -1,9 +1,11 @@
 """`target=llamacpp`: one GGUF file, and a second for a vision tower."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import gguf
 import torch
 
 from pipeline.algorithms.biases import rounded_bias
@@ -19,22 +21,32 @@ from pipeline.support.notes import caveat
 from pipeline.targets.base import Encoder, Schemes, Target, Tensors
 from pipeline.targets.gguf_container import FLOAT_TYPES, block_of, parts_of, projector_of, record
 from pipeline.targets.lineage import lineage_of
-from pipeline.targets.llamacpp.architecture import ARCHITECTURES, Architecture
+from pipeline.targets.llamacpp.architecture import ARCHITECTURES, Architecture, window_note
 from pipeline.targets.llamacpp.builtin import builtin_template
-from pipeline.targets.llamacpp.converted import converted_templates
-from pipeline.targets.llamacpp.ollama import modelfile
+from pipeline.targets.llamacpp.converted import Conversion
+from pipeline.targets.llamacpp.labels import label_of, unlabelled
+from pipeline.targets.llamacpp.metadata import read_sampling
+from pipeline.targets.llamacpp.ollama import modelfile, parameters
 from pipeline.targets.llamacpp.options import LlamaCppOptions
 from pipeline.targets.llamacpp.pieces import TRACE_KEY
 from pipeline.targets.llamacpp.reader import GgufFile
 from pipeline.targets.llamacpp.split import PART_BYTES, split
 from pipeline.targets.llamacpp.template import Template, blueprints_of
+from pipeline.targets.llamacpp.trial import Trial
 from pipeline.targets.llamacpp.vocabulary import Vocabulary
 from pipeline.targets.llamacpp.writer import Entry
 from pipeline.targets.names import prediction_heads
+from pipeline.targets.stored import Outputs
 
-# IQ4_NL has Q4_0's size and less error, and the ternary types need a model trained for them.
+# IQ4_NL has Q4_0's size and less error. The ternary types need a model trained for them, and CUDA
+# has no kernel for them, as Metal has none for NVFP4.
 _NOT_DEFAULTS = ("Q4_0", "TQ1_0", "TQ2_0")
 _ON_REQUEST = ("MXFP4", "NVFP4")  # for processors that multiply 4-bit floats
+_POOLINGS = {
+    "mean": gguf.PoolingType.MEAN,
+    "cls": gguf.PoolingType.CLS,
+    "lasttoken": gguf.PoolingType.LAST,
+}
 
 
 class LlamaCpp(Target):
@@ -56,8 +68,14 @@ class LlamaCpp(Target):
                 "other embeddings. Use target=onnx or target=native, which keep them."
             )
         assert source.checkpoint
+        if source.task.ranks and getattr(source.config, "type_vocab_size", 1) > 1:
+            raise UserError(
+                "llama.cpp gives a query and its passage one token type, and this reranker has "
+                "two, so llama.cpp would give other scores. Use target=onnx or target=native."
+            )
+        self._trial: Trial | None = None  # the built-in writer leaves nothing in doubt
         self.blueprints, notes = blueprints_of(source, self._templates())
-        self.notes = list(dict.fromkeys(self.notes + lineage_of(source.checkpoint).notes + notes))
+        self.notes += lineage_of(source.checkpoint).notes + notes
         self._entries: dict[str, list[Entry]] = {}  # by parameter, those that hold it
         for entry in (entry for blueprint in self.blueprints for entry in blueprint.entries):
             for piece in entry.pieces:
@@ -67,14 +85,6 @@ class LlamaCpp(Target):
         if not source.task.continues_text:
             mode = "--reranking" if source.task.ranks else "--embeddings"
             self.snippet = f"sh\nllama-server -m model.gguf {mode}"
-        if source.task.ranks and getattr(source.config, "type_vocab_size", 1) > 1:
-            self.notes.append(
-                caveat(
-                    "llama.cpp gives the query and the passage one token type, unlike the "
-                    "original. Its scores therefore differ from those measured here, even in "
-                    "floating point."
-                )
-            )
         records = self.blueprints[0].records
         if self.options.dry_run or any(key.endswith(".nextn_predict_layers") for key in records):
             self.carried = set(prediction_heads(source))
@@ -93,7 +103,7 @@ class LlamaCpp(Target):
     def _templates(self) -> list[Template]:
         source = self.source
         if not self._is_built_in():
-            return converted_templates(source, self.options)
+            return self._converted()
         try:
             architecture = Architecture(source)
             try:
@@ -110,9 +120,36 @@ class LlamaCpp(Target):
     def _for_another_tokenizer(self, refusal: UserError) -> list[Template]:
         """The converter knows more tokenizers than the built-in writer does."""
         try:
-            return converted_templates(self.source, self.options)
+            return self._converted()
         except UserError as error:
             raise UserError(f"{refusal} {error}") from None
+
+    def _converted(self) -> list[Template]:
+        conversion = Conversion(self.source, self.options)
+        self._trial = trial = Trial(self.source)
+        if self.options.dry_run:
+            return []
+        template, *others = conversion.templates()
+        trial.account_for(template)
+        task, settings = self.source.task, dict[str, int]()  # that the converter does not know of
+        if isinstance(task, Embedding):
+            settings["pooling_type"] = _POOLINGS[task.sentences.poolings[0]]
+        if trial.context:
+            settings["context_length"] = trial.context
+            self.notes.append(window_note(self.source.config.model_type, trial.context))
+        if trial.doubts:
+            self.notes.append(
+                caveat(
+                    f"No test has run {', '.join(trial.doubts)} in llama.cpp. This model is tried "
+                    "in it on one short row, which cannot show what long texts do."
+                )
+            )
+        records = {f"{template.architecture}.{key}": record(n) for key, n in settings.items()}
+        return [replace(template, records=template.records | records), *others]
+
+    def try_out(self, original: Outputs) -> None:
+        if self._trial:
+            self._trial.run(original)
 
     def _note_what_is_not_searched(self) -> None:
         source = self.source
@@ -227,11 +264,30 @@ class LlamaCpp(Target):
                     "the file. Leave out quantize.bias, or use target=native."
                 )
 
-    def launch_files(self, bits: Mapping[str, float]) -> dict[str, str]:
-        if not self.source.task.continues_text:
+    @property
+    def stem(self) -> str:
+        return unlabelled(super().stem)
+
+    def lineup_globs(self) -> list[str]:
+        return [f"{self.stem}-*bpw*.gguf", f"mmproj-{self.stem}*.gguf", "Modelfile"]
+
+    def lineup_files(self, folder: Path, size: str, own_tower: bool) -> dict[str, Path]:
+        path = folder / self.file
+        name = f"{self.stem}-{size}-{label_of(path)}"
+        files = {name + part.name.removeprefix(path.stem): part for part in parts_of(path)}
+        if self.blueprints[1:]:
+            files[f"mmproj-{name if own_tower else self.stem}.gguf"] = projector_of(path)
+        return files
+
+    def launch_files(self, bits: Mapping[tuple[str, ...], float]) -> dict[str, str]:
+        source, metadata = self.source, gguf.Metadata()
+        if not source.task.continues_text:
             return {}
-        stops = self.source.tokenizer.convert_ids_to_tokens(self.source.stop_tokens)
-        return {"Modelfile": modelfile(bits, list(filter(None, stops)))}
+        assert source.checkpoint
+        read_sampling(metadata, source.checkpoint.folder, context=-1)  # Ollama's "all of it"
+        sampling = parameters(metadata, self.blueprints[0].records)
+        stops = source.tokenizer.convert_ids_to_tokens(source.stop_tokens)
+        return {"Modelfile": modelfile(bits, list(filter(None, stops)), sampling)}
 
     def read(self, path: Path) -> GgufFile:
         return GgufFile(path, self.source.tensor)
@@ -246,7 +302,7 @@ def _not_in_gguf(source: Model) -> list[str]:
         return []
     sentences = source.task.sentences
     lost = [f"{type(x).__name__} module" for x in sentences.modules if type(x) is not Normalize]
-    if (pooling := " and ".join(sentences.poolings)) not in ("mean", "cls", "lasttoken"):
+    if (pooling := " and ".join(sentences.poolings)) not in _POOLINGS:
         lost.append(f"pooling by {pooling}")
     settings = {
         "include_prompt=false": not sentences.pools_prompt,

@@ -16,19 +16,13 @@ from torch import Tensor
 from pipeline.models.model import Model, by_parameter
 from pipeline.support import memory
 from pipeline.support.notes import Note, caveat
-from pipeline.targets.gguf_container import CONFIG_KEY, FLOAT_TYPES, Records, record
+from pipeline.targets.gguf_container import CONFIG_KEY, FLOAT_TYPES, Records, number_of, record
 from pipeline.targets.lineage import Lineage
+from pipeline.targets.llamacpp.floats import stays_float
 from pipeline.targets.llamacpp.pieces import TRACE_KEY, Piece, named_piece, trace_text
 from pipeline.targets.llamacpp.writer import Blueprint, Entry
 from pipeline.targets.names import prediction_heads
 
-# What llama-quant.cpp never quantizes: routers, convolutions, tables of positions and the like.
-_STAYS_FLOAT = re.compile(
-    r"_norm\.|ffn_gate_inp|ffn_router_|engram_gate|altup|laurel|per_layer_model_proj|hc_|"
-    r"conv\dd|conv_dw|conv_grp|[._]conv\.weight|"
-    r"position_embd|pos_embd|token_types|rel_pos|attn_rel_b|patch_embd|patch_merger|sam\.ne|"
-    r"indexer\.(\w_proj|proj)|time_mix_(first|[wvag]\d|decay_w\d|lerp_fused)|codebook|code_embd"
-)
 _DROPPED = ("general.alignment", "split.")  # they describe the template's own layout
 
 
@@ -47,8 +41,8 @@ class Template:
     origin: str = ""  # a digest of all that it was made from
 
     def count(self, key: str) -> int:
-        """One of the architecture's unsigned numbers, or 0."""
-        return int.from_bytes(self.records.get(f"{self.architecture}.{key}", b"")[4:], "little")
+        """One of the architecture's numbers, or 0."""
+        return int(number_of(self.records.get(f"{self.architecture}.{key}", record(0))))
 
 
 def config_text(model: Model) -> str:
@@ -137,9 +131,9 @@ def _blueprint(
 
 def _takes_blocks(file: Template, name: str) -> bool:
     """Whether llama.cpp can multiply by this tensor in a quantized type."""
-    if len(file.shapes[name]) < 2 or not name.endswith(".weight"):
-        return False
-    if file.types[name] not in FLOAT_TYPES or _STAYS_FLOAT.search(name):
+    if file.types[name] not in FLOAT_TYPES or stays_float(
+        file.architecture, name, file.shapes[name]
+    ):
         return False
     # A 16-bit template has F32 only where the converter knows that llama.cpp needs it.
     return file.types[name] != "F32" or not {"F16", "BF16"} & set(file.types.values())
