@@ -10,8 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from support import families
-from support.compressed import REFUSED, REFUSED_BY_VLLM
+from support import families, family_table
 
 import pipeline
 from pipeline.cli.command import SUBCOMMANDS
@@ -122,13 +121,8 @@ def test_every_link_leads_somewhere():
 
 
 def test_the_table_of_families_is_what_the_tests_of_families_find():
-    text = (ROOT / "docs/targets.md").read_text("utf-8")
-    rows = re.findall(r"^\| `(\w+)` \|[^|]*\| (\w+) \| (\w+) \| (\w+) \| (\w+) \|$", text, re.M)
-    refusals = ({}, REFUSED, REFUSED_BY_VLLM, families.REFUSED_BY_MLX)  # llama.cpp runs them all
-    assert rows == [
-        (family, *("refused" if family in refused else "yes" for refused in refusals))
-        for family in families.DECODERS
-    ]
+    text = family_table.PAGE.read_text("utf-8")
+    assert text == family_table.with_table(text), "in tests/, run python -m support.family_table"
 
 
 @pytest.mark.slow
