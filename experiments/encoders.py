@@ -19,7 +19,7 @@ from torch import Tensor
 from experiments.bench import Bench, Record, arguments, show
 from pipeline.models.tasks import values_of
 from pipeline.support import console
-from pipeline.targets.onnx.reader import OnnxSession
+from pipeline.targets.onnx.reader import GRAPH, OnnxSession
 
 MODELS = {
     "embedding": "sentence-transformers/all-MiniLM-L6-v2",
@@ -153,7 +153,7 @@ def main() -> None:
 
     def ours(name: str, *overrides: str) -> None:
         if bench.step(name, partial(bench.compress, name, *base, *overrides)):
-            files[name] = bench.folder / name / "model" / "model.onnx"
+            files[name] = bench.folder / name / "model" / GRAPH
 
     for name, quantize in peers.items():
         bench.step(name, partial(quantize, files["float"], files[name]))

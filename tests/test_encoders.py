@@ -38,7 +38,7 @@ def save_rows(folder, task):
 
 
 def in_onnxruntime(folder, inputs):
-    session = onnxruntime.InferenceSession(folder / "model.onnx")
+    session = onnxruntime.InferenceSession(folder / "onnx/model.onnx")
     return torch.tensor(session.run(None, {name: x.numpy() for name, x in inputs.items()})[0])
 
 
@@ -47,13 +47,14 @@ def test_each_task_goes_from_one_command_to_onnxruntime(project, tmp_path, task)
     project.model, project.text = save_encoder(tmp_path / "source", task), save_rows(tmp_path, task)
     metrics = project.compress("target=onnx", "objective.bits=12")
     assert metrics["task"] == task
-    assert metrics["bytes"] == (project.output / "model/model.onnx").stat().st_size
+    assert metrics["proved_by"] == f"onnxruntime {onnxruntime.__version__}"
+    assert metrics["bytes"] == (project.output / "model/onnx/model.onnx").stat().st_size
     assert metrics["bits"] <= 12
     assert 0 < metrics["kl"] < 0.05
     own = {"embedding": "neighbours", "reranking": "rank_agreement"}.get(task, "top1")
     assert metrics[own] > 0.6
     assert "accuracy" in metrics
-    assert str(tmp_path).encode() not in (project.output / "model/model.onnx").read_bytes()
+    assert str(tmp_path).encode() not in (project.output / "model/onnx/model.onnx").read_bytes()
     tokenizer = transformers.AutoTokenizer.from_pretrained(project.output / "model")
     for texts in (TEXTS[:1], TEXTS[:5]):  # neither the batch nor the length is fixed
         inputs = dict(tokenizer(texts, padding=True, return_tensors="pt"))

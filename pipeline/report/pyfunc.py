@@ -23,7 +23,7 @@ from pipeline.runtime.loading import load
 from pipeline.support.errors import UserError
 from pipeline.support.files import check_format, read_json, write_json
 from pipeline.support.kinds import Pairs
-from pipeline.targets.onnx.reader import GRAPH, OnnxSession
+from pipeline.targets.onnx.reader import OnnxSession, find_graph
 from pipeline.targets.publishing import remove_local_names
 
 FORMAT, VERSION = "bitbudget-pyfunc", 2
@@ -53,7 +53,7 @@ def save(findings: Findings, path: Path) -> None:
             data / _SETTINGS,
             settings | {"file": export.files[0].name, "embeds": export.task.embeds},
         )
-        extra = "[onnx]" if (export.files[0] / GRAPH).exists() else ""
+        extra = "[onnx]" if find_graph(export.files[0]) else ""
         mlflow.pyfunc.save_model(
             str(path),
             loader_module=__name__,
@@ -98,9 +98,7 @@ class Served:
         self.companions = Checkpoint("the logged model", folder / _TOKENIZER, None, (), {})
         self._task = _task(settings, self.companions)
         export = folder / settings["file"]
-        self._model: Any = (
-            OnnxSession(export / GRAPH) if (export / GRAPH).exists() else load(export)
-        )
+        self._model: Any = OnnxSession(graph) if (graph := find_graph(export)) else load(export)
 
     @cached_property
     def _tokenizer(self) -> Any:

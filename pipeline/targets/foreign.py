@@ -17,7 +17,7 @@ from pipeline.targets.llamacpp.options import LlamaCppOptions
 from pipeline.targets.llamacpp.pieces import TRACE_KEY
 from pipeline.targets.llamacpp.reader import GgufFile
 from pipeline.targets.llamacpp.target import LlamaCpp
-from pipeline.targets.onnx.reader import GRAPH, OnnxSession
+from pipeline.targets.onnx.reader import OnnxSession, find_graph
 from pipeline.targets.registry import format_of, open_export
 from pipeline.targets.stored import Stored
 
@@ -33,8 +33,7 @@ def weight_files(place: Path) -> list[Path]:
     kind = format_of(place)
     if kind == "gguf":
         return parts_of(place)
-    if kind == "onnx":
-        graph = place if place.is_file() else place / GRAPH
+    if kind == "onnx" and (graph := find_graph(place)):
         return sorted(graph.parent.glob(f"{glob.escape(graph.name)}*"))
     if place.is_file() and kind:
         return [place]
@@ -49,8 +48,8 @@ def weight_files(place: Path) -> list[Path]:
 def open_beside(model: Model, place: Path, options: LlamaCppOptions) -> Stored | nn.Module:
     """Another tool's GGUF is laid out as the template that `options` lead to."""
     kind = format_of(place)
-    if kind == "onnx":
-        return OnnxSession(place if place.is_file() else place / GRAPH)
+    if kind == "onnx" and (graph := find_graph(place)):
+        return OnnxSession(graph)
     lacking: list[str] = []
     absent = functools.partial(_absent, model, place, lacking)
     with parsing(place, f"Check that it is a whole file of {model.name}."):

@@ -13,7 +13,7 @@ from pipeline.targets.llamacpp.target import LlamaCpp
 from pipeline.targets.mlx.target import Mlx
 from pipeline.targets.native.reader import FORMAT, WEIGHTS
 from pipeline.targets.native.target import Native
-from pipeline.targets.onnx.reader import GRAPH
+from pipeline.targets.onnx.reader import find_graph
 from pipeline.targets.onnx.target import Onnx
 from pipeline.targets.stored import Stored
 from pipeline.targets.vllm.target import Vllm
@@ -75,7 +75,7 @@ def format_of(place: Path) -> str | None:
         return "gguf" if head.startswith(b"GGUF") else None
     if (place / WEIGHTS).is_file():
         return "native"
-    if (place / GRAPH).is_file() and not any(place.glob("*.safetensors")):
+    if find_graph(place) and not any(place.glob("*.safetensors")):
         return "onnx"
     config = read_json(place / "config.json") if (place / "config.json").exists() else None
     if isinstance(config, dict) and isinstance(config.get("quantization"), dict):

@@ -5,7 +5,7 @@ in no more memory than its activations need, and serves every plan.
 """
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -105,11 +105,7 @@ def _replace_forward(module: Any, layer: Layer) -> None:
 def _tidied(proto: onnx.ModelProto, inputs: Mapping[str, Tensor]) -> onnx.ModelProto:
     """Without the exporter's notes, which name files of this machine, and with named axes."""
     graph = proto.graph
-    for part in (proto, graph, *graph.node, *graph.input, *graph.output, *graph.initializer):
-        part.ClearField("metadata_props")
-    for node in graph.node:
-        node.ClearField("name")
-    graph.ClearField("value_info")
+    _clear_notes(proto)
     for value in (*graph.input[: len(inputs)], *graph.output):
         for axis, name in zip(
             value.type.tensor_type.shape.dim, ("batch", "sequence"), strict=False
@@ -117,3 +113,14 @@ def _tidied(proto: onnx.ModelProto, inputs: Mapping[str, Tensor]) -> onnx.ModelP
             if axis.dim_param:
                 axis.dim_param = name
     return proto
+
+
+def _clear_notes(part: Any) -> None:
+    """At any depth, as in the branches of an If and the bodies of functions."""
+    for field, value in part.ListFields():
+        is_node_name = field.name == "name" and isinstance(part, onnx.NodeProto)
+        if is_node_name or field.name in ("metadata_props", "doc_string", "value_info"):
+            part.ClearField(field.name)
+        elif field.message_type:
+            for inner in value if isinstance(value, Sequence) else [value]:
+                _clear_notes(inner)

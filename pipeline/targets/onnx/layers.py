@@ -5,7 +5,7 @@ convert them, and onnxruntime folds those into constants as it loads the graph.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -37,7 +37,7 @@ def layout(scheme: Scheme, rows: int, cols: int) -> Layout:
     if scheme.is_float:
         return scheme.layout(rows, cols)
     if scheme.activations:
-        arrays: Layout = {"codes": (torch.int8, (cols, rows)), "scale": (torch.bfloat16, (rows,))}
+        arrays: Layout = {"codes": (torch.uint8, (cols, rows)), "scale": (torch.bfloat16, (rows,))}
         if scheme.activations.static:
             arrays["input_scale"] = (torch.bfloat16, ())
         return arrays
@@ -55,10 +55,7 @@ def to_arrays(encoded: Encoded) -> Arrays:
     if scheme.is_float:
         return {"codes": codes}
     if encoded.inputs:
-        arrays = {
-            "codes": (codes ^ 128).view(torch.int8).T,
-            "scale": encoded.qparams["scale"][:, 0],
-        }
+        arrays = {"codes": codes.T, "scale": encoded.qparams["scale"][:, 0]}
         if encoded.inputs.format.static:
             arrays["input_scale"] = torch.tensor(encoded.inputs.scale, dtype=torch.bfloat16)
         return arrays
@@ -73,7 +70,9 @@ def from_arrays(scheme: Scheme, arrays: Mapping[str, Tensor], cols: int) -> Enco
     if scheme.is_float:
         return Encoded(scheme, arrays["codes"], {})
     if form := scheme.activations:
-        codes = arrays["codes"].T.contiguous().view(torch.uint8) ^ 128
+        codes = arrays["codes"].T.contiguous()
+        if codes.dtype == torch.int8:  # as in version 1 of the format
+            codes = codes.view(torch.uint8) ^ 128
         inputs = InputQuantizer(form, float(arrays["input_scale"]) if form.static else None)
         return Encoded(scheme.weights, codes, {"scale": arrays["scale"][:, None]}, inputs)
 
@@ -110,6 +109,14 @@ class Nodes(list[NodeProto]):
     def integers(self, *values: int) -> str:
         return self.add("Constant", value_ints=values)
 
+    def middle_codes(self, *shape: int) -> str:
+        """The zero points of 8 unsigned bits."""
+        middle = helper.make_tensor("", TensorProto.UINT8, (1,), [128])
+        size = self.add(
+            "Constant", value=helper.make_tensor("", TensorProto.INT64, [len(shape)], shape)
+        )
+        return self.add("ConstantOfShape", size, value=middle)
+
     def finished(self) -> list[NodeProto]:
         self[-1].output[0] = self._output
         return self
@@ -135,8 +142,10 @@ def product(
     nodes, codes, (x, *bias) = Nodes(out), f"{name}.codes", given
     if scheme.activations:
         rounded, step, zero = _unsigned_input(nodes, name, x, scheme.activations.static)
-        # onnxruntime fuses no later Add into this operator. Our codes have no zero point.
-        inputs = [rounded, codes, step, nodes.floats(f"{name}.scale"), zero, "", *bias]
+        # Without VNNI, onnxruntime adds pairs of unsigned-by-signed products in 16 bits, which
+        # 2 * 255 * 127 overflows. With both sides unsigned, it widens them first.
+        scale, middle = nodes.floats(f"{name}.scale"), nodes.middle_codes(rows)
+        inputs = [rounded, codes, step, scale, zero, middle, *bias]  # it fuses no later Add
         nodes.add("MatMulIntegerToFloat", *inputs, domain=CONTRIB)
         return nodes.finished()
     if scheme.is_float:
@@ -158,8 +167,7 @@ def _unsigned_input(nodes: Nodes, name: str, x: str, static: bool) -> list[str]:
     """Its codes, scale and zero point. The fast kernels take no signed input."""
     if not static:
         return nodes.quantized(x)
-    step = nodes.floats(f"{name}.input_scale")
-    zero = nodes.add("Constant", value=helper.make_tensor("", TensorProto.UINT8, (), [128]))
+    step, zero = nodes.floats(f"{name}.input_scale"), nodes.middle_codes()
     return [nodes.add("QuantizeLinear", x, step, zero), step, zero]
 
 
@@ -169,6 +177,26 @@ def _block_ranges(nodes: Nodes, name: str, scheme: Scheme, rows: int, cols: int)
     if scheme.span(cols) > block:
         scales = nodes.add("Expand", scales, nodes.integers(rows, cols // block))
     return [scales, f"{name}.zero"] if "zero" in layout(scheme, rows, cols) else [scales]
+
+
+def with_exact_inputs(graph: Sequence[NodeProto]) -> Iterator[NodeProto]:
+    """The same nodes, but with products that do not round their inputs."""
+    makers = {output: node for node in graph for output in node.output}
+    for node in graph:
+        nodes = Nodes(f"{node.output[0]}/exact")
+        if node.op_type == "MatMulNBits":
+            shape = {x.name: x.i for x in node.attribute} | {"accuracy_level": 0}
+            yield helper.make_node(node.op_type, node.input, node.output, domain=CONTRIB, **shape)
+        elif node.op_type == "MatMulIntegerToFloat":
+            rounded, codes, _, scale, _, middle, *bias = node.input
+            weight = nodes.add("DequantizeLinear", codes, scale, middle)
+            y = nodes.add("MatMul", makers[rounded].input[0], weight)
+            if bias:
+                nodes.add("Add", y, *bias)
+            nodes[-1].output[0] = node.output[0]
+            yield from nodes
+        else:
+            yield node
 
 
 def stored(name: str, tensor: Tensor, scheme: str = "") -> TensorProto:

@@ -15,15 +15,16 @@ from pipeline.models.layers import Layer
 from pipeline.support.console import log
 from pipeline.support.errors import UserError
 from pipeline.support.files import atomic, digest, write_json
-from pipeline.support.notes import caveat
+from pipeline.support.notes import Note, caveat
 from pipeline.targets.base import Encoder, Schemes, Target, Tensors
-from pipeline.targets.onnx.reader import GRAPH, OnnxFile, OnnxSession, require_onnx
+from pipeline.targets.onnx.reader import DATA, GRAPH, OnnxFile, OnnxSession, require_onnx
 
-_VERSION = 2  # of the code that traces a graph: raise it when the result changes
+_VERSION = 3  # of the code that traces a graph: raise it when the result changes
 _INTEGER_PRODUCTS = ("W8A8-static", "W8A8-batch")
+# Not W8A8-batch, with which a text's result depends on the other texts of its batch.
 DEFAULTS = (
     *("int2-g32-asym", "int4-g128-asym", "int4-g64-asym", "int4-g32-asym", "int4-g16-asym"),
-    *("int8-channel-sym", "int8-g64-sym", *_INTEGER_PRODUCTS, "F16"),
+    *("int8-channel-sym", "int8-g64-sym", "W8A8-static", "F16"),
 )
 _GROUPS = (16, 32, 64, 128)
 
@@ -42,7 +43,7 @@ class Onnx(Target):
     name = "onnx"
     reader = OnnxFile
     snippet = (
-        'python\nimport onnxruntime\n\nsession = onnxruntime.InferenceSession("model/model.onnx")'
+        f'python\nimport onnxruntime\n\nsession = onnxruntime.InferenceSession("model/{GRAPH}")'
     )
 
     def prepare(self) -> None:
@@ -57,7 +58,7 @@ class Onnx(Target):
         from pipeline.targets.onnx.writer import GraphWriter
 
         self._graph = GraphWriter(source, self._traced())
-        self._layer_bytes = functools.cache(self._graph.layer_bytes)
+        self._layer_size = functools.cache(self._graph.layer_size)
         if source.task.embeds:
             self.snippet = (
                 "python\nfrom sentence_transformers import SentenceTransformer\n\n"
@@ -104,11 +105,20 @@ class Onnx(Target):
             return scheme == layer.original
         return stores(scheme, layer.cols) and (layer.owns_input or not scheme.activations)
 
+    def input_span(self, scheme: Scheme) -> int | None:
+        """For the predictions, 32 stands for the wider blocks too."""
+        return 32 if isinstance(scheme, IntScheme) and scheme.group in _GROUPS[1:] else None
+
+    def caveats(self, schemes: Schemes) -> list[Note]:
+        if parse_scheme("W8A8-batch") not in schemes.values():
+            return []
+        return [caveat("With W8A8-batch, a result depends on the other inputs of its batch.")]
+
     def learnable(self) -> list[str]:
         return [name for name in super().learnable() if name in self._graph.plain]
 
     def fixed_bytes(self) -> int:
-        return self._graph.file_bytes(0) + 4  # the graph's length may take five bytes
+        return self._graph.file_bytes(()) + 4  # the graph's length may take five bytes
 
     def tensor_bytes(self, layer: Layer, scheme: Scheme) -> int:
         arrays = list(self._graph.layout(layer, scheme).values())
@@ -117,19 +127,24 @@ class Onnx(Target):
         return sum(dtype.itemsize * math.prod(shape) for dtype, shape in arrays)
 
     def overhead_bytes(self, layer: Layer, scheme: Scheme) -> int:
-        return self._layer_bytes(layer, scheme) - self.tensor_bytes(layer, scheme)
+        return sum(self._layer_size(layer, scheme)) - self.tensor_bytes(layer, scheme)
 
     def file_bytes(self, schemes: Schemes) -> int:
-        sizes = (self._layer_bytes(layer, schemes[layer.name]) for layer in self.source.layers)
-        return self._graph.file_bytes(sum(sizes))
+        sizes = (self._layer_size(layer, schemes[layer.name]) for layer in self.source.layers)
+        return self._graph.file_bytes(sizes)
 
     def _write(self, path: Path, schemes: Schemes, encoder: Encoder, tensors: Tensors) -> None:
         source = self.source
         assert source.checkpoint
         self._graph.write(path / GRAPH, schemes, encoder, tensors)
         source.checkpoint.copy_companions(path)
-        architectures = {"architectures": [type(source.module).__name__]}
-        write_json(path / "config.json", source.checkpoint.settings | architectures)
+        # transformers.js finds a graph's file by its type, and this one adds nothing to the name.
+        javascript = {"dtype": "fp32", "use_external_data_format": self._graph.is_split}
+        own = {
+            "architectures": [type(source.module).__name__],
+            "transformers.js_config": javascript,
+        }
+        write_json(path / "config.json", source.checkpoint.settings | own)
 
     def read(self, path: Path) -> OnnxFile:
         return OnnxFile(path, self.source.tensor)
@@ -138,4 +153,4 @@ class Onnx(Target):
         return OnnxSession(path / GRAPH)
 
     def weight_files(self, path: Path) -> list[Path]:
-        return [path / GRAPH]
+        return [path / GRAPH, *(path / GRAPH).parent.glob(DATA)]

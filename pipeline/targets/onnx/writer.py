@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import onnx
 import torch
@@ -14,15 +15,21 @@ from pipeline.formats.schemes import Scheme
 from pipeline.models.layers import Layer
 from pipeline.models.model import Model, state_of
 from pipeline.support.console import progress
-from pipeline.support.errors import UserError
 from pipeline.support.files import atomic
 from pipeline.targets.base import Encoder, Schemes, Tensors
 from pipeline.targets.onnx import layers as onnx_layers
 from pipeline.targets.onnx.graph import DOMAIN, LOOKUP, OPSET
-from pipeline.targets.onnx.reader import STORED
+from pipeline.targets.onnx.reader import DATA, STORED
 
+_FORMAT_VERSION = 2
 _MOST_BYTES = 2**31 - 1  # of a protocol buffer
+_ALIGNMENT, _OFFSET_DIGITS = 64, 13  # in a file of data. Padded offsets make sizes exact
 _IR_VERSION = 10  # the first with opset 21
+
+
+class Size(NamedTuple):
+    graph: int  # bytes in the graph's file
+    data: int = 0  # and in the file beside it
 
 
 class GraphWriter:
@@ -39,22 +46,25 @@ class GraphWriter:
         self._inputs = [value for value in self._traced.input if value.name not in state]
         matrices = {layer.parameter for layer in model.layers}
         others = [node for node in self._traced.node if node.domain != DOMAIN]
-        self._fixed_graph_bytes = self._graph(others).ByteSize() + sum(
-            self._plain_bytes(name) for name in self.plain if name not in matrices
-        )
+        # Whether the tensors lie in a file beside the graph: by the model alone, whatever the plan.
+        self.is_split = 4 * model.parameters + 2 * len(traced) > _MOST_BYTES
+        fixed = [self._plain_size(name) for name in self.plain if name not in matrices]
+        self._fixed = _total([Size(self._graph(others).ByteSize()), *fixed])
 
-    def file_bytes(self, layer_bytes: int) -> int:
-        return as_file(None).ByteSize() + _field_bytes(self._fixed_graph_bytes + layer_bytes)
+    def file_bytes(self, layers: Iterable[Size]) -> int:
+        """Of the graph and its data together."""
+        size = _total([self._fixed, *layers])
+        return as_file(None).ByteSize() + _field_bytes(size.graph) + size.data
 
-    def layer_bytes(self, layer: Layer, scheme: Scheme) -> int:
-        """All that the layer adds to the graph."""
-        size = self._plain_bytes(layer.parameter) if layer.parameter in self.plain else 0
+    def layer_size(self, layer: Layer, scheme: Scheme) -> Size:
+        """All that the layer adds."""
+        sizes = [self._plain_size(layer.parameter)] if layer.parameter in self.plain else []
         for use in self.uses.get(layer.name, ()):
-            size += GraphProto(node=_nodes(use, layer, scheme)).ByteSize()
+            sizes.append(Size(GraphProto(node=_nodes(use, layer, scheme)).ByteSize()))
         for name, (dtype, shape) in self.layout(layer, scheme).items():
             label = scheme.name if name == "codes" else ""
-            size += _tensor_bytes(f"{layer.name}.{name}", dtype, shape, label)
-        return size
+            sizes.append(self._tensor_size(f"{layer.name}.{name}", dtype, shape, label))
+        return _total(sizes)
 
     def layout(
         self, layer: Layer, scheme: Scheme
@@ -63,11 +73,6 @@ class GraphWriter:
 
     def write(self, path: Path, schemes: Schemes, encoder: Encoder, tensors: Tensors) -> None:
         layers = {layer.name: layer for layer in self._model.layers}
-        if (
-            self.file_bytes(sum(self.layer_bytes(x, schemes[k]) for k, x in layers.items()))
-            > _MOST_BYTES
-        ):
-            raise UserError("An ONNX file holds 2 GB at most. Lower the budget.")
 
         def nodes() -> Iterator[NodeProto]:
             yield from map(_cast, self.plain)
@@ -78,15 +83,18 @@ class GraphWriter:
                 else:
                     yield node
 
-        proto = as_file(self._graph(nodes()))
-        for name in self.plain:
-            proto.graph.initializer.append(onnx_layers.stored(name + STORED, tensors(name)))
-        for layer in progress([layers[name] for name in self.uses], "quantize"):
-            for name, array in onnx_layers.to_arrays(encoder(layer)).items():
-                label = schemes[layer.name].name if name == "codes" else ""
-                proto.graph.initializer.append(
-                    onnx_layers.stored(f"{layer.name}.{name}", array, label)
-                )
+        def initializers() -> Iterator[TensorProto]:
+            for name in self.plain:
+                yield onnx_layers.stored(name + STORED, tensors(name))
+            for layer in progress([layers[name] for name in self.uses], "quantize"):
+                for name, array in onnx_layers.to_arrays(encoder(layer)).items():
+                    label = schemes[layer.name].name if name == "codes" else ""
+                    yield onnx_layers.stored(f"{layer.name}.{name}", array, label)
+
+        proto, stored = as_file(self._graph(nodes())), initializers()
+        proto.graph.initializer.extend(
+            _moved_out(stored, path.with_name(DATA)) if self.is_split else stored
+        )
         with atomic(path) as scratch:
             scratch.write_bytes(proto.SerializeToString())
 
@@ -96,17 +104,27 @@ class GraphWriter:
             list(nodes), "model", self._inputs, traced.output, traced.initializer
         )
 
-    def _plain_bytes(self, name: str) -> int:
+    def _plain_size(self, name: str) -> Size:
         dtype, shape = self._model.tensor_type(name), self._model.shape(name)
-        return GraphProto(node=[_cast(name)]).ByteSize() + _tensor_bytes(
-            name + STORED, dtype, shape
-        )
+        cast = Size(GraphProto(node=[_cast(name)]).ByteSize())
+        return _total([cast, self._tensor_size(name + STORED, dtype, shape)])
+
+    def _tensor_size(
+        self, name: str, dtype: torch.dtype, shape: tuple[int, ...], label: str = ""
+    ) -> Size:
+        tensor = onnx_layers.described(name, dtype, shape, label)
+        length = dtype.itemsize * math.prod(shape)
+        if not self.is_split:
+            return Size(_field_bytes(tensor.ByteSize() + _field_bytes(length)))
+        _point_to_data(tensor, 0, length)
+        return Size(_field_bytes(tensor.ByteSize()), length + -length % _ALIGNMENT)
 
 
 def as_file(graph: GraphProto | None) -> ModelProto:
     opsets = [helper.make_opsetid("", OPSET), helper.make_opsetid(onnx_layers.CONTRIB, 1)]
     producer = {"producer_name": "bitbudget", "producer_version": __version__}
-    return ModelProto(ir_version=_IR_VERSION, opset_import=opsets, graph=graph, **producer)
+    versions = {"ir_version": _IR_VERSION, "model_version": _FORMAT_VERSION}
+    return ModelProto(opset_import=opsets, graph=graph, **versions, **producer)
 
 
 def _nodes(use: NodeProto, layer: Layer, scheme: Scheme) -> list[NodeProto]:
@@ -118,9 +136,26 @@ def _cast(name: str) -> NodeProto:
     return helper.make_node("Cast", [name + STORED], [name], to=TensorProto.FLOAT)
 
 
-def _tensor_bytes(name: str, dtype: torch.dtype, shape: tuple[int, ...], label: str = "") -> int:
-    data = _field_bytes(dtype.itemsize * math.prod(shape))
-    return _field_bytes(onnx_layers.described(name, dtype, shape, label).ByteSize() + data)
+def _moved_out(tensors: Iterable[TensorProto], path: Path) -> Iterator[TensorProto]:
+    """The tensors without their data, which goes to the file."""
+    with atomic(path) as scratch, scratch.open("wb") as file:
+        for tensor in tensors:
+            offset, length = file.tell(), file.write(tensor.raw_data)
+            file.write(bytes(-length % _ALIGNMENT))
+            _point_to_data(tensor, offset, length)
+            yield tensor
+
+
+def _point_to_data(tensor: TensorProto, offset: int, length: int) -> None:
+    tensor.ClearField("raw_data")
+    tensor.data_location = TensorProto.EXTERNAL
+    place = {"location": DATA, "offset": f"{offset:0{_OFFSET_DIGITS}}", "length": str(length)}
+    for key, value in place.items():
+        tensor.external_data.add(key=key, value=value)
+
+
+def _total(sizes: Iterable[Size]) -> Size:
+    return Size(*map(sum, zip(*sizes, Size(0), strict=True)))
 
 
 def _field_bytes(size: int) -> int:
