@@ -68,7 +68,7 @@ SHAPES = {
     | {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}}
     | {"ffn_config": {"hidden_size": 64, "ffn_hidden_size": 96, "moe_top_k": 2}},
     "dots3_note_text": {"shared_experts_intermediate_size": 64, "per_layer_config": {}}
-    | {"head_dim": 24},
+    | {"head_dim": 40},
     "gemma3n_text": {"num_hidden_layers": 25, "num_kv_shared_layers": 5},
     "glm_moe_dsa": {"index_topk": 8},  # or a short row would not need its indexer
     "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2},

@@ -20,7 +20,7 @@ PROVED = {
     "cohere": "logit_scale",
     "cohere2": "logit_scale sliding_window",
     "dbrx": "attn_config ffn_config",
-    "deepseek_v2": f"{_TIE} {_GROUPS} rope_type=yarn+mscale",
+    "deepseek_v2": f"{_TIE} routed_scaling_factor rope_type=yarn+mscale",
     "deepseek_v3": f"{_TIE} {_GROUPS} norm_topk_prob rope_type=yarn+mscale",
     "distilbert embedding": _TIE,
     "dots1": f"{_SCALED} {_GROUPS} norm_topk_prob",
@@ -31,8 +31,8 @@ PROVED = {
     "exaone4": f"{_TIE} {_SCALED} rope_type=llama3",
     "exaone_moe": "norm_topk_prob rope_type=llama3 routed_scaling_factor sliding_window",
     "falcon": _TIE,
-    "falcon_h1": f"{_TIE} attention_in_multiplier attention_out_multiplier embedding_multiplier "
-    "key_multiplier lm_head_multiplier mamba_norm_before_gate mlp_bias mlp_multipliers "
+    "falcon_h1": "attention_in_multiplier attention_out_multiplier embedding_multiplier "
+    "key_multiplier lm_head_multiplier mlp_multipliers "
     "ssm_in_multiplier ssm_multipliers ssm_out_multiplier",
     "falcon_mamba": _TIE,
     "gemma": "head_dim",
