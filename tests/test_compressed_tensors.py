@@ -3,6 +3,7 @@
 import itertools
 import json
 import re
+from dataclasses import replace
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ from pipeline.allocate.choices import Constraints, find_choices
 from pipeline.allocate.plan import Plan
 from pipeline.formats.integer import IntScheme
 from pipeline.formats.registry import parse_scheme
-from pipeline.support.errors import UserError
+from pipeline.support.errors import MismatchError, UserError
 from pipeline.targets.registry import TARGETS
 from pipeline.targets.vllm.options import VllmOptions
 
@@ -163,3 +164,19 @@ def test_vllm_groups_do_not_straddle_ranks(project):
 def test_what_vllm_cannot_load_is_refused(project, override, message):
     with pytest.raises(UserError, match=message):
         project.compress("target=vllm", "objective.bits=9", override)
+
+
+@pytest.mark.parametrize("name", ["int3-g32-asym", "int8-channel-sym", "fp8-channel", "nvfp4-g16"])
+def test_the_formats_library_proves_our_reading(project, tmp_path, monkeypatch, name):
+    target = TARGETS["transformers"](open_model(project.model))
+    write(target, tmp_path / "export", [parse_scheme(name), parse_scheme("BF16")])
+    stored = target.read(tmp_path / "export")
+    assert stored.prove(None, []).startswith("compressed-tensors 0.")
+    read = stored._part
+    monkeypatch.setattr(stored, "_part", lambda *args: flipped(read(*args)))
+    with pytest.raises(MismatchError, match="other weights"):
+        stored.prove(None, [])
+
+
+def flipped(encoded):
+    return replace(encoded, codes=encoded.codes.flip(1))

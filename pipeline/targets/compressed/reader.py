@@ -1,7 +1,9 @@
 """The reader of compressed-tensors folders, written by us or by another tool."""
 
 import re
+from collections.abc import Sequence
 from functools import cached_property
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +13,16 @@ from torch import Tensor, nn
 from pipeline.formats.schemes import FLOAT_SCHEMES, Encoded, Scheme
 from pipeline.models.checkpoint import find_checkpoint
 from pipeline.models.layers import Layer
-from pipeline.support.errors import UserError
+from pipeline.support.errors import MismatchError, UserError, gist
 from pipeline.support.files import read_json
 from pipeline.support.notes import caveat
 from pipeline.support.tensorfiles import load_tensor
 from pipeline.targets.compressed.groups import group_scheme
 from pipeline.targets.compressed.layout import TENSORS, module_encoded
 from pipeline.targets.names import Names, Part
-from pipeline.targets.stored import Stored, saved_architecture
+from pipeline.targets.stored import Outputs, Stored, saved_architecture
+
+_TOLERANCE = 0.01  # of a matrix's norm: the library multiplies in its scales' type, often bf16
 
 
 class CompressedFolder(Stored):
@@ -51,16 +55,18 @@ class CompressedFolder(Stored):
                 names[module] = stored.dtype
         return names
 
-    def scheme(self, module: str) -> Scheme:
-        """Of a module, by its stored name."""
-
+    def _group(self, module: str) -> dict[str, Any]:
         def names(target: str) -> bool:
             return target == module or bool(target[:3] == "re:" and re.match(target[3:], module))
 
+        groups = list(self.settings["config_groups"].values())
+        listed = [group for group in groups if any(map(names, group["targets"]))]
+        return (listed or [group for group in groups if "Linear" in group["targets"]])[0]
+
+    def scheme(self, module: str) -> Scheme:
+        """Of a module, by its stored name."""
         try:
-            groups = list(self.settings["config_groups"].values())
-            listed = [group for group in groups if any(map(names, group["targets"]))]
-            return group_scheme((listed or [g for g in groups if "Linear" in g["targets"]])[0])
+            return group_scheme(self._group(module))
         except (LookupError, TypeError, ValueError, AttributeError, re.error) as error:
             raise UserError(
                 f"{module} in {self.path} has a scheme that only transformers loads ({error})."
@@ -104,3 +110,47 @@ class CompressedFolder(Stored):
             raise UserError(
                 f"{self.path} lacks {keys[missing.args[0]]}. Give a whole export of this model."
             ) from None
+
+    def prove(self, ours: Outputs, batches: Sequence[Any]) -> str | None:
+        """The format's own library expands the smallest matrix of each scheme.
+
+        Unlike transformers, that needs no more memory than a streamed model has.
+        """
+        scales = [key for key in self._index if key.endswith(".weight_scale")]
+        scales.sort(key=lambda key: self._index[key].shape, reverse=True)
+        modules = (key.removesuffix(".weight_scale") for key in scales)
+        # Of a tied table's two modules, only one has the codes.
+        samples = {
+            self.scheme(module): module
+            for module in modules
+            if f"{module}.weight" in self._index or f"{module}.weight_packed" in self._index
+        }
+        for module in samples.values():
+            theirs = self._decompressed(module)
+            rows, cols = theirs.shape
+            error = self._part(Part(module, slice(0, rows)), cols).decode() - theirs
+            if not error.norm() <= _TOLERANCE * theirs.norm():
+                raise MismatchError(
+                    f"compressed-tensors expands {module} to other weights than we measured. "
+                    "Use target=native, which reuses the calibration."
+                )
+        return f"compressed-tensors {version('compressed-tensors')}" if samples else None
+
+    def _decompressed(self, module: str) -> Tensor:
+        from compressed_tensors.compressors import BaseCompressor
+        from compressed_tensors.quantization import QuantizationScheme
+
+        keys = {name: f"{module}.{name}" for name in (*TENSORS, "weight_shape")}
+        tensors = {name: self._load(key) for name, key in keys.items() if key in self._index}
+        group = self._group(module)
+        try:
+            compressor = BaseCompressor.get_value_from_registry(
+                group.get("format") or self.settings["format"]
+            )
+            expanded = compressor.decompress(tensors, QuantizationScheme.model_validate(group))
+        except (AssertionError, KeyError, RuntimeError, ValueError) as error:
+            raise MismatchError(
+                f"compressed-tensors cannot expand {module} ({gist(error)}). Use target=native, "
+                "which reuses the calibration."
+            ) from None
+        return expanded["weight"].float()
