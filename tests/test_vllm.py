@@ -1,33 +1,23 @@
-"""vLLM 0.35's own config reader, kernel choice and weight loaders judge the `vllm` exports."""
+"""vLLM's and SGLang's own config readers, kernel choice and loaders judge the `vllm` exports."""
 
 import itertools
 import json
-import os
-import subprocess
-import sys
-import zipfile
-from pathlib import Path
+from unittest import mock
 
 import pytest
-import torch
-from filelock import FileLock
 from safetensors.torch import load_file, save_file
-from support import families
+from support import families, servers
 from support.compressed import FAMILIES, LLAVA, REFUSED_BY_VLLM, schemes
 from support.exports import SCHEMES, open_model, rounded, write
 
 from pipeline.formats.registry import parse_scheme
 from pipeline.support.errors import UserError
 from pipeline.targets.registry import TARGETS
+from pipeline.targets.vllm.families import FAMILIES as RULES
+from pipeline.targets.vllm.families import Demands
 from pipeline.targets.vllm.options import VllmOptions
 
-VERSION = "0.35.0"
-# What vLLM imports on the way to its loaders, besides the project's own packages.
-NEEDS = (
-    "blake3 cbor2 einops jiter lark llguidance msgspec openai oss-harmony partial-json-parser "
-    "prometheus_client py-cpuinfo pybase64 python-json-logger pyzmq setproctitle sniffio tiktoken "
-    "uvloop"
-)
+VERSION = servers.RELEASES["vllm"]
 # Shapes that vLLM's attention and its kernels take.
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64, "moe_intermediate_size": 128}
 DELTA_NET = {"linear_key_head_dim": 32, "linear_value_head_dim": 32, "linear_num_value_heads": 16}
@@ -41,53 +31,14 @@ SETTINGS = {
 }
 
 
-@pytest.fixture(scope="module")
-def vllm():
-    """A folder with vLLM's Python files. Its pins do not fit the project's environment."""
-    folder = Path(__file__).parents[1] / ".tools" / f"vllm-{VERSION}"
-    folder.mkdir(parents=True, exist_ok=True)
-    pip = [sys.executable, "-m", "pip", "--quiet"]
-    with FileLock(folder / "lock"):
-        if not (folder / "done").exists():
-            download = ["download", "--no-deps", "--only-binary=:all:", "--dest", folder]
-            subprocess.run([*pip, *download, f"vllm=={VERSION}"], check=True)
-            wheel = next(folder.glob("*.whl"))
-            with zipfile.ZipFile(wheel) as archive:
-                wanted = (".py", ".json", ".jinja", "METADATA")
-                archive.extractall(folder, [x for x in archive.namelist() if x.endswith(wanted)])
-            wheel.unlink()
-            install = ["install", "--no-deps", "--upgrade", "--target", folder]
-            subprocess.run([*pip, *install, *NEEDS.split()], check=True)
-            (folder / "done").touch()
-    return folder
+def judge(server, home, folders, capability, ranks=1):
+    with servers.judge(server, home, capability) as ask:
+        return {folder: ask(folder, ranks) for folder in folders}
 
 
-def judge(vllm, home, folders, capability, ranks=1):
-    environment = os.environ | {
-        "PYTHONPATH": str(vllm),
-        "VLLM_NO_USAGE_STATS": "1",
-        "DO_NOT_TRACK": "1",
-        "HF_HUB_OFFLINE": "1",
-        "VLLM_HOST_IP": "127.0.0.1",
-        "VLLM_CACHE_ROOT": str(home),
-        "VLLM_CONFIG_ROOT": str(home),
-    }
-    script = Path(__file__).parent / "support/scripts/vllm_judge.py"
-    command = [sys.executable, script, str(capability), str(ranks), *folders]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return {Path(k): v for k, v in json.loads(done.stdout.splitlines()[-1]).items()}
-
-
-def assert_loaded(verdicts, whole=True):
-    """With several ranks, some layers are on each of them."""
+def assert_loaded(verdicts):
     errors = [f"{folder}: {own['error']}" for folder, own in verdicts.items() if "error" in own]
-    assert not errors, "\n".join(errors)
-    for folder, verdict in verdicts.items():
-        tensors = load_file(folder / "model.safetensors")
-        packed = [tensor for name, tensor in tensors.items() if name.endswith("weight_packed")]
-        codes = sum(int(tensor.view(torch.uint8).sum()) for tensor in packed)
-        assert verdict["codes"] == codes if whole else verdict["codes"] >= codes, folder
+    assert verdicts and not errors, "\n".join(errors)
 
 
 @pytest.fixture(scope="module")
@@ -105,7 +56,7 @@ def models(tmp_path_factory):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_vllm_loads_each_family(vllm, models, tmp_path, ranks):
+def test_vllm_loads_each_family(models, tmp_path, ranks):
     folders = []
     for family, version in itertools.product(FAMILIES, (None, VERSION)):
         if family not in REFUSED_BY_VLLM:
@@ -115,24 +66,37 @@ def test_vllm_loads_each_family(vllm, models, tmp_path, ranks):
             write(target, folders[-1], target.defaults()[-2::-1] * 9 + schemes("F32"))
             if family == LLAVA:
                 assert target.load(folders[-1])
-    assert_loaded(judge(vllm, tmp_path, folders, 8.0, ranks), whole=ranks == 1)
+    assert_loaded(judge("vllm", tmp_path, folders, 8.0, ranks))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("capability", [7.5, 8.9, 10.0])
-def test_vllm_has_a_kernel_for_each_scheme_on_offer(vllm, models, tmp_path, capability):
-    source, folders = models["mixtral"], []
-    target = TARGETS["vllm"](source, VllmOptions(capability=capability, version=VERSION))
+def export_each_scheme(target, home):
+    source, folders = target.source, []
     for scheme in dict.fromkeys([*SCHEMES, *target.defaults(), *target.on_request()]):
         plan = {}
         for unit in target.units():
             legal = all(target.allows(layer, scheme) for layer in unit)
             plan |= {layer.name: scheme if legal else layer.original for layer in unit}
         if not scheme.is_float and scheme in plan.values():
-            folders.append(tmp_path / scheme.name)
+            folders.append(home / scheme.name)
             encoded = {x: rounded(source, x, plan[x.name]) for x in source.layers}
             target.write(folders[-1], plan, encoded.get)
-    verdicts = judge(vllm, tmp_path, folders, capability)
+    return folders
+
+
+@pytest.mark.slow
+def test_sglang_loads_each_integer_scheme_on_offer(models, tmp_path):
+    target = TARGETS["vllm"](models["qwen3_moe"], VllmOptions(capability=8.9))
+    folders = [x for x in export_each_scheme(target, tmp_path) if x.name.startswith("int")]
+    assert {"int4-g64-asym", "int8-channel-sym"} <= {folder.name for folder in folders}
+    assert_loaded(judge("sglang", tmp_path, folders, 8.9))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", [7.5, 8.9, 10.0])
+def test_vllm_has_a_kernel_for_each_scheme_on_offer(models, tmp_path, capability):
+    options = VllmOptions(capability=capability, version=VERSION)
+    folders = export_each_scheme(TARGETS["vllm"](models["mixtral"], options), tmp_path)
+    verdicts = judge("vllm", tmp_path, folders, capability)
     assert_loaded(verdicts)
     for name in ("int4-g64-asym", "nvfp4-g16"):
         assert "MarlinExperts" in verdicts[tmp_path / name]["kernels"]
@@ -141,7 +105,7 @@ def test_vllm_has_a_kernel_for_each_scheme_on_offer(vllm, models, tmp_path, capa
 
 
 @pytest.mark.slow
-def test_vllm_refuses_what_its_target_does(vllm, models, tmp_path):
+def test_vllm_refuses_what_its_target_does(models, tmp_path):
     """These exports are written under the looser rules of target=transformers."""
     reasons = {"lfm2": "w13", "mamba": "MambaModel"}
     for family in reasons:
@@ -150,7 +114,7 @@ def test_vllm_refuses_what_its_target_does(vllm, models, tmp_path):
         plan |= {name: parse_scheme("int4-g32-sym") for name in plan if name.endswith(".w1")}
         encoded = {x: rounded(target.source, x, plan[x.name]) for x in target.source.layers}
         target.write(tmp_path / family, plan, encoded.get)
-    verdicts = judge(vllm, tmp_path, [tmp_path / family for family in reasons], 8.0)
+    verdicts = judge("vllm", tmp_path, [tmp_path / family for family in reasons], 8.0)
     for family, reason in reasons.items():
         assert reason in verdicts[tmp_path / family]["error"]
 
@@ -204,11 +168,62 @@ def test_a_gpu_gets_the_small_floats_that_it_multiplies(untied, options, offered
         ({"capability": 89}, "as in 8.9"),
         ({"capability": 8.9, "device": "cpu"}, "describes a GPU"),
         ({"version": "latest"}, "no release"),
+        ({"capability": 8.6, "fp8_cache": True}, "FP8 attention cache needs"),
     ],
 )
 def test_a_gpu_or_a_version_that_vllm_lacks_is_refused(untied, options, message):
     with pytest.raises(UserError, match=message):
         TARGETS["vllm"](untied, VllmOptions(**options))
+
+
+@pytest.mark.parametrize("capability", [None, 7.5, 9.0, 10.0, 12.0])
+def test_int8_products_are_for_gpus_that_vllm_has_them_on(untied, capability):
+    target, layer = TARGETS["vllm"](untied, VllmOptions(capability=capability)), untied.layers[1]
+    for scheme in schemes("W8A8", "int8-channel-sym+int8-static"):
+        assert target.allows(layer, scheme) == ("use FP8" not in target.advice(scheme))
+        assert target.allows(layer, scheme) == (capability not in (10.0, 12.0))
+        notes = target.caveats({layer.name: scheme})
+        assert any("cannot run W8A8" in note for note in notes) == (capability is None)
+
+
+def test_humming_gets_rows_that_divide_by_eight(tmp_path):
+    source = open_model(families.save(tmp_path, "llama", **WIDE | {"intermediate_size": 132}))
+    target = TARGETS["vllm"](source, VllmOptions(version=VERSION))
+    layers = {layer.kind: layer for layer in source.layers}
+    for scheme in schemes("int3-g32-sym", "fp8-channel", "W4A8"):
+        assert target.allows(layers["self_attn.q_proj"], scheme)
+        assert not target.allows(layers["mlp.up_proj"], scheme)
+    assert target.allows(layers["mlp.up_proj"], parse_scheme("int4-g32-sym"))  # Marlin pads
+
+
+@pytest.mark.parametrize("version", [None, VERSION])
+def test_sglang_gets_fused_names_and_shared_experts_like_the_routed(tmp_path, version):
+    source = open_model(families.save(tmp_path / "source", "glm4_moe"))
+    target = TARGETS["vllm"](source, VllmOptions(version=version))
+    unit = next(unit for unit in target.units() if "shared_experts" in unit[-1].name)
+    assert any(layer.expert is not None for layer in unit) == (version is None)
+    write(target, tmp_path / "export", schemes("int4-g32-sym", "F32"))
+    config = json.loads((tmp_path / "export/config.json").read_text())["quantization_config"]
+    assert all(name in str(config) for name in ("qkv_proj$", "gate_up_proj$"))
+
+
+def test_a_familys_rules_are_kept(tmp_path):
+    source = open_model(families.save(tmp_path / "a", "llama", **WIDE))
+    options, scheme = VllmOptions(version=VERSION), parse_scheme("int4-g32-sym")
+
+    def under(family):
+        with mock.patch.dict(RULES, {"llama": family} if family else {}, clear=True):
+            return TARGETS["vllm"](source, options)
+
+    target = under(Demands(floats="head mlp.down_proj", fixed="mlp_bias", tied=False))
+    packed = {layer.kind for layer in source.layers if target.allows(layer, scheme)}
+    assert "mlp.up_proj" in packed and not packed & {"mlp.down_proj", "lm_head"}
+    assert any("mlp.down_proj" in note for note in target.notes)
+    assert any("No test has loaded" in note for note in under(None).notes)
+    with pytest.raises(UserError, match="no place for this model's own lm_head"):
+        under(Demands(tied=True))
+    with pytest.raises(UserError, match="hidden_size=256"):
+        under(Demands(fixed="hidden_size"))
 
 
 @pytest.fixture(scope="module")

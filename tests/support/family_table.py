@@ -8,6 +8,7 @@ from pathlib import Path
 
 from pipeline.targets.llamacpp.families import PROVED
 from pipeline.targets.mlx.families import FAMILIES as IN_MLX
+from pipeline.targets.vllm.families import FAMILIES as IN_VLLM
 from support import compressed, families
 
 PAGE = Path(__file__).parents[2] / "docs/targets.md"
@@ -30,7 +31,8 @@ def table():
         "llamacpp": _in_llama_cpp(),
         "mlx": dict.fromkeys(IN_MLX, "yes"),
         "transformers": _tested(families.DECODERS, compressed.REFUSED),
-        "vllm": _tested(families.DECODERS, compressed.REFUSED_BY_VLLM),
+        "vllm": _tested(families.DECODERS, compressed.REFUSED_BY_VLLM)
+        | {name: "yes" if own.sglang is None else "yes, SGLang" for name, own in IN_VLLM.items()},
     }
     rows = [["Family", *(f"`{target}`" for target in columns)], ["---"] * (1 + len(columns))]
     for name in sorted(set().union(*columns.values())):

@@ -1,7 +1,7 @@
 """The `quantization_config` of an export, in names that transformers and vLLM both match."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pipeline.formats.fp8 import Fp8Scheme
@@ -14,17 +14,24 @@ from pipeline.targets.names import Names
 
 
 def quantization_config(
-    layers: Sequence[Layer], schemes: Schemes, names: Names, carried: Sequence[str], fp8_cache: bool
+    layers: Mapping[Layer, str | None],
+    schemes: Schemes,
+    names: Names,
+    carried: Sequence[str],
+    fp8_cache: bool,
 ) -> dict[str, Any]:
-    """`carried` names the stored tensors that are no part of the model."""
+    """`layers` gives each one's name once it is fused, if any.
+
+    `carried` names the stored tensors that are no part of the model.
+    """
     groups: dict[tuple[Scheme, bool], list[str]] = {}
     experts: dict[Scheme, list[str]] = {}
     ignored: list[str] = []
     has_tower = any(layer.vision for layer in layers)
-    for layer in layers:
+    for layer, fused in layers.items():
         if layer.expert:  # the first of a block's experts stands for them all
             continue
-        scheme, targets = schemes[layer.name], _targets(layer, names, has_tower)
+        scheme, targets = schemes[layer.name], _targets(layer, names, has_tower, fused)
         if scheme.is_float:
             ignored += targets
         elif layer.expert is None:
@@ -52,7 +59,7 @@ def quantization_config(
     return config
 
 
-def _targets(layer: Layer, names: Names, has_tower: bool) -> list[str]:
+def _targets(layer: Layer, names: Names, has_tower: bool, fused: str | None = None) -> list[str]:
     """transformers matches the model's names, and vLLM names of its own, near the stored ones.
 
     A pattern takes both, since transformers warns of any target that matches no module.
@@ -66,8 +73,8 @@ def _targets(layer: Layer, names: Names, has_tower: bool) -> list[str]:
         targets.append(module)
         if module == layer.head and has_tower:  # vLLM nests the head in its language model
             targets.append(rf"re:(.*\.)?{re.escape(module)}$")
-        elif (stored := names.module(module)) != module:
-            targets.append(f"re:{re.escape(stored)}$|{re.escape(module)}$")
+        elif len(known := dict.fromkeys([names.module(module), fused or module, module])) > 1:
+            targets.append("re:" + "|".join(f"{re.escape(name)}$" for name in known))
     return targets
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from pipeline.formats.fp4 import GGML_NVFP4, MXFP4, NVFP4, global_scale
 from pipeline.formats.registry import parse_scheme
@@ -265,9 +266,17 @@ class Transformers(Sharded):
             config = _in_bfloat16(config)
         if self.cache_scales or not all(scheme.is_float for scheme in schemes.values()):
             config["quantization_config"] = quantization_config(
-                source.layers, schemes, self._names, sorted(self.carried), bool(self.cache_scales)
+                {layer: self._fused_name(layer) for layer in source.layers},
+                schemes,
+                self._names,
+                sorted(self.carried),
+                bool(self.cache_scales),
             )
         write_json(path / "config.json", config)
+
+    def _fused_name(self, layer: Layer) -> str | None:
+        """Of the module that a server would make from this layer and its like."""
+        return None
 
     def load(self, path: Path) -> nn.Module | None:
         try:
@@ -328,7 +337,7 @@ def _read_while_loading(model: Model, layers: list[Layer]) -> set[str]:
             with torch.random.fork_rng(devices=[]):
                 for depth in range(1, len(parts) + 1):
                     part = module.get_submodule(".".join(parts[:depth]))
-                    owner = part if hasattr(part, "_init_weights") else owner
+                    owner = part if isinstance(part, PreTrainedModel) else owner
                     owner._init_weights(part)
         except AttributeError:
             kinds.add(layer.kind)

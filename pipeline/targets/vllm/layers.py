@@ -13,6 +13,21 @@ from pipeline.models.model import Model, state_of, with_tensors
 from pipeline.support.console import log, silenced
 from pipeline.support.errors import gist
 
+# What the servers call the layers that they fuse, by the first of them.
+_FUSED = {
+    "q_proj": "qkv_proj",
+    "gate_proj": "gate_up_proj",
+    "q_a_proj": "fused_qkv_a_proj_with_mqa",
+    "in_proj_qkv": "in_proj_qkvz",
+    "in_proj_b": "in_proj_ba",
+}
+
+
+def fused_name(module: str) -> str | None:
+    """SGLang looks for this name in the config, unless the family's class lists its parts."""
+    parent, _, own = module.rpartition(".")
+    return f"{parent}.{_FUSED[own]}" if own in _FUSED else None
+
 
 def experts_of(layer: Layer) -> str | None:
     """The module that holds the layer among other experts, be they stacked or a list."""
@@ -58,6 +73,15 @@ def layer_inputs(model: Model) -> dict[str, Hashable]:
 
 def _no_experts(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return torch.zeros_like(x)
+
+
+def head_counts(model: Model) -> list[tuple[int, int]]:
+    """Each block's query heads and key-value heads. Zeros with no attention."""
+    counts = []
+    for config in model.config.get_text_config().per_layer_config:
+        queries = getattr(config, "num_attention_heads", 0)
+        counts.append((queries, getattr(config, "num_key_value_heads", None) or queries))
+    return counts
 
 
 def rank_shape(model: Model, layer: Layer, ranks: int) -> tuple[float, float]:

@@ -12,12 +12,20 @@ from pipeline.formats.integer import IntScheme
 from pipeline.formats.registry import parse_scheme
 from pipeline.formats.schemes import Scheme
 from pipeline.models.layers import Layer
+from pipeline.models.tasks import CausalLanguageModel
 from pipeline.support.errors import UserError
 from pipeline.support.notes import Note, caveat
 from pipeline.targets.base import Schemes
 from pipeline.targets.compressed.layout import MICROSCALED, is_storable
 from pipeline.targets.compressed.target import ANY_MODEL, Transformers
-from pipeline.targets.vllm.layers import experts_of, layer_inputs, rank_shape
+from pipeline.targets.vllm.checks import UNPROVED, family_of, role
+from pipeline.targets.vllm.layers import (
+    experts_of,
+    fused_name,
+    head_counts,
+    layer_inputs,
+    rank_shape,
+)
 from pipeline.targets.vllm.options import VllmOptions
 
 _DEFAULTS = (
@@ -33,28 +41,13 @@ _RECENT_DEFAULTS = ("int2-g32-asym", *(f"int{bits}-g64-asym" for bits in (3, 5, 
 _GROUPS = (32, 64, 128, "channel")
 _RECENT = (0, 35)  # the release whose rules are known
 _LEAST_CAPABILITY, _MXFP4_CAPABILITY, _FP8_CAPABILITY, _FP4_CAPABILITY = 7.5, 8.0, 8.9, 10.0
+_INT8_PRODUCTS = "int8-channel-sym+int8"
 # The last release to run each of these. Its transformers back end does not take them either.
 _DROPPED = {
     "FalconMambaForCausalLM": (0, 34),
     "JambaForCausalLM": (0, 34),
     "MambaForCausalLM": (0, 34),
 }
-# How the model types begin whose classes in vLLM build a floating-point head whatever the config.
-_FLOAT_HEADS = (
-    "bloom",
-    "deepseek_v4",
-    "dory",
-    "falcon_h1",
-    "inkling2",
-    "mamba2",
-    "mistral_large4",
-    "opt",
-    "qwen3_next",
-    "qwen4_exp",
-    "step3",
-    "zamba2",
-    "zaya",
-)
 
 
 class Vllm(Transformers):
@@ -66,19 +59,29 @@ class Vllm(Transformers):
 
     def prepare(self) -> None:
         self._read_options()
-        super().prepare()
+        self._require_task(CausalLanguageModel)
         source, ranks = self.source, self.options.tensor_parallel
+        self._family = family_of(source)
+        # To name a release of vLLM, or its CPU, is to ask for vLLM alone.
+        either = self._on_gpu and not self._version
+        self._for_sglang = either and self._family.sglang is not None
+        if self._family is UNPROVED:
+            name = source.config.model_type
+            self.notes.append(caveat(f"No test has loaded a {name} model in vLLM or SGLang."))
+        elif either and not self._for_sglang:
+            self.notes.append(caveat("SGLang is not known to load this family once it is packed."))
+        super().prepare()
         self.cache_value_bytes = 1 if self.options.fp8_cache else 2
         self._check_architecture()
         self._shapes = {layer.name: rank_shape(source, layer, ranks) for layer in source.layers}
         split = [x for x in source.layers if x.block is not None and not (x.router or x.vision)]
         uneven = any(side % 1 for layer in split for side in self._shapes[layer.name])
-        heads, shared, _ = source.heads
-        if uneven or heads % ranks or (shared % ranks and ranks % shared):
-            raise UserError(
-                f"vLLM cannot split {heads} heads, {shared} key-value heads and this model's "
-                f"widths over {ranks} ranks. Choose a target.tensor_parallel that divides them."
-            )
+        for heads, shared in head_counts(source):
+            if uneven or heads % ranks or (shared % ranks and ranks % shared):
+                raise UserError(
+                    f"vLLM cannot split {heads} heads, {shared} key-value heads and this model's "
+                    f"widths over {ranks} ranks. Choose a target.tensor_parallel that divides them."
+                )
         self._inputs = layer_inputs(source)
         ends = [x.name for x in source.layers_in(None) if not (self._takes_head(x) or x.vision)]
         self.notes.append(
@@ -97,6 +100,11 @@ class Vllm(Transformers):
                 "GPU use target=llamacpp."
             )
         self._capability = capability or _FP8_CAPABILITY
+        if self.options.fp8_cache and self._capability < _FP8_CAPABILITY:
+            raise UserError(
+                f"An FP8 attention cache needs a GPU of compute capability {_FP8_CAPABILITY} or "
+                f"more, and target.capability is {capability:g}. Leave quantize.kv_cache out."
+            )
         self._version = _parse_version(version) if version else None
         self._recent = self._on_gpu and (self._version or (0, 0)) >= _RECENT
         if self._on_gpu and (capability or version) and not self._recent:
@@ -122,6 +130,21 @@ class Vllm(Transformers):
                     "Start vLLM with `--model-impl transformers`."
                 )
             )
+
+    def _find_floats(self) -> set[str]:
+        roles = set(self._family.floats.split())
+        if self._for_sglang:
+            roles |= set((self._family.sglang or "").split())
+        layers = [layer for layer in self.source.layers if role(layer) in roles]
+        if inner := sorted({role(layer) for layer in layers} - {"head"}):
+            servers = "vLLM or SGLang" if self._for_sglang else "vLLM"
+            self.notes.append(
+                caveat(
+                    f"{servers} cannot load these layers packed, so they stay in floating point: "
+                    f"{', '.join(inner)}."
+                )
+            )
+        return super()._find_floats() | {layer.name for layer in layers}
 
     def _prepare_experts(self) -> None:
         for layer in self._experts:
@@ -156,19 +179,25 @@ class Vllm(Transformers):
     def advice(self, scheme: Scheme) -> str:
         if not is_storable(scheme) or not self._on_gpu:
             return super().advice(scheme)
+        if scheme.name.startswith(_INT8_PRODUCTS) and self._capability >= _FP4_CAPABILITY:
+            return "vLLM multiplies in int8 only below compute capability 10.0: use FP8. "
         return "Some schemes need target.version=0.35, or another target.capability. "
 
     def caveats(self, schemes: Schemes) -> list[Note]:
-        notes = super().caveats(schemes)
-        if MXFP4 in schemes.values() and not self.options.capability:
-            notes.append(
-                caveat(
-                    "From compute capability 10.0 on, vLLM also rounds the inputs of MXFP4 "
-                    "layers to four bits, which these figures leave out. For such a GPU, set "
-                    "target.capability."
-                )
-            )
-        return notes
+        """With no GPU named, they say which ones differ from the one that is assumed."""
+        notes, used = super().caveats(schemes), set(schemes.values())
+        if self.options.capability or not self._on_gpu:
+            return notes
+        differences = {
+            "From compute capability 10.0 on, vLLM also rounds the inputs of MXFP4 layers to four "
+            "bits, which these figures leave out.": MXFP4 in used,
+            "From compute capability 10.0 on, vLLM cannot run W8A8 layers.": any(
+                scheme.name.startswith(_INT8_PRODUCTS) for scheme in used
+            ),
+            "A GPU below compute capability 8.9 has no FP8 for the cache.": self.options.fp8_cache,
+        }
+        remedy = "For such a GPU, set target.capability."
+        return notes + [caveat(f"{text} {remedy}") for text, holds in differences.items() if holds]
 
     def allows(self, layer: Layer, scheme: Scheme) -> bool:
         if scheme.is_float or layer.name in self._floats or layer.lookup:
@@ -178,19 +207,18 @@ class Vllm(Transformers):
             return self._takes_head(layer) and plain and self._runs_integers(layer, scheme)
         if scheme.weights in MICROSCALED:
             return self._runs_microscaled(layer, scheme)
-        if experts_of(layer):
+        if self._experts_of(layer):
             return self._runs_experts(layer, scheme)
         if scheme.activations:
             return self._runs_activations(layer, scheme)
         if scheme.name == "fp8-channel":
-            return self._recent
+            return self._recent and self._fits_humming(layer)
         return self._runs_integers(layer, scheme)
 
     def _takes_head(self, layer: Layer) -> bool:
         """A tied head is the embedding, which vLLM and transformers pack in different ways."""
-        if not self._recent or self.source.config.model_type.startswith(_FLOAT_HEADS):
-            return False
-        return bool(layer.head) and not layer.lookup
+        takes = self._recent and layer.name not in self._floats
+        return takes and bool(layer.head) and not layer.lookup
 
     def _runs_integers(self, layer: Layer, scheme: Scheme) -> bool:
         """Marlin's and the CPU's weight-only schemes, and in recent releases Humming's."""
@@ -203,6 +231,8 @@ class Vllm(Transformers):
         tile = 8 if self._on_gpu and usual else 32
         rows, cols = self._shapes[layer.name]
         if layer.head or (self._recent and scheme.symmetric):  # rows are padded
+            if not (usual or self._fits_humming(layer)):
+                return False
             rows = 0
         elif layer.expert is not None:
             rows /= len(self._names.parts(layer))
@@ -235,28 +265,42 @@ class Vllm(Transformers):
     def _runs_activations(self, layer: Layer, scheme: Scheme) -> bool:
         assert scheme.activations
         weights, inputs = scheme.weights, scheme.activations
-        if (weights.name, inputs.dtype) == ("int8-channel-sym", "int8"):
-            return True
+        if scheme.name.startswith(_INT8_PRODUCTS):
+            # vLLM picks CUTLASS's kernel on any GPU, and that aborts on the later ones.
+            return self._capability < _FP4_CAPABILITY
         if (weights.name, inputs.dtype) == ("fp8-channel", "fp8"):
             # An older GPU would leave the activations as they are.
             return self._on_gpu and self._capability >= _FP8_CAPABILITY
         is_w4a8 = re.fullmatch(r"int4-\w+-sym\+int8-dynamic", scheme.name)
-        return self._recent and bool(is_w4a8) and self._runs_integers(layer, weights)
+        runs = self._recent and bool(is_w4a8) and self._runs_integers(layer, weights)
+        return runs and self._fits_humming(layer)
+
+    def _fits_humming(self, layer: Layer) -> bool:
+        """vLLM pads a vocabulary, and no other layer's rows."""
+        return bool(layer.head) or self._shapes[layer.name][0] % 8 == 0
 
     def units(self) -> list[tuple[Layer, ...]]:
         """A block's experts, and the layers of one module that have one input."""
         units: dict[Hashable, list[Layer]] = {}
         for layer in self.source.layers:
             key: Hashable = layer.name
-            if layer.expert is not None and not self._only_vllm:
-                key = "experts"
-            elif experts := experts_of(layer):
-                key = experts
+            if experts := self._experts_of(layer):
+                key = "experts" if self._experts and not self._only_vllm else experts
             elif layer.block is not None and not (layer.router or layer.lookup or layer.bare):
                 parent = self._names.module(layer.name).rpartition(".")[0]
                 key = (parent, self._inputs[layer.name])
             units.setdefault(key, []).append(layer)
         return [tuple(unit) for unit in units.values()]
+
+    def _experts_of(self, layer: Layer) -> str | None:
+        """The experts whose scheme the layer must have."""
+        shared = re.match(r"(.*)\.shared_experts?\.", layer.name)
+        if shared and self._for_sglang and self._family.fuses_shared:
+            return f"{shared[1]}.experts"
+        return experts_of(layer)
+
+    def _fused_name(self, layer: Layer) -> str | None:
+        return fused_name(self._names.module(layer.name))
 
     def load(self, path: Path) -> nn.Module | None:
         return None if self._only_vllm else super().load(path)

@@ -1,22 +1,23 @@
 """Load exports with vLLM's own config reader, kernel choice and weight loaders, and no GPU.
 
-    python vllm_judge.py CAPABILITY RANKS FOLDER...
+    python vllm_judge.py CAPABILITY
 
 vLLM must be on the path. It is told of a GPU that is not there, builds each rank's part of each
-model on the CPU, and stops before it would repack the weights for its kernels. The last line of
-the output is JSON: for each folder, an error or what was loaded.
+model on the CPU, and stops before it would repack the weights for its kernels. It is asked for a
+folder and a number of ranks, and answers with an error or with what was loaded.
 """
 
-import importlib.abc
-import importlib.util
-import json
+import functools
+import inspect
+import re
 import sys
-import traceback
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
 import torch
-from transformers.utils import is_torchvision_available
+from judging import contents, isolate, serve
+from transformers import PreTrainedConfig
 
 # Compiled, or needed only to serve.
 ABSENT = (
@@ -24,32 +25,36 @@ ABSENT = (
     "vllm.vllm_flash_attn",
     "vllm.compilation.backends",
     "humming",
+    "deep_gemm",
     "xgrammar",
     "cv2",
     "torchvision",
     "mistral_common",
 )
+KEYS_READ = set()
 
 
-class StandIns(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    def find_spec(self, name, path, target=None):
-        if any(name == absent or name.startswith(f"{absent}.") for absent in ABSENT):
-            return importlib.util.spec_from_loader(name, self, is_package=True)
-        return None
+def watch_configs():
+    read = PreTrainedConfig.__getattribute__
 
-    def create_module(self, spec):
-        module = mock.MagicMock(__spec__=spec, __path__=[], __version__="0")
-        for name in ("indexed", "grouped_contiguous", "grouped_masked"):  # Humming's products
-            getattr(module.GemmType, name.upper()).value = name
-        return module
+    def watched(config, key):
+        if sys._getframe(1).f_globals.get("__name__", "").startswith("vllm."):
+            KEYS_READ.add(key)
+        return read(config, key)
 
-    def exec_module(self, module):
-        pass
+    PreTrainedConfig.__getattribute__ = watched
 
 
-def forbid_network(event, args):
-    if event in ("socket.connect", "socket.getaddrinfo", "socket.sendto"):
-        raise PermissionError(f"the judge uses no network: {event}")
+@functools.cache
+def words_beside(kind):
+    return set(re.findall(r"\w+", Path(inspect.getfile(kind)).read_text("utf-8")))
+
+
+def known_keys(model):
+    """Those read so far, and any that the model's code names, since `forward` may read more."""
+    kinds = {kind for module in model.modules() for kind in type(module).__mro__}
+    own = [words_beside(kind) for kind in kinds if ".models." in kind.__module__]
+    return sorted(KEYS_READ.union(*own))
 
 
 def answering(value):
@@ -108,7 +113,9 @@ def load_rank(folder, ranks):
 
     dtype = current_platform.supported_dtypes[0]
     config = settings.VllmConfig(
-        model_config=settings.ModelConfig(folder, dtype=dtype, enforce_eager=True),
+        model_config=settings.ModelConfig(
+            folder, dtype=dtype, enforce_eager=True, skip_tokenizer_init=True
+        ),
         parallel_config=settings.ParallelConfig(
             tensor_parallel_size=ranks, distributed_executor_backend="mp"
         ),
@@ -132,6 +139,7 @@ def load(folder, ranks):
     vLLM would only warn of fused layers whose global scales differ, and then compute wrongly.
     """
     kernels, codes = set(), 0
+    KEYS_READ.clear()
     for rank in range(ranks):
         pretend_rank(rank, ranks)
         model = load_rank(folder, ranks)
@@ -140,27 +148,15 @@ def load(folder, ranks):
             for holder in ("kernel", "linear_kernel", "fp8_linear", "experts_cls"):
                 if kernel := getattr(scheme, holder, None):
                     kernels.add(getattr(kernel, "__name__", type(kernel).__name__))
+        codes += contents(model)["codes"]
         for name, parameter in model.named_parameters():
-            if name.endswith("weight_packed"):
-                codes += int(parameter.data.view(torch.uint8).sum())
             if name.endswith("weight_global_scale") and "w2_" not in name:
                 assert parameter.eq(parameter[..., :1]).all(), f"{name} is not shared"
-    return {"kernels": sorted(kernels), "codes": codes}
-
-
-def main(capability, ranks, *folders):
-    sys.addaudithook(forbid_network)
-    is_torchvision_available()  # transformers remembers the answer, and so ignores the stand-in
-    sys.meta_path.insert(0, StandIns())
-    pretend_gpu(round(10 * float(capability)))
-    verdicts = {}
-    for folder in folders:
-        try:
-            verdicts[folder] = load(folder, int(ranks))
-        except Exception:
-            verdicts[folder] = {"error": traceback.format_exc(-6)}
-    print(json.dumps(verdicts))
+    return contents(model) | {"kernels": sorted(kernels), "codes": codes, "keys": known_keys(model)}
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    answers = isolate(ABSENT)
+    pretend_gpu(round(10 * float(sys.argv[1])))
+    watch_configs()
+    serve(load, answers)
