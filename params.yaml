@@ -27,7 +27,7 @@ calibrate:
   precision: auto
   observer: mse
 sensitivity:
-  rows: 128
+  rows: 64
   table: null
 search:
   schemes: null
@@ -63,6 +63,7 @@ evaluate:
   task_limit: null
 memory:
   limit: null
+  device_limit: null
 cluster:
   address: null
   studies: null

@@ -38,7 +38,7 @@ calibrate:
   observer: mse # for static activations; or maxabs, ema, percentile, entropy
 
 sensitivity:
-  rows: 128 # rows of each matrix that are rounded to predict a scheme's error
+  rows: 64 # rows of each matrix that are rounded to predict a scheme's error
   table: null # a saved sensitivity.parquet, in place of measuring
 
 search:
@@ -78,6 +78,7 @@ evaluate:
 
 memory:
   limit: null # such as 8GB; by default what is free. A model past it is streamed
+  device_limit: null # of each GPU, such as 12GB; by default what is free
 
 cluster:
   address: null # of a Ray cluster, or auto; needs the `ray` extra

@@ -6,7 +6,6 @@ Measured on the pipeline's report split, and on any further texts.
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from experiments.bench import Bench, Record, arguments, job_with, show
 from pipeline.allocate.plan import Assignment, Plan
@@ -34,13 +33,23 @@ VARIANTS: dict[str, tuple[list[str], list[str]]] = {
 
 def rounder_without(rounder: Rounder, plan: Assignment, parts: list[str]) -> Rounder:
     """One whose cache holds the plan's layers, as a solver that lacks these parts rounds them."""
-    absent: dict[str, Any] = dict.fromkeys(parts)
-    lesser, model, placement = replace(rounder, cache={}), rounder.model, rounder.placement
-    layers = [layer for layer in model.layers if not plan[layer.name].is_float]
-    for layer, curvature in curvatures(model, placement, rounder.calibration, layers, "rounding"):
-        solver = curvature.solver(rounder.options, placement.device)
-        encoded = replace(solver, **absent).solve(model.weight(layer), plan[layer.name])
-        lesser.cache[entry_name(layer, encoded.scheme)] = entry(encoded, "")
+    calibration, model = replace(rounder.calibration, hessians=None), rounder.model
+    if "outputs" in parts:
+        fisher = {name: dict(factors) for name, factors in calibration.fisher.items()}
+        for factors in fisher.values():
+            factors.pop("correlations", None)
+        calibration = replace(calibration, fisher=fisher)
+    lesser = replace(rounder, calibration=calibration, cache={})
+    if "clusters" in parts:
+        heads = [x for x in model.layers if x.head and not plan[x.name].is_float]
+        given = model, rounder.placement, calibration, heads, "rounding", rounder.options.mix
+        for layer, curvature in curvatures(*given):
+            weight = model.weight(layer).to(rounder.placement.device)
+            encoded = curvature.solve(weight, plan[layer.name], rounder.options)
+            lesser.cache[entry_name(layer, encoded.scheme)] = entry(
+                encoded.scheme.pack(encoded), ""
+            )
+    lesser.round(plan)
     return lesser
 
 

@@ -8,7 +8,7 @@ import torch
 from numba import cuda as driver
 from numba import types
 
-from bitkernels import cuda, packing, reference, rounding, windows, xnor
+from bitkernels import cuda, reference, windows, xnor
 from pipeline.algorithms.rounding import encode, plain_feedback
 from pipeline.formats.registry import parse_scheme
 from pipeline.runtime.matrix import PackedMatrix
@@ -32,26 +32,6 @@ def check_products():
     x[0, 40] = 99
     cuda.launch(cuda.quantize_blocks, len(x), x, rounded)
     np.testing.assert_allclose(rounded, reference.quantize_blocks(x), atol=1e-6)
-
-
-def check_packing():
-    for bits in range(1, 9):
-        codes = rng.integers(2**bits, size=(2, 37), dtype=np.uint8)
-        expected = packing.pack_words(codes, bits).view(np.uint32)
-        words = np.empty_like(expected)
-        cuda.launch(cuda.pack_words, words.size, codes, bits, words)
-        assert np.array_equal(words, expected)
-
-
-def check_rounding():
-    grid = (np.arange(12) // 6, 0.2 + 0.1 * rng.random((2, 9), np.float32), floats(2, 9) - 2)
-    given = (floats(12, 9), floats(12, 9), np.triu(floats(12, 12) / 4, 1), *grid)
-    given += (np.arange(16, dtype=np.float32),)
-    ours, theirs = ((np.empty((12, 9), np.uint8), np.empty((12, 9), np.float32)) for _ in range(2))
-    cuda.launch(cuda.round_block, 9, *given, *ours)
-    rounding.round_block(*(array.copy() for array in given), *theirs)
-    assert np.array_equal(ours[0], theirs[0])
-    np.testing.assert_allclose(ours[1], theirs[1], atol=1e-5)
 
 
 def check_bits():
@@ -79,12 +59,10 @@ def compile_all():
 
     f1, f2, f4 = (array("float32", n) for n in (1, 2, 4))
     w1, w2, w4 = (array("uint32", n) for n in (1, 2, 4))
-    number, codes = types.int64, array("uint8", 2)
+    number = types.int64
     signatures = {
         cuda.quantize_blocks: (f2, f2),
         cuda.multiply: (array("uint8", 3), f4, f1, f1, number, types.float64, f2, f2),
-        cuda.pack_words: (codes, number, w2),
-        cuda.round_block: (f2, f2, f2, array("int64", 1), f2, f2, f1, codes, f2),
         cuda.differences: (w2, w2, array("int32", 2)),
         cuda.gather_windows: (w4, *[types.UniTuple(number, 2)] * 4, w4),
         cuda.logic: (number, w1, w1, w1),
@@ -102,6 +80,4 @@ if sys.argv[1] == "compile":
     compile_all()
 else:
     check_products()
-    check_packing()
-    check_rounding()
     check_bits()

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.weights import correlated_hessian, normal, plain
 
-from bitkernels import codebooks, codebooks_torch, reference
+from bitkernels import reference, with_numba, with_torch
 from bitkernels.codebooks import EVEN_SIGNS
 from pipeline.algorithms.fake import Simulated, fake_quantize
 from pipeline.algorithms.rounding import encode, gptq_feedback, plain_feedback, row_losses
@@ -116,10 +116,6 @@ def test_the_most_active_runs_go_first_and_stay_whole():
     assert hessian.diagonal()[runs].mean(1).diff().le(0).all()
 
 
-def by_kernel(book, *arguments):
-    codebooks.round_vectors(book, *(x.numpy() if torch.is_tensor(x) else x for x in arguments))
-
-
 def beside_the_reference(round_vectors, scheme, hessian, seed):
     """16 rows of 64 columns as the function and the reference round them, trying every scale."""
     book, weight = codebook(scheme), normal(seed, 16, 64)
@@ -131,7 +127,8 @@ def beside_the_reference(round_vectors, scheme, hessian, seed):
     outputs = [torch.empty(n, 16, dtype=torch.int32) for n in (groups, 64 // book.length)]
     errors = torch.empty(64, 16)
     inputs = columns, torch.zeros(64, 16), coupling, pivots, units
-    round_vectors(book, *inputs, book.scale_count, *outputs, errors)
+    filled = (x[None] for x in (*outputs, errors))
+    round_vectors(book, *(x[None] for x in inputs), book.scale_count, *filled)
     scales, codes = (output.T for output in outputs)
     ours = scheme.points(codes) * unit * (2 * scales + 1).repeat_interleave(book.group, 1)
     torch.testing.assert_close(weight - ours, errors.T)
@@ -148,7 +145,7 @@ def rows_alike(ours, expected):
 @every_type
 def test_the_torch_path_matches_the_reference(scheme):
     hessian = correlated_hessian(7, 64)
-    _, ours, expected = beside_the_reference(codebooks_torch.round_vectors, scheme, hessian, 8)
+    _, ours, expected = beside_the_reference(with_torch.round_vectors, scheme, hessian, 8)
     assert rows_alike(ours, expected) > 0.9
 
 
@@ -157,14 +154,14 @@ def test_the_kernel_matches_the_reference_where_each_vectors_metric_is_diagonal(
     vectors = torch.arange(64) // scheme.vector_length
     upper = torch.eye(64) + 0.1 * normal(9, 64, 64) * (vectors[:, None] < vectors)
     hessian = upper * normal(10, 64).exp() @ upper.T
-    _, ours, expected = beside_the_reference(by_kernel, scheme, hessian, 11)
+    _, ours, expected = beside_the_reference(with_numba.round_vectors, scheme, hessian, 11)
     assert rows_alike(ours, expected) > 0.8
 
 
 @every_type
 def test_the_kernels_shortlist_loses_little_under_a_full_metric(scheme):
     hessian = correlated_hessian(12, 64) + 2 * torch.eye(64)
-    weight, *rounded = beside_the_reference(by_kernel, scheme, hessian, 13)
+    weight, *rounded = beside_the_reference(with_numba.round_vectors, scheme, hessian, 13)
     ours, expected = (row_losses(matrix - weight, hessian).sum() for matrix in rounded)
     assert ours < 1.15 * expected
 
@@ -172,14 +169,10 @@ def test_the_kernels_shortlist_loses_little_under_a_full_metric(scheme):
 @every_type
 @pytest.mark.parametrize("search", [True, False])
 def test_a_whole_layer_is_as_good_by_the_torch_path(scheme, search, monkeypatch):
-    def by_torch(book, *arguments):
-        tensors = (torch.from_numpy(x) if isinstance(x, np.ndarray) else x for x in arguments)
-        codebooks_torch.round_vectors(book, *tensors)
-
     weight, hessian = normal(14, 30, 256), correlated_hessian(15, 256)
     solver = Solver(hessian, SolverOptions(range="search" if search else "minmax"))
     expected = loss(solver.solve(weight, scheme), weight, hessian)
-    monkeypatch.setattr(codebooks, "round_vectors", by_torch)
+    monkeypatch.setattr(with_numba, "round_vectors", with_torch.round_vectors)
     assert 0.8 < loss(solver.solve(weight, scheme), weight, hessian) / expected < 1.05
 
 

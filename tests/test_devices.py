@@ -1,63 +1,111 @@
-"""The GPU path, on a stand-in device that holds real values and refuses to mix with the CPU."""
+"""The GPU path, on a stand-in device: its results, and what it would cost a GPU."""
+
+from dataclasses import replace
 
 import pandas as pd
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from support import families
+from support.stand_in import DEVICE, stand_in
+from support.tiers import quick
 
 from pipeline.algorithms import devices
 from pipeline.engine import verify
 from pipeline.engine.chain import run_chain
+from pipeline.engine.hessians import curvatures
+from pipeline.formats.kernels import triton_problem
+from pipeline.formats.registry import parse_scheme
+from pipeline.models.network import Network
 from pipeline.support.errors import UserError
 from pipeline.support.files import read_json
-
-META = torch.device("meta")
-aten = torch.ops.aten
+from pipeline.support.placement import CPU, Placement
 
 
-class Far(torch.Tensor):
-    """Values that say that they are on the meta device."""
-
-    @staticmethod
-    def __new__(cls, values):
-        far = torch.Tensor._make_wrapper_subclass(
-            cls, values.shape, values.stride(), dtype=values.dtype, device=META
-        )
-        far.values_here = values
-        return far
-
-    __torch_function__ = torch._C._disabled_torch_function_impl
-
-    @classmethod
-    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
-        return StandIn.dispatch(func, args, kwargs)
+def rounded(rounder, name, placement, layers=None):
+    """The packed bytes, by entry."""
+    own, scheme = replace(rounder, placement=placement, cache={}), parse_scheme(name)
+    own.round({x.name: scheme for x in layers or rounder.model.layers if scheme.fits(x.cols)})
+    return {key: entry["packed"] for key, entry in own.cache.items()}
 
 
-class StandIn(TorchDispatchMode):
-    products = 0
+def block_costs(rounder, name, monkeypatch):
+    """Of the first block, from when it is loaded; and the bytes that it is packed in."""
 
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        return self.dispatch(func, args, kwargs)
+    def hold(network, block, hold=Network.hold):
+        device.costs.clear()
+        hold(network, block)
 
-    @classmethod
-    def dispatch(cls, func, args, kwargs):
-        kwargs = kwargs or {}
-        tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
-        far = any(isinstance(x, Far) for x in tensors)
-        if not far and kwargs.get("device") != META:
-            return func(*args, **kwargs)
-        if func is not aten.copy_.default and far:
-            assert all(isinstance(x, Far) or not x.dim() for x in tensors), f"{func} mixes devices"
-        cls.products += func is aten.mm.default
-        stays = kwargs.get("device") in (META, None)
-        here = tree_map_only(Far, lambda x: x.values_here, (args, kwargs))
-        found = func(*here[0], **here[1] | ({"device": devices.CPU} if "device" in kwargs else {}))
-        if stays and isinstance(found, torch.Tensor):
-            assert found.dtype != torch.float64, f"{func} gives float64, which MPS lacks"
-        if func._schema.is_mutable:
-            return kwargs.get("out", args[0])
-        return tree_map_only(torch.Tensor, Far, found) if stays else found
+    with monkeypatch.context() as patch, stand_in(patch) as device:
+        patch.setattr(Network, "hold", hold)
+        packed = rounded(rounder, name, Placement(DEVICE), rounder.model.blocks[0].layers)
+    return device.costs, sum(map(len, packed.values()))
+
+
+def mixture(project, tmp_path, family="qwen3_moe", overrides=(), **settings):
+    project.model = families.save(tmp_path / str(settings), family, **settings)
+    return project.calibrated("target=native", "store_limit=0", *overrides).rounder
+
+
+@pytest.mark.parametrize(
+    "name", quick(["int4-g32-asym", "Q4_K", "IQ2_XS", "nvfp4-g16"], "int4-g32-asym")
+)
+def test_only_the_packed_bytes_leave_the_device(project, monkeypatch, name):
+    rounder = project.calibrated().rounder
+    costs, size = block_costs(rounder, name, monkeypatch)
+    assert size <= costs["to_host"] <= 1.2 * size
+    assert costs["waits"] <= 4 * len(rounder.model.blocks[0].layers)
+
+
+@pytest.mark.parametrize("name", quick(["int4-g32-asym", "Q4_1", "nvfp4-g16"], "int4-g32-asym"))
+def test_more_experts_take_no_more_launches_or_waits(project, tmp_path, monkeypatch, name):
+    (few, _), (many, size) = (
+        block_costs(mixture(project, tmp_path, num_experts=count), name, monkeypatch)
+        for count in (4, 16)
+    )
+    assert many["to_device"] > few["to_device"]
+    assert size <= many["to_host"] <= 1.2 * size
+    assert 0 < many["launches"] <= few["launches"]
+    assert 0 < many["waits"] <= few["waits"]
+
+
+@pytest.mark.parametrize("family", quick(["qwen3_moe", "gpt_oss", "granitemoe"], "gpt_oss"))
+def test_experts_that_run_at_once_have_the_hessians_of_those_run_in_turn(
+    project, tmp_path, monkeypatch, family
+):
+    def hessians(device):
+        given = rounder.model, Placement(device), rounder.calibration, rounder.model.layers
+        return {x.name: own.hessian.cpu() for x, own in curvatures(*given, "", 0.5)}
+
+    rounder = mixture(project, tmp_path, family)
+    with stand_in(monkeypatch):
+        found = hessians(DEVICE)
+    for name, expected in hessians(CPU).items():
+        assert (found[name] - expected).norm() <= 1e-4 * expected.norm(), name
+
+
+def test_a_block_that_does_not_fit_is_done_in_parts(project, tmp_path, monkeypatch):
+    def within(limit):
+        with stand_in(monkeypatch) as device:
+            packed = rounded(rounder, "int4-g32-asym", Placement(DEVICE, device_bytes=limit))
+        return packed, device.peak_bytes
+
+    rounder = mixture(project, tmp_path, overrides=["data.length=4"], num_experts=32)
+    expected, peak = within(10**12)
+    found, lower = within(limit := round(0.7 * peak))
+    assert lower <= limit
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+def test_devices_and_workers_take_whole_blocks(project):
+    rounder = project.calibrated("store_limit=0").rounder
+    expected = rounded(rounder, "Q4_0", Placement())
+    found = rounded(rounder, "Q4_0", Placement(other_devices=(CPU,)))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    worker = replace(rounder, cache={})
+    worker.round(
+        {x.name: parse_scheme("Q4_0") for x in rounder.model.layers}, share=slice(1, None, 2)
+    )
+    assert set(worker.cache) == {f"{x.name}@Q4_0" for x in rounder.model.blocks[1].layers}
 
 
 @pytest.mark.parametrize(
@@ -77,25 +125,14 @@ class StandIn(TorchDispatchMode):
 )
 @pytest.mark.slow
 def test_a_run_on_another_device_agrees_with_the_cpu(project, tmp_path, monkeypatch, overrides):
-    from bitkernels import rounding
-
-    def launch(kernel, threads, *arguments):
-        """The CPU twin, which test_cuda.py holds the kernel to."""
-        launched.append(kernel.__name__)
-        getattr(rounding, kernel.__name__)(*(x.values_here.numpy() for x in arguments))
-
-    expected, launched = project.stages("evaluate", *overrides), []
+    expected = project.stages("evaluate", *overrides)
     # transformers builds its own models on the meta device, which the stand-in has taken over.
     monkeypatch.setattr(verify, "_stock", lambda *_: None)
-    monkeypatch.setattr(devices, "launch", launch)
-    monkeypatch.setattr(devices, "choose", lambda name: META)
-    has_kernels = "target=llamacpp" in overrides
-    monkeypatch.setattr(devices, "kernel_problem", lambda _: "" if has_kernels else "No kernels.")
-    inputs = project.open(*overrides)
-    with StandIn():
-        folders = run_chain(inputs, "evaluate")[0].folders
-    assert StandIn.products
-    assert set(launched) == ({"round_block"} if has_kernels else set())
+    monkeypatch.setattr(devices, "choose", lambda name: DEVICE)
+    job = project.open(*overrides)
+    with stand_in(monkeypatch, has_triton="target=llamacpp" in overrides) as device:
+        folders = run_chain(job, "evaluate")[0].folders
+    assert device.costs["launches"]
     assert_alike(folders, expected)
 
 
@@ -118,18 +155,17 @@ def test_a_run_on_a_gpu_agrees_with_the_cpu(project):
     assert_alike(*(project.stages("evaluate", f"device={name}") for name in ("cuda", "cpu")))
 
 
-def test_a_numba_cuda_that_cannot_compile_leaves_rounding_to_torch(project, monkeypatch):
+def test_a_triton_that_cannot_compile_leaves_rounding_to_torch(project, monkeypatch):
     def launch(*arguments):
-        raise AttributeError("module 'numpy' has no attribute 'row_stack'")
+        raise RuntimeError("Failed to find C compiler")
 
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    monkeypatch.setattr(devices, "launch", launch)
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (10**9, 10**9))
-    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: True)
-    monkeypatch.setattr(devices, "kernel_problem", lambda _, f=devices.kernel_problem: f(META))
-    inputs = project.open("device=cuda")
-    assert inputs.placement.device == torch.device("cuda")
-    assert any("row_stack" in note and "[cuda]" in note for note in inputs.notes)
+    monkeypatch.setattr(pytest.importorskip("bitkernels.with_triton"), "launch", launch)
+    monkeypatch.setattr(devices, "choose", lambda name: DEVICE)
+    triton_problem.cache_clear()
+    job = project.open("device=cuda:0", "memory.device_limit=12GB")
+    triton_problem.cache_clear()
+    assert job.placement.device_bytes == 12 * 10**9
+    assert any("plain torch" in str(note) and "find C compiler" in str(note) for note in job.notes)
 
 
 @pytest.mark.parametrize("name", ["cuda:99", *["mps"] * (not torch.mps.is_available())])

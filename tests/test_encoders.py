@@ -127,21 +127,21 @@ def test_a_pooled_tasks_hessian_counts_the_errors_that_its_tokens_share(project,
     calibrated = project.calibrated("target=native", "data.samples=96")
     model, module = calibrated.rounder.model, families.stock(project.model)
     layer = next(x for x in model.layers if x.name == "encoder.layer.1.output.dense")
-    [(_, curvature)] = curvatures(
-        model, calibrated.rounder.placement, calibrated.rounder.calibration, [layer], ""
-    )
+    given = model, calibrated.rounder.placement, calibrated.rounder.calibration, [layer], ""
+    [(_, plain)], [(_, curvature)] = (curvatures(*given, mix) for mix in (0.0, 1.0))
+    weighted = calibrated.rounder.calibration.fisher[layer.name]["sizes"].sum() * curvature.hessian
 
     def vectors():
         outputs = [(module(**batch).last_hidden_state, batch) for batch in calibrated.batches.fit]
         return torch.cat([TASKS["embedding"].select(*pair, None).values for pair in outputs])
 
-    direction, before = torch.linalg.eigh(curvature.plain).eigenvectors[:, -1], vectors()
+    direction, before = torch.linalg.eigh(plain.hessian).eigenvectors[:, -1], vectors()
     error = (
         1e-2 * torch.randn(layer.rows, 1, generator=torch.Generator().manual_seed(0)) * direction
     )
     module.get_parameter(layer.parameter).add_(error)
     measured = TASKS["embedding"].divergence(before, vectors()).mean()
-    predicted = 0.5 * curvature.rows @ ((error @ curvature.inputs) * error).sum(1)
+    predicted = 0.5 * curvature.rows @ ((error @ weighted) * error).sum(1)
     assert 0.5 < predicted / measured < 2
 
 

@@ -121,12 +121,12 @@ def test_layers_side_by_side_give_what_one_core_gives(project, monkeypatch):
             assert torch.get_num_threads() == count
         return {name: entry["packed"].tolist() for name, entry in own.cache.items()}
 
-    def watched(solver, *arguments, solve_all=Solver.solve_all):
+    def watched(solver, *arguments, solve=Solver.solve, **options):
         threads.add(threading.current_thread())
-        return solve_all(solver, *arguments)
+        return solve(solver, *arguments, **options)
 
     rounder, threads = project.calibrated().rounder, set()
-    project.stages("sensitivity")  # so that both take the same Hessians
-    monkeypatch.setattr(Solver, "solve_all", watched)
+    rounded(1)  # so that both take the same Hessians
+    monkeypatch.setattr(Solver, "solve", watched)
     assert rounded(1) == rounded(2)
     assert len(threads) > 1

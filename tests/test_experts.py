@@ -25,7 +25,7 @@ def test_an_expert_with_few_tokens_learns_from_the_others(seed):
     mixing = torch.randn(32, 32, generator=generator)
     truth = mixing @ mixing.T + torch.eye(32)
     own = sampled(truth, counts, generator)
-    pooled = [hessian.clone() for hessian in own]
+    pooled = torch.stack(own)
     pool_experts(pooled, counts)
     errors = [[float((h - truth).norm() / truth.norm()) for h in hs] for hs in (own, pooled)]
     assert max(errors[1][:2]) < 0.5 * min(errors[0][:2])
@@ -34,12 +34,8 @@ def test_an_expert_with_few_tokens_learns_from_the_others(seed):
 
 
 def test_one_loud_expert_does_not_decide_the_pool():
-    hessians = [
-        torch.eye(8),
-        torch.eye(8),
-        1e6 * (torch.ones(8, 8) + torch.eye(8)),
-        torch.zeros(8, 8),
-    ]
+    eye = torch.eye(8)
+    hessians = torch.stack([eye, eye, 1e6 * (1 + eye), 0 * eye])
     pool_experts(hessians, [100, 100, 100, 0])
     assert hessians[3].diagonal().tolist() == pytest.approx([1] * 8)
     assert hessians[3][0, 1] < 0.2
@@ -62,9 +58,11 @@ def test_a_mixture_reports_its_tokens_and_its_routing(project, tmp_path, capsys)
 
     rounder = project.calibrated(*settings, "store_limit=0").rounder
     experts = [layer for layer in rounder.model.layers if layer.expert is not None]
-    together = dict(curvatures(rounder.model, rounder.placement, rounder.calibration, experts, ""))
+    together = dict(
+        curvatures(rounder.model, rounder.placement, rounder.calibration, experts, "", 0.5)
+    )
     ((_, alone),) = curvatures(
-        rounder.model, rounder.placement, rounder.calibration, experts[1:2], ""
+        rounder.model, rounder.placement, rounder.calibration, experts[1:2], "", 0.5
     )
     assert torch.equal(alone.hessian, together[experts[1]].hessian)
 

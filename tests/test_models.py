@@ -93,9 +93,9 @@ def test_statistics_equal_those_of_the_stock_model(project):
     assert statistics["model.embed_tokens"]["calls"] == 2
     layers = [layer for layer in rounder.model.layers if layer.name == name]
     ((_, curvature),) = curvatures(
-        rounder.model, rounder.placement, rounder.calibration, layers, ""
+        rounder.model, rounder.placement, rounder.calibration, layers, "", 0.0
     )
-    torch.testing.assert_close(curvature.plain, x.T @ x / len(x), atol=1e-4, rtol=1e-3)
+    torch.testing.assert_close(curvature.hessian, x.T @ x / len(x), atol=1e-4, rtol=1e-3)
 
 
 @pytest.mark.parametrize("tied", [True, slow(False)])
@@ -130,9 +130,9 @@ def test_sums_do_not_overflow_in_fp16():
     model, data = torch.nn.Linear(64, 64).half(), [torch.full((4, 64), 300, dtype=torch.float16)]
     rounder = pipeline.compress(model, data, schemes="int8-channel-sym").made.calibrated.rounder
     ((_, curvature),) = curvatures(
-        rounder.model, rounder.placement, rounder.calibration, rounder.model.layers, ""
+        rounder.model, rounder.placement, rounder.calibration, rounder.model.layers, "", 0.0
     )
-    assert curvature.plain.eq(90000).all()
+    assert torch.allclose(curvature.hessian, torch.tensor(90000.0))
 
 
 def test_an_inf_stops_the_run_and_names_the_layer(project, tmp_path):

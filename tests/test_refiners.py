@@ -5,7 +5,6 @@ import torch
 
 from pipeline.algorithms.blocks import BlockProblem
 from pipeline.algorithms.curvature import Curvature
-from pipeline.algorithms.devices import CPU
 from pipeline.algorithms.refiners import REFINERS
 from pipeline.algorithms.solver import SolverOptions
 from pipeline.formats.registry import parse_scheme
@@ -32,10 +31,9 @@ def problem(scheme, squashed=False):
     curvatures = {}
     for name, seen in inputs.items():
         rows, hessian = len(weights[name]), seen.T @ seen / TOKENS
-        even = (torch.full((rows,), 1 / rows), torch.full((TOKENS,), 1 / TOKENS))
-        curvatures[name] = Curvature(*even, hessian, hessian)
+        curvatures[name] = Curvature(hessian, torch.ones(TOKENS), torch.full((rows,), 1 / rows))
     rounded = {
-        name: curvatures[name].solver(SolverOptions(), CPU).solve(weight, parse_scheme(scheme))
+        name: curvatures[name].solve(weight, parse_scheme(scheme), SolverOptions())
         for name, weight in weights.items()
     }
 
@@ -63,7 +61,6 @@ def problem(scheme, squashed=False):
             curvatures,
             "down",
             SolverOptions(),
-            CPU,
             40,
             20,
         ),

@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 from support.weights import REGISTERED, correlated_hessian, normal, plain
 
 from bitkernels import reference
-from pipeline.algorithms import solver as solving
+from pipeline.algorithms.clusters import Clusters
 from pipeline.algorithms.correction import regress
+from pipeline.algorithms.linalg import add_gram, factorize, mirror
 from pipeline.algorithms.rounding import (
     encode,
     encode_by_groups,
@@ -21,7 +22,7 @@ from pipeline.algorithms.rounding import (
     row_losses,
     typical,
 )
-from pipeline.algorithms.solver import Solver, SolverOptions
+from pipeline.algorithms.solver import Solver, SolverOptions, row_gain
 from pipeline.formats.fp8 import code_values, value_codes
 from pipeline.formats.ggml import GGML_SCHEMES
 from pipeline.formats.inputs import InputQuantizer
@@ -116,9 +117,9 @@ def test_gptq_matches_the_published_update_rule(name):
     feedback = gptq_feedback(hessian, 0.01)
     encoded = encode(weight, scheme, feedback)
     ridge = 0.01 * (typical(hessian.diagonal()) + 1e-3 * hessian.diagonal())
-    arrays = (weight, hessian + ridge.diag(), feedback.order, *scheme.grid(encoded.qparams))
+    arrays = (weight, hessian + ridge.diag(), feedback.order[0], *scheme.grid(encoded.qparams))
     expected = reference.gptq(*(tensor.numpy() for tensor in arrays), scheme.levels)
-    assert hessian.diagonal()[feedback.order].diff().le(0).all()
+    assert hessian.diagonal()[feedback.order[0]].diff().le(0).all()
     # One float32 tie sends the rest of its row another way.
     assert (encoded.codes.numpy() == expected).all(1).mean() > 0.9
 
@@ -127,14 +128,14 @@ def test_a_singular_hessian_raises_the_damping_and_says_so():
     x = normal(6, 8, 64)
     x[:, 5] = 0
     feedback = gptq_feedback(x.T @ x, damping=0)
-    assert "damping rose" in feedback.fallback
+    assert "damping rose" in feedback.fallbacks[0]
     assert encode(normal(7, 4, 64), parse_scheme("Q4_0"), feedback).decode().isfinite().all()
 
 
 @pytest.mark.parametrize("hessian", [torch.zeros(32, 32), 1e6 - (1e6 - 1) * torch.eye(32)])
 def test_a_hopeless_hessian_ends_in_plain_rounding_and_says_so(hessian):
     feedback, weight, scheme = gptq_feedback(hessian, 0.01), normal(8, 4, 32), parse_scheme("Q4_0")
-    assert "plainly" in feedback.fallback
+    assert "plainly" in feedback.fallbacks[0]
     assert torch.equal(
         encode(weight, scheme, feedback).codes, encode(weight, scheme, plain(32)).codes
     )
@@ -224,49 +225,77 @@ def test_few_levels_are_the_least_squares_ones():
     assert rounded("ternary", 0.1, -0.2, 3, -5) == [0, 0, 4, -4]
 
 
-def two_sided_loss(solver, weight, scheme, outputs):
-    error = solver.solve(weight, parse_scheme(scheme)).decode() - weight
-    return float((outputs @ error @ solver.hessian * error).sum())
+@pytest.mark.parametrize("name", ["IQ4_NL", "Q4_K", "int4-g32-asym"])
+def test_feedback_between_rows_gains_what_it_predicts(name):
+    def loss(*given):
+        error = solver.solve(weight, parse_scheme(name), *given).decode() - weight
+        return float((outputs @ error @ solver.hessians * error).sum())
+
+    weight, outputs = normal(14, 128, 256), correlated_hessian(19, 128)
+    solver = Solver(correlated_hessian(15, 256), SolverOptions())
+    assert loss(outputs) / loss() < 1.1 * row_gain(weight, outputs) < 0.8
 
 
-@pytest.mark.parametrize("scheme", ["IQ4_NL", "Q4_K", "int4-g32-asym"])
-def test_feedback_between_rows_gains_what_it_predicts(scheme):
-    weight, hessian, outputs = (
-        normal(14, 128, 256),
-        correlated_hessian(15, 256),
-        correlated_hessian(19, 128),
-    )
-    both = Solver(hessian, SolverOptions(), outputs)
-    losses = [
-        two_sided_loss(s, weight, scheme, outputs) for s in (both, Solver(hessian, SolverOptions()))
-    ]
-    assert losses[0] / losses[1] < 1.1 * both.gain(weight) < 0.8
+def test_schemes_and_layers_share_factorizations(monkeypatch):
+    def counted(matrices):
+        counts.append(len(matrices))
+        return factorize(matrices)
 
-
-@pytest.mark.parametrize("side", ["outputs", "clusters"])
-def test_schemes_solved_together_share_factorizations(side, monkeypatch):
-    def solver():
-        if side == "outputs":
-            return Solver(hessian, SolverOptions(), correlated_hessian(19, 32))
-        halves = torch.arange(32).view(16, 2).T
-        return Solver(
-            hessian, SolverOptions(), clusters=lambda: ((x, hessian + x[0]) for x in halves)
-        )
-
-    def counted(matrix, factorize=solving.factorize):
-        sizes.append(len(matrix))
-        return factorize(matrix)
-
-    weight, hessian, sizes = normal(14, 32, 64), correlated_hessian(15, 64), []
-    schemes = list(map(parse_scheme, ("Q4_0", "BF16", "W8A8", "int4-tensor-sym", "Q4_0")))
-    alone = [solver().solve(weight, scheme) for scheme in schemes]
-    monkeypatch.setattr("pipeline.algorithms.solver.factorize", counted)
+    weight, hessian, counts = normal(14, 32, 64), correlated_hessian(15, 64), []
+    schemes, options = list(map(parse_scheme, ("Q4_0", "int8-channel-sym"))), SolverOptions()
     monkeypatch.setattr("pipeline.algorithms.rounding.factorize", counted)
-    shared = solver()
-    shared.gain(weight)
-    for one, other in zip(alone, shared.solve_all(weight, schemes), strict=True):
-        assert torch.equal(one.decode(), other.decode())
-    assert sorted(sizes) == ([32, 64] if side == "outputs" else [64, 64, 64])
+    solver = Solver(hessian, options)
+    for scheme in schemes:
+        solver.solve(torch.stack([weight, -weight]), scheme, numbers=[0, 0])
+    clusters = Clusters(torch.arange(32) % 3, normal(16, 99, 64), normal(17, 3, 99).exp(), hessian)
+    together = clusters.solve(weight, schemes, options, at_once=2)
+    assert counts == [1, 2, 1]
+    for scheme, (encoded, _) in zip(schemes, together, strict=True):
+        ((alone, _),) = clusters.solve(weight, [scheme], options)
+        assert torch.equal(alone.decode(), encoded.decode())
+
+
+BATCHED = [
+    "int3-g32-asym",
+    "Q4_K",
+    "IQ3_XXS",
+    "nvfp4-g16",
+    "fp8-block",
+    "int4-tensor-asym",
+    "ternary",
+]
+
+
+@pytest.mark.parametrize("name", BATCHED)
+@pytest.mark.parametrize(
+    "options", [SolverOptions(), SolverOptions(groups="dynamic")], ids=["static", "dynamic"]
+)
+def test_a_batch_gives_each_layer_the_bytes_that_it_gets_alone(name, options):
+    scheme, numbers = parse_scheme(name), [2, 0, 1, 2]
+    weights = normal(23, 4, 19, 256) * torch.tensor([1, 9, 1e-3, 1])[:, None, None]
+    x = normal(24, 8, 256)
+    hessians = torch.stack([0 * x.T @ x, x.T @ x - 9 * torch.eye(256), correlated_hessian(25, 256)])
+    outputs = torch.stack([correlated_hessian(seed, 19) * seed for seed in range(4)])
+    solver = Solver(hessians, options)
+    packed = scheme.pack_layers(solver.solve(weights, scheme, outputs, numbers), 4)
+    for layer, number in enumerate(numbers):
+        alone = Solver(hessians[number], options)
+        assert torch.equal(
+            packed[layer], scheme.pack(alone.solve(weights[layer], scheme, outputs[layer]))
+        )
+        assert alone.feedback(scheme).fallbacks == [solver.feedback(scheme).fallbacks[number]]
+    assert list(map(bool, solver.feedback(scheme).fallbacks)) == [True, True, False]
+
+
+def test_a_massive_token_leaves_a_bf16_sum_exact_enough():
+    x = normal(26, 512, 200)
+    x[7] *= 1000
+    x = x.bfloat16()
+    exact, total = x.double().T @ x.double(), torch.zeros(200, 200)
+    add_gram(total, x.clone())
+    assert (
+        torch.linalg.matrix_norm(mirror(total) - exact, 2) < 0.1 * torch.linalg.eigvalsh(exact)[0]
+    )
 
 
 def test_in_the_same_order_dynamic_groups_beat_static_ones():

@@ -52,8 +52,8 @@ def test_weights_that_were_mxfp4_come_through_the_solver_unchanged(options):
         gguf.GGMLQuantizationType.MXFP4,
     )
     weight = torch.from_numpy(gguf.dequantize(blocks, gguf.GGMLQuantizationType.MXFP4))
-    solver = Solver(correlated_hessian(4, 128), options, correlated_hessian(8, 32))
-    encoded = solver.solve(weight, MXFP4)
+    solver = Solver(correlated_hessian(4, 128), options)
+    encoded = solver.solve(weight, MXFP4, correlated_hessian(8, 32))
     assert torch.equal(encoded.decode(), weight)
     assert torch.equal(MXFP4.pack(encoded), torch.from_numpy(blocks).flatten())
 

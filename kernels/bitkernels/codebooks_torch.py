@@ -1,8 +1,10 @@
-"""`codebooks` in batched torch, for tensors on a GPU.
+"""`codebooks` in batched torch, for a GPU that Triton does not serve.
 
 All rows and all of a group's trial scales are rounded at once. A vector's distance to every point
 under its full metric is one matrix product, so there is no shortlist.
 """
+
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,7 +20,13 @@ from bitkernels.codebooks import (
 )
 
 
-def round_vectors(
+def round_vectors(book: Codebook, *arguments: Any) -> None:
+    """As `with_numba.round_vectors`, a layer at a time."""
+    for n in range(len(arguments[0])):
+        _round_layer(book, *(x[n] if isinstance(x, Tensor) else x for x in arguments))  # type: ignore[arg-type]
+
+
+def _round_layer(
     book: Codebook,
     weight: Tensor,
     carried: Tensor,
@@ -30,7 +38,6 @@ def round_vectors(
     codes: Tensor,
     errors: Tensor,
 ) -> None:
-    """As `codebooks.round_vectors`, for any number of rows."""
     device, rows = weight.device, torch.arange(weight.shape[1], device=weight.device)
     table = torch.from_numpy(book.points).to(device), torch.from_numpy(book.labels).to(device)
     identity = torch.eye(book.group, device=device)

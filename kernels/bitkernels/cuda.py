@@ -1,4 +1,4 @@
-"""CUDA twins of the products, the packing and the rounding loop, on the same layouts.
+"""CUDA twins of the products of packed layers, on the same layouts.
 
 Each thread owns one output, and neighbouring threads read neighbouring rows. Nothing here needs
 a warp's help, so numba's simulator runs it all.
@@ -71,52 +71,6 @@ def multiply(
             level = np.float32(TABLE[code] + 128 if kind == _TABLE else code)
             total += (scale * level + offset) * x[token, column]
     out[token, row] = total * row_scales[row] + bias[row]
-
-
-@cuda.jit
-def pack_words(codes: Any, bits: int, words: Any) -> None:
-    """As `packing.pack_words`, into uint32 `words`."""
-    index = cuda.grid(1)
-    if index >= words.size:
-        return
-    row, word, packed = index // words.shape[1], index % words.shape[1], 0
-    for column in range(32 * word // bits, min(codes.shape[1], (32 * word + 31) // bits + 1)):
-        at, code = column * bits - 32 * word, np.int64(codes[row, column])
-        packed |= code << at if at >= 0 else code >> -at
-    words[row, word] = packed & 0xFFFFFFFF
-
-
-@cuda.jit
-def round_block(
-    weight: Any,
-    carried: Any,
-    coupling: Any,
-    group_of: Any,
-    scale: Any,
-    offset: Any,
-    levels: Any,
-    codes: Any,
-    errors: Any,
-) -> None:
-    """As `rounding.round_block`, a thread for each row."""
-    row = cuda.grid(1)
-    if row >= weight.shape[1]:
-        return
-    for j in range(len(weight)):
-        step, shift = scale[group_of[j], row], offset[group_of[j], row]
-        total = weight[j, row] + carried[j, row] - shift
-        for i in range(j):
-            total += coupling[i, j] * errors[i, row]
-        unit = total / step if abs(step) > 1e-36 else np.float32(0)
-        low, high = 0, len(levels) - 1
-        while low < high:
-            middle = (low + high) // 2
-            if unit + unit > levels[middle] + levels[middle + 1]:
-                low = middle + 1
-            else:
-                high = middle
-        codes[j, row] = low
-        errors[j, row] = weight[j, row] - (step * levels[low] + shift)
 
 
 @cuda.jit

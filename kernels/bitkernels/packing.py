@@ -2,6 +2,7 @@
 
 import numpy as np
 from numba import njit
+from torch import Tensor
 
 
 @njit(cache=True, nogil=True)
@@ -76,17 +77,18 @@ def unpack_plane(packed: np.ndarray, shift: int, bits: int, span: int) -> np.nda
     return fields.reshape(len(packed), -1) << np.uint8(shift)
 
 
-def pack_trits(codes: np.ndarray, digits: int, span: int) -> np.ndarray:
-    """Up to five codes of 0, 1 or 2 a byte, interleaved as in `pack_plane`.
+def pack_trits(codes: Tensor, digits: int, span: int) -> Tensor:
+    """Up to five codes of 0, 1 or 2 a byte, interleaved as in `pack_plane`, on any device.
 
     A byte is their base-3 fraction, the first code foremost, in 256ths rounded up.
     """
-    powers = 3 ** np.arange(4, 4 - digits, -1, dtype=np.uint16)[:, None]
-    numbers = (codes.reshape(len(codes), -1, digits, span) * powers).sum(2, dtype=np.uint32)
-    return ((numbers * 256 + 242) // 243).astype(np.uint8).reshape(len(codes), -1)
+    trits = codes.reshape(len(codes), -1, digits, span).unbind(2)
+    numbers = sum((trit * 3 ** (4 - n) for n, trit in enumerate(trits[1:], 1)), trits[0] * 81)
+    return ((numbers.int() * 256 + 242) // 243).byte().flatten(1)
 
 
 def unpack_trits(packed: np.ndarray, digits: int, span: int) -> np.ndarray:
+    """The inverse of `pack_trits`."""
     powers = 3 ** np.arange(digits, dtype=np.uint8)[:, None]
     shifted = packed.reshape(len(packed), -1, 1, span) * powers  # wraps, dropping earlier digits
     return (shifted.astype(np.uint16) * 3 >> 8).astype(np.uint8).reshape(len(packed), -1)

@@ -10,8 +10,11 @@ GIL, so that threads can share the rows of one layer or round layers side by sid
 file because numba's cache does not notice a change to a helper in another.
 """
 
+import math
+
 import numpy as np
 from numba import njit
+from numba.extending import register_jitable
 from numba.np.unsafe.ndarray import to_fixed_tuple
 
 from bitkernels.threads import share_rows
@@ -209,6 +212,15 @@ def _keep_better(
             best[0, r], best[1, r], best[2, r], best[3, r] = error, scale, offset, shrink[r]
 
 
+@register_jitable
+def search_extent(group: int, levels: int) -> tuple[float, float]:
+    """The most that a range is divided by, and how far the fine steps reach from the best so far.
+
+    Few levels and long groups gain from more clipping.
+    """
+    return 1.0 + min(2.0, 0.8 * math.sqrt((group + 3) // 4 * 4) / levels), min(0.12, 1.6 / levels)
+
+
 @njit(cache=True, fastmath=_FAST, error_model="numpy")
 def _search_group(
     values: np.ndarray, importance: np.ndarray, levels: np.ndarray, mode: int
@@ -226,9 +238,7 @@ def _search_group(
             ends[1, r] = max(ends[1, r], values[c, r])
     total = importance.sum()
     shrink, centre = np.empty(LANES, np.float32), np.empty(LANES, np.float32)
-    # Few levels and long groups gain from more clipping.
-    deepest = 1.0 + min(2.0, 0.8 * np.sqrt(len(values)) / len(levels))
-    reach = min(0.12, 1.6 / len(levels))
+    deepest, reach = search_extent(len(values), len(levels))
     for step in range(COARSE_STEPS + FINE_STEPS):
         for r in range(LANES):
             if step == COARSE_STEPS:

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from pipeline.algorithms.curvature import Curvature
@@ -13,7 +12,10 @@ from pipeline.formats.schemes import Encoded
 
 @dataclass(frozen=True)
 class BlockProblem:
-    """One block, on the inputs that the quantized blocks before it give. Layers go by name."""
+    """One block, on the inputs that the quantized blocks before it give. Layers go by name.
+
+    All tensors are on the device that holds the block.
+    """
 
     # From other roundings for some layers, and perhaps a layer to watch: the block's outputs
     # [tokens, width], and that layer's inputs [tokens, cols].
@@ -26,7 +28,6 @@ class BlockProblem:
     curvatures: Mapping[str, Curvature]
     last_layer: str
     options: SolverOptions
-    device: torch.device
     steps: int = 0  # of gradient descent, a batch each
     rate: float = 1.0  # multiplies its learning rate
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from pipeline.algorithms.blocks import BlockProblem
-from pipeline.algorithms.linalg import matmul
+from pipeline.algorithms.linalg import eigh, matmul
 from pipeline.algorithms.rounding import typical
 from pipeline.formats.schemes import Encoded
 
@@ -23,14 +23,13 @@ def correct(block: BlockProblem, rounded: Mapping[str, Encoded]) -> dict[str, En
         return {}
     weight, curvature = block.weight(name), block.curvatures[name]
     outputs, x = block.run({}, name)
-    if (len(x), len(curvature.sizes), len(weight)) != (len(outputs), *outputs.shape):
+    if (len(x), len(curvature.token_weights), len(weight)) != (len(outputs), *outputs.shape):
         return {}
     weights, rows = curvature.token_weights, curvature.rows
     misses = block.expected - outputs
     unrounded = misses - matmul(x, (weight - rounded[name].decode()).T)
     change = regress(x, unrounded, weights, curvature.hessian, rows, block.options.damping)
-    solver = curvature.solver(block.options, block.device)
-    refitted = {name: solver.solve(weight + change, rounded[name].scheme)}
+    refitted = {name: curvature.solve(weight + change, rounded[name].scheme, block.options)}
     left = block.expected - block.run(refitted, None)[0]
     return refitted if weights @ left.square() @ rows < weights @ misses.square() @ rows else {}
 
@@ -53,17 +52,17 @@ def regress(
     diagonal = hessian.diagonal()
     ridge = max(damping, 0.01) * typical(diagonal)
     size = (diagonal + ridge).sqrt()
-    scaled = (hessian + ridge * torch.eye(len(hessian))) / size / size[:, None]
-    values, vectors = torch.linalg.eigh(scaled)
+    scaled = (hessian / size).div_(size[:, None])
+    scaled.diagonal().fill_(1)
+    values, vectors = eigh(scaled)
     whitening = vectors / values.clamp(min=1e-4).sqrt() / size[:, None]
     weighted, middle = misses * (token_weights / len(inputs))[:, None], len(inputs) // 2
     first, second = (
         matmul(matmul(weighted[half].T, inputs[half]), whitening)
         for half in (slice(middle), slice(middle, None))
     )
-    fit, band = first + second, torch.arange(len(hessian)) * _BANDS // len(hessian)
-    agreed, total = (
-        torch.zeros(_BANDS).index_add_(0, band, rows @ product)
-        for product in (4 * first * second, fit.square())
-    )
+    fit = first + second
+    band = torch.arange(len(hessian), device=fit.device) * _BANDS // len(hessian)
+    members = (band[:, None] == torch.arange(_BANDS, device=fit.device)).float()
+    agreed, total = (rows @ product @ members for product in (4 * first * second, fit.square()))
     return matmul(fit * (agreed / total.clamp(min=1e-30)).clamp(0, 1)[band], whitening.T)

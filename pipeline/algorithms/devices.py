@@ -6,11 +6,9 @@ import warnings
 from functools import cache
 from typing import Any
 
-import numpy as np
 import torch
 
-from bitkernels import rounding_torch
-from bitkernels.rounding import round_block
+from bitkernels.tiles import BLOCK
 from pipeline.support.errors import UserError, gist
 from pipeline.support.placement import CPU
 
@@ -28,9 +26,17 @@ def choose(name: str) -> torch.device:
     return device
 
 
+def others(name: str) -> tuple[torch.device, ...]:
+    """The GPUs besides `choose(name)` that share the rounding: none if `name` numbers one."""
+    if name not in ("auto", "cuda") or not torch.cuda.is_available():
+        return ()
+    numbers = set(range(torch.cuda.device_count())) - {torch.cuda.current_device()}
+    return tuple(torch.device("cuda", number) for number in sorted(numbers))
+
+
 @cache
 def kernel_problem(device: torch.device) -> str:
-    """Why our CUDA kernels cannot run on this GPU, and the remedy. Empty if they can."""
+    """Why packed layers cannot run on this GPU, and the remedy. Empty if they can."""
     if device.type == "mps" or torch.version.hip:
         return "That kernel is for NVIDIA's GPUs."
     remedy = "Run: pip install 'bitbudget[cuda]'"
@@ -39,8 +45,8 @@ def kernel_problem(device: torch.device) -> str:
     try:
         from bitkernels import cuda
 
-        codes = torch.zeros((1, 1), dtype=torch.uint8, device=device)
-        launch(cuda.pack_words, 1, codes, 8, codes.long())
+        x = torch.zeros((1, BLOCK), device=device)
+        launch(cuda.quantize_blocks, 1, x, x)
     except Exception as error:  # a driver, toolkit or NumPy that does not match fails in many ways
         return f"numba-cuda does not work here ({gist(error)}). {remedy}"
     return ""
@@ -49,22 +55,6 @@ def kernel_problem(device: torch.device) -> str:
 def free_bytes(device: torch.device) -> int:
     """Of a GPU that has memory of its own."""
     return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else sys.maxsize
-
-
-def round_columns(*arguments: Any) -> None:
-    """`bitkernels.rounding.round_block`, on the device of its first argument."""
-    *given, levels, codes, errors = arguments
-    device = codes.device
-    everything = [*(tensor.to(device) for tensor in given), levels, codes, errors]
-    if device == CPU:
-        round_block(*map(np.asarray, everything))
-    elif kernel_problem(device):
-        rounding_torch.round_block(*everything)
-    else:
-        from bitkernels import cuda
-
-        tensors = [torch.as_tensor(x, device=device) for x in everything]
-        launch(cuda.round_block, codes.shape[1], *tensors)
 
 
 def launch(kernel: Any, threads: int, *arguments: Any) -> None:

@@ -30,8 +30,7 @@ def learn(block: BlockProblem, rounded: Mapping[str, Encoded]) -> dict[str, Enco
     for part in parts[1:] or parts:
         fixed = _decoded(learnt)
         for name, weight in _descend(block, loss, fixed, {k: rounded[k] for k in part}).items():
-            solver = block.curvatures[name].solver(block.options, block.device)
-            learnt[name] = solver.solve(weight, rounded[name].scheme)
+            learnt[name] = block.curvatures[name].solve(weight, rounded[name].scheme, block.options)
     with torch.no_grad():
         batches, weights = range(0, len(block.spans), _CHECKED_SHARE), _decoded(learnt)
         gain = sum(loss({}, batch) - loss(weights, batch) for batch in batches)
@@ -54,7 +53,7 @@ def _descend(
     weights, groups = {}, []
     for name, encoded in rounded.items():
         error = float((encoded.decode() - block.weight(name)).square().mean().sqrt())
-        weights[name] = block.weight(name).to(block.device, copy=True).requires_grad_()
+        weights[name] = block.weight(name).clone().requires_grad_()
         groups.append({"params": [weights[name]], "lr": block.rate * _STEP * error})
     optimizer = torch.optim.Adam(groups, eps=1e-16)
     peaks = [group["lr"] for group in optimizer.param_groups]
@@ -65,25 +64,22 @@ def _descend(
             group["lr"] = peak * learning_rate(step, block.steps)
         optimizer.step()
         optimizer.zero_grad()
-    return {name: w.detach().cpu() for name, w in weights.items() if w.isfinite().all()}
+    return {name: w.detach() for name, w in weights.items() if w.isfinite().all()}
 
 
 def _fisher_loss(block: BlockProblem) -> Loss:
     """The block's output has the gradient of any layer that is added to it, at every token."""
     tokens, width = block.expected.shape
-    metric, weights = torch.eye(width), torch.ones(tokens)
+    metric, weights = block.expected.new_ones(width).diag(), block.expected.new_ones(tokens)
     for curvature in block.curvatures.values():
-        if curvature.plain is not None and (len(curvature.sizes), len(curvature.rows)) == (
-            tokens,
-            width,
-        ):
+        if (len(curvature.token_weights), len(curvature.rows)) == (tokens, width):
             metric, weights = curvature.output_metric(), curvature.token_weights
     weights = weights / weights.mean().clamp(min=1e-30)
 
     def loss(changed: Mapping[str, Tensor], batch: int) -> Tensor:
         span, outputs = block.spans[batch], block.forward(changed, batch)
-        misses = outputs - block.expected[span].to(outputs.device)
-        costs = ((misses @ metric.to(misses.device)) * misses).sum(1)
-        return costs @ weights[span].to(misses.device) / len(costs)
+        misses = outputs - block.expected[span]
+        costs = ((misses @ metric) * misses).sum(1)
+        return costs @ weights[span] / len(costs)
 
     return loss

@@ -1,15 +1,16 @@
-"""Round one layer against what its errors cost, with every refinement that is switched on."""
+"""Round layers against what their errors cost, with every refinement that is switched on."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from pipeline.algorithms.linalg import factorize, matmul
+from pipeline.algorithms.linalg import factorize, matmul, reordered, stacked_places
 from pipeline.algorithms.rounding import (
     Feedback,
+    as_batch,
     encode,
     encode_by_groups,
     gptq_feedback,
@@ -17,14 +18,13 @@ from pipeline.algorithms.rounding import (
 )
 from pipeline.formats.schemes import Encoded, Scheme
 from pipeline.support import memory
-from pipeline.support.placement import CPU
 
+MOST_VALUES = 1 << 24  # of one layer, that are rounded at once
 _ROW_STEPS = 8  # each step's rows make up for the errors of the steps before
 _ROW_DAMPING = 0.3
-_MOST_VALUES = 1 << 24  # that are rounded at once
 _WIDEST_DYNAMIC_GROUP = 128  # past this, giving up activation order costs more than it gains
 
-Clusters = Callable[[], Iterator[tuple[Tensor, Tensor]]]  # each one's row numbers and Hessian
+Part = tuple[Tensor, Encoded]  # some rows' places in the layers one under the other, and those rows
 
 
 @dataclass(frozen=True)
@@ -37,126 +37,130 @@ class SolverOptions:
     # of its weight, so it is mixed with the plain one.
     mix: float = 0.5
 
-
-def row_ridge(diagonal: Tensor) -> Tensor:
-    """What is added to the diagonal of g gᵀ."""
-    return _ROW_DAMPING * diagonal + 1e-3 * diagonal.mean()
+    def treats_rows_apart(self, scheme: Scheme) -> bool:
+        """Whether rows may take turns, or have Hessians of their own."""
+        return self.rounding != "nearest" and not (scheme.is_float or scheme.shares_range)
 
 
 @dataclass
 class Solver:
-    """Minimizes the trace of `outputs` Δ `hessian` Δᵀ. It serves every scheme of one layer."""
+    """Minimizes the trace of `outputs` Δ `hessian` Δᵀ for layers of one width.
 
-    hessian: Tensor  # [cols, cols]
+    Each Hessian is factorized once, for all the layers that have it and all their schemes.
+    """
+
+    hessians: Tensor  # [n, cols, cols], or one matrix
     options: SolverOptions
-    outputs: Tensor | None = None  # [rows, rows]; None treats the rows as independent
-    clusters: Clusters | None = None  # rows with Hessians of their own
-    device: torch.device = CPU  # that factorizes and rounds; all other tensors are on the CPU
-    fallback: str = field(default="", init=False)  # what has gone otherwise than asked so far
     # By the span of the groups and the length of the runs that stay together.
     _feedbacks: dict[tuple[int | None, int], Feedback] = field(default_factory=dict, init=False)
-    _row_side: tuple[Tensor, Tensor | None] | None = field(default=None, init=False)
 
-    def solve(self, weight: Tensor, scheme: Scheme) -> Encoded:
-        return self.solve_all(weight, [scheme])[0]
+    def solve(
+        self,
+        weights: Tensor,
+        scheme: Scheme,
+        outputs: Tensor | None = None,
+        numbers: Sequence[int] = (0,),
+    ) -> Encoded:
+        """`weights` is [layers, rows, cols], and `numbers` says which Hessian each layer has.
 
-    def solve_all(self, weight: Tensor, schemes: Sequence[Scheme]) -> list[Encoded]:
-        """One result for each scheme. Each cluster's Hessian is made and factorized once."""
-        stored = dict.fromkeys(scheme.weights for scheme in schemes)
-        apart = [scheme for scheme in stored if not (scheme.is_float or scheme.shares_range)]
-        solved: dict[Scheme, Encoded] = {}
-        if apart and self.options.rounding != "nearest":
-            if self.clusters:
-                solved = self._by_clusters(weight, apart, self.clusters)
-            elif steps := self._row_steps(weight):
-                solved = {s: self._with_row_feedback(weight, s, *steps) for s in apart}
-        solved |= {s: self.independent(weight, s) for s in stored if s not in solved}
-        return [solved[scheme.weights] for scheme in schemes]
-
-    def independent(self, weight: Tensor, scheme: Scheme) -> Encoded:
-        """Each row alone, so any subset of the rows may be given."""
-        scheme, cols = scheme.weights, weight.shape[1]
+        Without `outputs` [layers, rows, rows], rows are independent, so any of them may be given.
+        """
+        weights, scheme = as_batch(weights), scheme.weights
         if scheme.is_float:
-            return Encoded(scheme, scheme.nearest(weight, {}), {})
-        narrow = scheme.span(cols) <= min(_WIDEST_DYNAMIC_GROUP, cols // 2)
-        span = scheme.span(cols) if narrow and self.options.groups == "dynamic" else None
-        feedback, search = self._feedback(span, scheme.run_length), self.options.range == "search"
-        method: Any = encode_by_groups if span and feedback.coupling is not None else encode
-        chunks = memory.chunks(weight.shape, _MOST_VALUES)
-        if len(chunks) == 1 or scheme.shares_range:
-            return method(weight, scheme, feedback, search)
-        numbers = torch.arange(len(weight))
-        return _joined([(numbers[c], method(weight[c], scheme, feedback, search)) for c in chunks])
+            return Encoded(scheme, scheme.nearest(weights.flatten(0, 1), {}), {})
+        feedback = self.feedback(scheme).take(numbers)
+        if outputs is None or not self._feeds_rows(weights, scheme):
+            return self._independent(weights, scheme, feedback)
+        return self._with_row_feedback(weights, scheme, feedback, as_batch(outputs))
 
-    def gain(self, weight: Tensor) -> float:
-        """The share of the loss of independent rows that feedback between rows should leave."""
-        if self.options.rounding == "nearest" or not (steps := self._row_steps(weight)):
-            return 1.0
-        order, factor, chunks = steps
-        noise = weight.square().mean(1)[order]
-        left = sum(float(factor[c, c].square().sum(1) @ noise[c]) for c in chunks)
-        return left / float(factor.square().sum(1) @ noise or 1)
-
-    def _feedback(self, span: int | None, run_length: int) -> Feedback:
-        if (span, run_length) not in self._feedbacks:
-            self._feedbacks[span, run_length] = feedback = (
-                plain_feedback(self.hessian)
+    def feedback(self, scheme: Scheme) -> Feedback:
+        key = self._dynamic_span(scheme), scheme.run_length
+        if key not in self._feedbacks:
+            self._feedbacks[key] = (
+                plain_feedback(self.hessians)
                 if self.options.rounding == "nearest"
-                else gptq_feedback(
-                    self.hessian, self.options.damping, span, self.device, run_length
-                )
+                else gptq_feedback(self.hessians, self.options.damping, *key)
             )
-            self.fallback = self.fallback or feedback.fallback or ""
-        return self._feedbacks[span, run_length]
+        return self._feedbacks[key]
 
-    def _by_clusters(
-        self, weight: Tensor, schemes: list[Scheme], clusters: Clusters
-    ) -> dict[Scheme, Encoded]:
-        parts: dict[Scheme, list[tuple[Tensor, Encoded]]] = {scheme: [] for scheme in schemes}
-        for rows, hessian in clusters():
-            own = Solver(hessian, self.options, device=self.device)
-            for scheme in schemes:
-                parts[scheme].append((rows, own.independent(weight[rows], scheme)))
-            self.fallback = self.fallback or own.fallback
-        return {scheme: _joined(parts.pop(scheme)) for scheme in schemes}
+    def _dynamic_span(self, scheme: Scheme) -> int | None:
+        cols = self.hessians.shape[-1]
+        narrow = scheme.span(cols) <= min(_WIDEST_DYNAMIC_GROUP, cols // 2)
+        return scheme.span(cols) if narrow and self.options.groups == "dynamic" else None
 
-    def _row_steps(self, weight: Tensor) -> tuple[Tensor, Tensor, list[slice]] | None:
-        """The rows' order, U with U Uᵀ = `outputs` in that order, and the rows of each step."""
-        if self.outputs is None or len(weight) < 2 * _ROW_STEPS:
-            return None
-        diagonal = self.outputs.diagonal()
-        order = (diagonal * weight.square().mean(1)).argsort(descending=True, stable=True)
-        if self._row_side is None or not torch.equal(order, self._row_side[0]):
-            ridge, backwards = row_ridge(diagonal), order.flip(0)
-            damped = self.outputs.index_select(0, backwards).index_select(1, backwards)
-            damped.diagonal().add_(ridge[backwards])
-            lower = factorize(damped)  # None: no gradient reaches the layer
-            self._row_side = (order, None if lower is None else lower.flip(0, 1))
-        factor = self._row_side[1]
-        size = -(-len(weight) // _ROW_STEPS)
-        chunks = [slice(start, start + size) for start in range(0, len(weight), size)]
-        return None if factor is None else (order, factor, chunks)
+    def _feeds_rows(self, weights: Tensor, scheme: Scheme) -> bool:
+        return self.options.treats_rows_apart(scheme) and weights.shape[1] >= 2 * _ROW_STEPS
+
+    def _independent(self, weights: Tensor, scheme: Scheme, feedback: Feedback) -> Encoded:
+        is_dynamic = self._dynamic_span(scheme) and feedback.coupling is not None
+        method: Any = encode_by_groups if is_dynamic else encode
+        search, chunks = (
+            self.options.range == "search",
+            memory.chunks(weights.shape[1:], MOST_VALUES),
+        )
+        if len(chunks) == 1 or scheme.shares_range:
+            return method(weights, scheme, feedback, search)
+        places = torch.arange(weights[..., 0].numel(), device=weights.device).view(len(weights), -1)
+        return joined(
+            [(places[:, c], method(weights[:, c], scheme, feedback, search)) for c in chunks]
+        )
 
     def _with_row_feedback(
-        self, weight: Tensor, scheme: Scheme, order: Tensor, factor: Tensor, chunks: list[slice]
+        self, weights: Tensor, scheme: Scheme, feedback: Feedback, outputs: Tensor
     ) -> Encoded:
         """GPTQ's recursion on the output side too (Tseng et al. 2025, arXiv:2505.22988)."""
-        weight, errors, parts = weight[order], torch.empty_like(weight), []
-        for chunk in chunks:
-            earlier = slice(0, chunk.start)
+        order, factor = _row_factors(weights, outputs)
+        places, errors, parts = stacked_places(order), torch.empty_like(weights), []
+        for step in _steps(weights.shape[1]):
+            earlier = slice(0, step.start)
             mixing = torch.linalg.solve_triangular(
-                factor[chunk, chunk].T, factor[earlier, chunk].T, upper=False
+                factor[:, step, step].mT, factor[:, earlier, step].mT, upper=False
             )
-            part = self.independent(weight[chunk] + matmul(mixing, errors[earlier]), scheme)
-            errors[chunk] = weight[chunk] - part.decode()
-            parts.append((order[chunk], part))
-        return _joined(parts)
+            rows = weights.flatten(0, 1)[places[:, step]]
+            part = self._independent(
+                matmul(mixing, errors[:, earlier]).add_(rows), scheme, feedback
+            )
+            torch.sub(rows, part.decode().view_as(rows), out=errors[:, step])
+            parts.append((places[:, step], part))
+        return joined(parts)
 
 
-def _joined(parts: list[tuple[Tensor, Encoded]]) -> Encoded:
+def row_ridge(diagonals: Tensor) -> Tensor:
+    """What is added to the diagonal of g gᵀ."""
+    return _ROW_DAMPING * diagonals + 1e-3 * diagonals.mean(-1, keepdim=True)
+
+
+def row_gain(weight: Tensor, outputs: Tensor) -> float:
+    """The share of the loss of independent rows that feedback between rows should leave."""
+    if len(weight) < 2 * _ROW_STEPS:
+        return 1.0
+    (order,), (factor,) = _row_factors(weight[None], outputs[None])
+    noise = weight.square().mean(1)[order]
+    left = sum(factor[s, s].square().sum(1) @ noise[s] for s in _steps(len(weight)))
+    return float(left) / float(factor.square().sum(1) @ noise or 1)
+
+
+def _row_factors(weights: Tensor, outputs: Tensor) -> tuple[Tensor, Tensor]:
+    """The rows' order, and U with U Uᵀ = `outputs` in it: the identity if no gradient came."""
+    costs = outputs.diagonal(dim1=1, dim2=2) * torch.linalg.vector_norm(weights, dim=2).square()
+    order = costs.argsort(dim=1, descending=True, stable=True)
+    damped = reordered(outputs, order.flip(1))
+    diagonals = damped.diagonal(dim1=1, dim2=2)
+    diagonals.add_(row_ridge(diagonals))
+    return order, factorize(damped)[0].flip(1, 2)
+
+
+def _steps(rows: int) -> list[slice]:
+    size = -(-rows // _ROW_STEPS)
+    return [slice(start, start + size) for start in range(0, rows, size)]
+
+
+def joined(parts: list[Part]) -> Encoded:
     """One matrix from parts that each hold some of its rows."""
-    places, first = torch.cat([rows for rows, _ in parts]).argsort(), parts[0][1]
-    qparams = {
-        name: torch.cat([p.qparams[name] for _, p in parts])[places] for name in first.qparams
-    }
-    return Encoded(first.scheme, torch.cat([part.codes for _, part in parts])[places], qparams)
+    places, first = torch.cat([rows.flatten() for rows, _ in parts]).argsort(), parts[0][1]
+
+    def whole(tensors: list[Tensor]) -> Tensor:
+        return torch.cat(tensors).index_select(0, places)
+
+    qparams = {name: whole([part.qparams[name] for _, part in parts]) for name in first.qparams}
+    return Encoded(first.scheme, whole([part.codes for _, part in parts]), qparams)

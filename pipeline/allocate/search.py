@@ -99,7 +99,7 @@ class Search:
         self, size_bytes: int, price: Price | None = None, price_id: Any = None
     ) -> tuple[Assignment, list[FrozenTrial]]:
         problem, scorer = self.problem, self.scorer
-        plain = problem.solve(size_bytes, price=price)
+        plain: Assignment = problem.solve(size_bytes, price=price)
         uniform = problem.uniform(problem.size(plain) if price else size_bytes)
         if uniform and not price:
             # Sized exactly, the uniform plan can fit where the knapsack's bound says it does not.

@@ -17,12 +17,13 @@ if TYPE_CHECKING:  # `bitbudget store` starts without torch
 # Each kind of result, and the version of the code that makes it: raise it when the result changes.
 VERSIONS = {
     "targets": 1,
-    "splits": 3,
+    "splits": 4,
     "smoothing": 1,
-    "calibrate": 3,
-    "hessians": 3,
-    "sensitivity": 7,
-    "rounded": 5,
+    "calibrate": 4,
+    "hessians": 4,
+    "sensitivity": 8,
+    "rounded": 6,
+    "originals": 1,
     "trials": 6,
     "search": 9,
     "studies": 5,

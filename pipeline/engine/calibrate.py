@@ -3,13 +3,15 @@
 To second order, an error Δ in a layer adds ½ E[(gᵀ Δ x)²] of KL, where x is the layer's input and
 g the gradient at its output under the model's own predictions. That is approximated as
 ½ Σ_r rows[r] · Δ_r · H · Δ_rᵀ, where H is the mean of |g|² x xᵀ and `rows`, the diagonal of g gᵀ,
-sums to 1. Only the side of g is kept. With |g|² for each token, any later forward sweep can make H.
+sums to 1. Of H, this pass sums only the diagonal blocks, from which the losses are predicted. With
+|g|² for each token, any later forward sweep can make all of H for the rounding.
 
 That takes the tokens' gradients to be independent, as in a language model. Where an example has
 one prediction they point the same way, and an error that its tokens share adds up before it is
 squared. A layer's `coherence` is the mean cosine between the gradients of one example's tokens.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -19,23 +21,32 @@ from torch import Tensor
 
 from pipeline.algorithms.curvature import lower_triangle
 from pipeline.algorithms.linalg import gram, row_squares
+from pipeline.algorithms.prediction import (
+    Columns,
+    block_grams,
+    block_shape,
+    columns_of,
+    diagonal_blocks,
+    expert_columns,
+)
 from pipeline.allocate.choices import Choices
 from pipeline.allocate.plan import Assignment
 from pipeline.engine.activations import InputScales, formats_of, static_scales
+from pipeline.engine.pool import for_each_parameter
 from pipeline.engine.smoothing import rescaled, smoothing_factors
 from pipeline.engine.sweep import backward
 from pipeline.engine.verify import refuse_damage
 from pipeline.formats.inputs import InputFormat
 from pipeline.models import tasks
 from pipeline.models.layers import Layer
-from pipeline.models.model import Model
+from pipeline.models.model import Model, by_parameter
 from pipeline.models.network import Network
 from pipeline.models.taps import Product
 from pipeline.support import memory
 from pipeline.support.console import progress
 from pipeline.support.errors import UserError
 from pipeline.support.notes import Note
-from pipeline.support.placement import Placement
+from pipeline.support.placement import CPU, Placement
 from pipeline.support.tensorfiles import TensorCache
 
 _NOISE = 1e-12  # of the largest |g|²: what rounding leaves of an exact 0
@@ -102,10 +113,16 @@ def _backward_pass(
     fisher: TensorCache,
 ) -> dict[str, dict[str, float]]:
     network, task = Network(model, placement, precision=placement.precision), model.task
-    coupled = coupled_layers(model)
-    squares = placement.zeros([(layer.rows, layer.rows) for layer in coupled])
+    if network.fits_whole:
+        network.hold_all()
+    home = placement.device if sum_bytes(model) <= network.free_bytes() // 2 else CPU
+    coupled, shapes = coupled_layers(model), _input_block_shapes(model)
+    squares = placement.zeros([(layer.rows, layer.rows) for layer in coupled], home)
     outputs = dict(zip(coupled, squares, strict=True))
-    sums = {layer.name: _GradientSums(model, layer, outputs.get(layer)) for layer in model.layers}
+    blocks = dict(zip(shapes, placement.zeros(list(shapes.values()), home), strict=True))
+    sums = {
+        x.name: _GradientSums(model, x, outputs.get(x), blocks[x.parameter]) for x in model.layers
+    }
     generator, count, positions = torch.Generator().manual_seed(spec.seed), 0, 0
     doubts: list[Tensor] = []
 
@@ -134,10 +151,54 @@ def _backward_pass(
     divisor = float(count)
     if doubts:
         divisor *= float(torch.cat(doubts).sqrt().sum() / torch.cat(doubts).sum())
-    for name, layer_sums in sums.items():
-        fisher[name] = layer_sums.factors(divisor)
+
+    def factors(layers: list[Layer]) -> dict[str, dict[str, Tensor]]:
+        return _factors([sums[layer.name] for layer in layers], divisor, placement.device)
+
+    parameters = list(by_parameter(model.layers).values())
+    for made in for_each_parameter(factors, parameters, placement, "calibrate, factorizing"):
+        fisher.update(made)
     head = model.head if model.tail else None  # it was run on the predictions alone
     return {k: s.statistics(count if s.layer == head else positions) for k, s in sums.items()}
+
+
+def _factors(
+    layers: Sequence["_GradientSums"], divisor: float, device: torch.device
+) -> dict[str, dict[str, Tensor]]:
+    """Of one parameter's layers: `_GradientSums.factors`, and the fields of `Columns`."""
+    factors = {sums.layer.name: sums.factors(divisor) for sums in layers}
+    first = layers[0]
+    shared, both = factors[first.layer.name], first.blocks.to(device)
+    blocks = both[0].lerp(both[-1], float(shared.get("coherence", 0))) / divisor
+    if "lookups" in shared:
+        blocks += diagonal_blocks(shared["lookups"].to(device))
+    if not blocks.isfinite().all():
+        raise UserError(
+            f"The input of {first.layer.name} holds inf or NaN. Check the data, and that the "
+            "original model works."
+        )
+    pooled = columns_of(blocks, first.layer.cols, sum(sums.tokens for sums in layers))
+    pooled = Columns(*(values.cpu() for values in vars(pooled).values()))
+    for sums in layers:
+        columns = pooled
+        if sums.layer.expert is not None:
+            columns = expert_columns(pooled, sums.squares / divisor, sums.tokens, len(layers))
+        factors[sums.layer.name] |= vars(columns)
+    return factors
+
+
+def sum_bytes(model: Model) -> int:
+    """Of the matrices that the backward pass sums."""
+    blocks = sum(map(math.prod, _input_block_shapes(model).values()))
+    return 4 * (blocks + sum(layer.rows**2 for layer in coupled_layers(model)))
+
+
+def _input_block_shapes(model: Model) -> dict[str, tuple[int, ...]]:
+    """Of the sums of each parameter's inputs. A task with one prediction has a second one."""
+    count = 1 if model.task.has_many_predictions else 2
+    return {
+        name: (count, *block_shape(x[0].cols)) for name, x in by_parameter(model.layers).items()
+    }
 
 
 def coupled_layers(model: Model) -> list[Layer]:
@@ -166,8 +227,10 @@ def _by_row(lookup: Product) -> Tensor:
 class _GradientSums:
     """Over the products of one layer. Places with no gradient, such as padding, are left out."""
 
-    def __init__(self, model: Model, layer: Layer, outputs: Tensor | None) -> None:
-        self.layer, self._model, self._outputs = layer, model, outputs
+    def __init__(self, model: Model, layer: Layer, outputs: Tensor | None, blocks: Tensor) -> None:
+        """`blocks` are shared by a parameter's experts: see `_add_inputs`."""
+        self.layer, self._model, self._outputs, self.blocks = layer, model, outputs, blocks
+        self.squares = torch.zeros(layer.cols)  # an expert's sum of |g|² x²
         self._rows = torch.zeros(layer.rows)
         self._lookups = torch.zeros(layer.cols, layer.cols) if layer.lookup else None
         self._sizes: dict[tuple[int, int], Tensor] = {}  # |g|² at each place, by call
@@ -196,12 +259,29 @@ class _GradientSums:
             wholes = g.unflatten(0, (product.examples, -1)).sum(1).cpu()
             lengths = sizes.sqrt().view(product.examples, -1).sum(1)
             self._pairs += torch.stack([wholes.square().sum(), lengths @ lengths]) - sizes.sum()
-        self._observe(product.columns().flatten(1), sizes)
+        x = product.columns()
+        self._observe(x.flatten(1), sizes)
+        self._add_inputs(x, sizes, product.examples)
         if self._outputs is not None and (live := sizes > 0).any():
             # Left at full size, a few tokens would decide the matrix.
             norms = sizes.sqrt()
             factors = live / (norms + norms[live].median())
-            self._outputs += gram(g * factors[:, None].to(g.device)).cpu()
+            self._outputs += gram(g * factors[:, None].to(g.device)).to(self._outputs.device)
+
+    def _add_inputs(self, x: Tensor, sizes: Tensor, examples: int | None) -> None:
+        """`blocks` sums the diagonal blocks of |g|² x xᵀ: by token, and then by whole example."""
+        scaled = x * (sizes / x.shape[1]).sqrt().to(x.device)[:, None, None]
+        by_token = block_grams(scaled.flatten(0, 1)).to(self.blocks.device)
+        self.blocks[0] += by_token
+        if self.layer.expert is not None:
+            self.squares += by_token.diagonal(dim1=1, dim2=2).flatten()[: self.layer.cols].cpu()
+        if self._pools and examples:
+            wholes = scaled.unflatten(0, (examples, -1)).sum(1)
+            self.blocks[1] += block_grams(wholes.flatten(0, 1)).to(self.blocks.device)
+
+    @property
+    def tokens(self) -> int:
+        return sum(map(len, self._inputs))
 
     def _observe(self, x: Tensor, sizes: Tensor) -> None:
         by_place = torch.stack([x.amin(1), x.amax(1), x.mean(1), row_squares(x) / x.shape[1]], 1)
@@ -232,7 +312,7 @@ class _GradientSums:
                 "model works, or try calibrate.precision=fp32."
             )
         if self._outputs is not None and len(factors["sizes"]) >= self.layer.rows and total > 0:
-            factors |= lower_triangle(self._outputs)
+            factors |= {name: x.cpu() for name, x in lower_triangle(self._outputs).items()}
         return factors
 
     def statistics(self, positions: int) -> dict[str, float]:

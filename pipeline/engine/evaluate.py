@@ -92,7 +92,7 @@ def layer_figures(
     model: Model, placement: Placement, weights: Weights, batch: Any
 ) -> dict[str, dict[str, Any]]:
     """Each layer's scales, and the relative errors of its weights and of its output."""
-    network = Network(model, placement)
+    network = Network(model, placement, precision=placement.precision)
     figures: dict[str, dict[str, Any]] = {}
     errors: dict[str, Tensor] = {}  # of the layers that are loaded
     sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros(2))  # of squares: error, original
@@ -112,7 +112,7 @@ def layer_figures(
     def visit(product: Product) -> None:
         layer = product.layer
         if not product.lookup:
-            pair = (errors[layer.name], layer.matrix(network.tensor(layer.parameter)))
+            pair = (errors[layer.name], layer.matrix(network.tensor(layer.parameter)).float())
             outputs = (product.outputs(matrix, _ERROR_STEP) for matrix in pair)
             sums[layer.name] += torch.stack([output.square().sum().cpu() for output in outputs])
 
@@ -168,7 +168,9 @@ def generations(
     questions, and any other is given openings.
     """
     tokenizer = model.tokenizer
-    networks = (whole_network(model, placement, each) for each in (model, weights))
+    networks = (
+        whole_network(model, placement, each, placement.precision) for each in (model, weights)
+    )
     if pictured := [batch for batch in batches if shows_pictures(batch)][:_PROMPTS]:
         inputs = [_prompt(model, batch) for batch in pictured]
         prompts = [_text(model, prompt["input_ids"][0]) for prompt in inputs]

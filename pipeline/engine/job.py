@@ -18,6 +18,7 @@ from pipeline.engine.objectives import limits_of, saved_plan, saved_table
 from pipeline.engine.options import Options
 from pipeline.engine.search import SearchSpec
 from pipeline.engine.splits import Data
+from pipeline.formats.kernels import triton_problem
 from pipeline.formats.registry import parse_scheme
 from pipeline.models.model import Model
 from pipeline.models.products import native_precision
@@ -89,13 +90,15 @@ def place(
     work, device = _with_search(data.work, options), devices.choose(options.device)
     budget = (options.memory.limit or machine.available_bytes()) // sharers
     asked, fits = options.calibrate.precision, estimates.memory_bytes(model, work, False) <= budget
+    others = devices.others(options.device)
     placement = Placement(
         device=device,
         precision=native_precision(device) if asked == "auto" else asked,
         memory_bytes=budget,
-        device_bytes=devices.free_bytes(device),
+        device_bytes=options.memory.device_limit or min(map(devices.free_bytes, (device, *others))),
         spill_folder=None if fits else spill_folder,
         threads=min(options.threads or machine.cores(), machine.cores()),
+        other_devices=others,
     )
     return Subject(options, cache, model, data, work, placement)
 
@@ -179,9 +182,9 @@ def _notes(subject: Subject) -> list[Note]:
     if options.evaluate.speed == "auto" and subject.model.parameters > _LARGE_PARAMETERS:
         note = "Speed is not measured on so large a model. Set evaluate.speed=true."
         notes.append(Note(note, "info"))
-    if placement.device != CPU and (problem := devices.kernel_problem(placement.device)):
+    if placement.device != CPU and (problem := triton_problem(placement.device)):
         notes.append(
-            Note(f"Rounding runs in plain torch, which is slower than our kernel. {problem}")
+            Note(f"Rounding runs in plain torch, which is slower than our kernels. {problem}")
         )
     return notes
 

@@ -145,6 +145,7 @@ class EvaluateOptions(Section):
 
 class MemoryOptions(Section):
     limit: Size | None
+    device_limit: Size | None = None
 
 
 class Options(Section):

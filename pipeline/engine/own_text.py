@@ -15,13 +15,14 @@ from pipeline.models.model import Model
 from pipeline.models.network import Network
 from pipeline.support.errors import UserError
 from pipeline.support.files import digest
-from pipeline.support.placement import Placement
+from pipeline.support.placement import CPU, Placement
 from pipeline.support.tensorfiles import TensorCache
 
 # Wide batches of short texts are sampled much faster than narrow ones of long texts. A chat needs
 # room for its request.
 _PIECE_TOKENS, _CHAT_TOKENS = 128, 256
-_CACHE_BYTES = 1_000_000_000  # of attention cache, while sampling
+# For the attention cache and the logits while sampling: bytes on the host, or one part of a GPU's.
+_HOST_BYTES, _DEVICE_PARTS = 1_000_000_000, 6
 _MOST_REQUESTS = 32  # that are drawn for each piece
 _PLAIN_EVERY = 4  # one piece in this many is no chat, since base models carry templates too
 
@@ -39,12 +40,16 @@ def own_text(
     longest = _CHAT_TOKENS if model.tokenizer.chat_template else _PIECE_TOKENS
     pieces, parts = math.ceil(length / longest), []
     piece_length, precision = math.ceil(length / pieces), placement.precision
-    row_bytes = cache_bytes(model, length, 4) or 4 * model.embedding.cols * length
-    waves = torch.arange(count).chunk(math.ceil(count / max(1, _CACHE_BYTES // row_bytes)))
+    row_bytes = (
+        cache_bytes(model, length, placement.dtype.itemsize) or 4 * model.embedding.cols * length
+    )
+    row_bytes += 8 * pieces * model.head.rows  # logits, and their running total
+    room = _HOST_BYTES if placement.device == CPU else placement.device_bytes // _DEVICE_PARTS
+    waves = torch.arange(count).chunk(math.ceil(count / max(1, room // row_bytes)))
     for number, wave in enumerate(waves):
         if (name := digest(split, number, len(wave), pieces, length, seed, precision)) not in cache:
             network, own_seed = Network(model, placement, precision=precision), int(name[:8], 16)
-            with loading_blocks(network):
+            with loading_blocks(network), network.experts_at_once():
                 texts = write_rows(
                     network,
                     _scripts(model, split, len(wave) * pieces, piece_length, own_seed),

@@ -60,15 +60,15 @@ def measure_costs(model: Model, placement: Placement, scheme: Scheme) -> Costs:
     for kind in (precision, "fp32"):
         with fast_products(kind, device):
             products[kind] = each(2 * _TOKENS * width**2, functional.linear, x, weight, None)
-    sample = normal(_ROWS, _ROUNDED_COLUMNS).cpu()
-    feedback = gptq_feedback(gram(sample), 1, None, device, scheme.run_length)
+    sample = normal(_ROWS, _ROUNDED_COLUMNS)
+    feedback = gptq_feedback(gram(sample), 1, None, scheme.run_length)
     return Costs(
         fast_product=products[precision],
         product=products["fp32"],
         pointwise=each(x.numel(), lambda: x + functional.silu(functional.rms_norm(x, [width]))),
         logit=each(logits.numel(), CausalLanguageModel().compare, logits, logits.flip(0), labels),
         gram=each(_TOKENS * width**2, gram, x),
-        factorization=each(width**3, gptq_feedback, gram(x).cpu(), 1, None, device),
+        factorization=each(width**3, gptq_feedback, gram(x), 1),
         rounding=each(sample.numel(), encode, sample, scheme, feedback),
         storing=each(sample.numel(), _stored, encode(sample, scheme, feedback)),
     )
@@ -76,4 +76,4 @@ def measure_costs(model: Model, placement: Placement, scheme: Scheme) -> Costs:
 
 def _stored(encoded: Encoded) -> Tensor:
     scheme = encoded.scheme
-    return scheme.unpack(scheme.pack(encoded), _ROWS, _ROUNDED_COLUMNS).decode()
+    return scheme.unpack(scheme.pack(encoded).cpu(), _ROWS, _ROUNDED_COLUMNS).decode()

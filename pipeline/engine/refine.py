@@ -69,21 +69,22 @@ def refine_blocks(
             continue
         while by_name.keys() - known.keys():
             layer, known[layer.name] = next(measured)
-        expected = [_tokens(output).cpu() for output in original.run()]
+        expected = [_tokens(output) for output in original.run()]
         problem = BlockProblem(
             run=partial(_run, quantized, block),
             forward=partial(_forward, quantized, block),
             expected=torch.cat(expected),
             spans=[slice(*ends) for ends in pairwise(accumulate(map(len, expected), initial=0))],
-            weight=lambda name, by_name=by_name: model.weight(by_name[name]),  # type: ignore[misc]
+            weight=partial(_weight, original.network, by_name),
             curvatures={name: known.pop(name) for name in by_name},
             last_layer=block.layers[-1].name,
             options=rounder.options,
-            device=placement.device,
             steps=refinement.train_steps,
             rate=refinement.train_rate,
         )
-        current = {name: rounded.encoded(layer) for name, layer in by_name.items()}
+        current = {
+            name: rounded.encoded(x).map(quantized.network.moved) for name, x in by_name.items()
+        }
         improved: dict[str, Encoded] = {}
         for refiner in refinement.refiners:
             improved |= REFINERS[refiner](problem, current | improved)
@@ -91,7 +92,8 @@ def refine_blocks(
                 quantized.network.put(name, value, by_parameter(block.layers)[name])
         for name, encoded in improved.items():
             layer = by_name[name]
-            cache[entry_name(layer, encoded.scheme)] = entry(encoded, rounded.fallback(layer))
+            packed = encoded.scheme.pack(encoded)
+            cache[entry_name(layer, encoded.scheme)] = entry(packed, rounded.fallback(layer))
         cache[block.name] = {"improved": torch.tensor(len(improved))}
         quantized.run()
     count = sum(
@@ -104,6 +106,10 @@ def refine_blocks(
     return refined, [note] if count < len(model.blocks) or not count else []
 
 
+def _weight(network: Network, layers: Mapping[str, Layer], name: str) -> Tensor:
+    return layers[name].matrix(network.tensor(layers[name].parameter))
+
+
 def _run(
     sweep: Sweep, block: Block, changed: Mapping[str, Encoded], watched: str | None
 ) -> tuple[Tensor, Tensor]:
@@ -111,10 +117,10 @@ def _run(
 
     def visit(product: Product) -> None:
         if product.layer.name == watched:
-            inputs.append(product.columns().flatten(0, 1).cpu())
+            inputs.append(product.columns().flatten(0, 1).clone())
 
     with sweep.network.replaced(_parameters(sweep, block, _decoded(changed))):
-        outputs = torch.cat([_tokens(output).cpu() for output in sweep.run(visit)])
+        outputs = torch.cat([_tokens(output) for output in sweep.run(visit)])
     return outputs, torch.cat(inputs) if inputs else torch.zeros(0)
 
 
@@ -128,9 +134,7 @@ def _parameters(sweep: Sweep, block: Block, changed: Mapping[str, Tensor]) -> di
 
     def parameter(name: str, layers: Sequence[Layer]) -> Tensor:
         now = sweep.network.tensor(name)
-        parts = [
-            changed[x.name].to(now.device) if x.name in changed else x.matrix(now) for x in layers
-        ]
+        parts = [changed[x.name] if x.name in changed else x.matrix(now) for x in layers]
         return assembled(layers, parts, now.shape)
 
     return {

@@ -2,25 +2,25 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
-from pipeline.algorithms.curvature import Curvature
+from pipeline.algorithms.curvature import input_rounding_kl, output_covariance
 from pipeline.algorithms.linalg import row_squares
-from pipeline.algorithms.rounding import row_losses
+from pipeline.algorithms.prediction import Columns, row_losses
 from pipeline.algorithms.sampling import sample_rows
-from pipeline.algorithms.solver import Solver
+from pipeline.algorithms.solver import row_gain
 from pipeline.allocate.choices import Choices
 from pipeline.allocate.table import Table, frame_of
 from pipeline.engine.activations import input_errors
-from pipeline.engine.hessians import curvatures
+from pipeline.engine.pool import for_each_parameter
 from pipeline.engine.rounder import Rounder
-from pipeline.engine.workers import side_by_side
 from pipeline.formats.integer import IntScheme
 from pipeline.formats.schemes import Scheme
 from pipeline.models.layers import Layer
+from pipeline.models.model import by_parameter
 from pipeline.support.tensorfiles import TensorCache
 from pipeline.targets.base import INPUT_SPANS, Target
 
@@ -28,6 +28,7 @@ from pipeline.targets.base import INPUT_SPANS, Target
 YARDSTICK = IntScheme(4, "channel", symmetric=False)
 _ROWS_OF_TABLES = 16  # times as many: an embedding is large, and a plan's weightiest decision
 _ROWS_OF_EXPERTS = 1 / 8  # there are many, and the search adds up their figures
+_NOISE_ROWS = 128
 
 Candidates = Mapping[Layer, Sequence[Scheme]]
 
@@ -95,24 +96,19 @@ def sensitivity(
 def predict_layers(
     rounder: Rounder, schemes: Candidates, sampled_rows: int, cache: TensorCache
 ) -> None:
-    """Fill the cache with each layer's predicted KL, by the name of the weights' scheme."""
-    model, placement, calibration = rounder.model, rounder.placement, rounder.calibration
-    missing = [layer for layer in schemes if layer.name not in cache]
-    # Dynamic groups gain about as much in every layer.
-    options = replace(rounder.options, groups="static")
+    """Fill the cache with each layer's predicted KL, by the name of the weights' scheme.
 
-    def predict(layer: Layer, weight: Tensor, curvature: Curvature) -> dict[str, Tensor]:
-        stored = dict.fromkeys([YARDSTICK, *(scheme.weights for scheme in schemes[layer])])
-        solver = curvature.solver(options, placement.device)
-        count = _rows_to_sample(layer, sampled_rows)
-        predicted = predict_kl(weight, curvature, list(stored), solver, count)
-        for span in (span for span in INPUT_SPANS if layer.cols % span == 0):
-            predicted[f"inputs-{span}"] = torch.tensor(curvature.input_rounding_kl(weight, span))
-        return predicted
+    It runs no model. A parameter's experts are one batch.
+    """
 
-    measured = curvatures(model, placement, calibration, missing, "sensitivity", options.mix)
-    for layer, predicted in side_by_side(predict, model, placement, measured):
-        cache[layer.name] = predicted
+    def predict(layers: list[Layer]) -> dict[str, dict[str, Tensor]]:
+        stored = [YARDSTICK, *(scheme.weights for layer in layers for scheme in schemes[layer])]
+        count = _rows_to_sample(layers[0], sampled_rows)
+        return predict_kl(rounder, layers, list(dict.fromkeys(stored)), count)
+
+    batches = [x for x in by_parameter(list(schemes)).values() if x[-1].name not in cache]
+    for predicted in for_each_parameter(predict, batches, rounder.placement, "sensitivity"):
+        cache.update(predicted)
 
 
 def _rows_to_sample(layer: Layer, usual: int) -> int:
@@ -122,22 +118,72 @@ def _rows_to_sample(layer: Layer, usual: int) -> int:
 
 
 def predict_kl(
-    weight: Tensor, curvature: Curvature, schemes: Sequence[Scheme], solver: Solver, count: int
-) -> dict[str, Tensor]:
-    """The KL that each scheme adds, from really rounding a sample of `count` rows.
+    rounder: Rounder, layers: Sequence[Layer], schemes: Sequence[Scheme], count: int
+) -> dict[str, dict[str, Tensor]]:
+    """By layer and scheme, from a sample of about `count` of each layer's rows.
 
-    A sample costs a fraction and loses a few percent of accuracy. Its rows are rounded alone, and
-    the gain of feedback between rows is computed.
+    A sample costs a fraction and loses a few percent of accuracy. The gain of feedback between rows
+    is computed.
     """
-    inputs, importance = curvature.inputs.to(solver.device), curvature.rows
-    sample, gain = sample_rows(importance * row_squares(weight), count), solver.gain(weight)
-    predictions = {}
-    for scheme in schemes:
-        rows, factors = sample_rows(importance, len(weight)) if scheme.shares_range else sample
-        part = weight[rows]
-        losses = row_losses(solver.independent(part, scheme).decode() - part, inputs)
-        kl = 0.5 * float((losses * importance[rows] * factors).sum())
-        if not (scheme.is_float or scheme.shares_range):
-            kl *= gain
-        predictions[scheme.name] = torch.tensor(kl, dtype=torch.float64)
-    return predictions
+    placement, options = rounder.placement, rounder.options
+    predicted: dict[str, dict[str, Tensor]] = {}
+    parts, factors, columns = [], [], []
+    for layer in layers:
+        weight, fisher = (
+            rounder.model.weight(layer, placement),
+            rounder.calibration.fisher[layer.name],
+        )
+        columns.append(own := Columns(fisher["squares"], fisher["gains"], fisher["spreads"]))
+        rows, counts = sample_rows(fisher["rows"] * row_squares(weight), count)
+        outputs = (
+            None if options.rounding == "nearest" else output_covariance(fisher, placement.device)
+        )
+        gain = 1.0 if outputs is None else row_gain(weight.to(placement.device), outputs)
+        parts.append(weight[rows])
+        factors.append(gain * counts * fisher["rows"][rows])
+        predicted[layer.name] = _input_rounding(layer, weight, fisher)
+        for scheme in (scheme for scheme in schemes if scheme.shares_range):  # it needs every row
+            (kl,) = _batch_kl([weight], [fisher["rows"]], [own], [scheme], rounder)[0]
+            predicted[layer.name][scheme.name] = kl
+    sampled = [scheme for scheme in schemes if not scheme.shares_range]
+    for scheme, kls in zip(
+        sampled, _batch_kl(parts, factors, columns, sampled, rounder), strict=True
+    ):
+        for layer, kl in zip(layers, kls, strict=True):
+            predicted[layer.name][scheme.name] = kl.clone()
+    return predicted
+
+
+def _batch_kl(
+    parts: list[Tensor],
+    factors: list[Tensor],
+    columns: list[Columns],
+    schemes: Sequence[Scheme],
+    rounder: Rounder,
+) -> Tensor:
+    """[schemes, layers], from some rows of each layer and what each row counts for."""
+    device = rounder.placement.device
+    weights, row_factors = (pad_sequence(x, batch_first=True).to(device) for x in (parts, factors))
+    fields = zip(*(vars(own).values() for own in columns), strict=True)
+    stacked = Columns(*(torch.stack(values).to(device) for values in fields))
+    # Every layer gets the same noise, so its figures do not depend on the batch that it is in.
+    noise = torch.randn(_NOISE_ROWS, weights.shape[2], generator=torch.Generator().manual_seed(0))
+    noise = noise[torch.arange(weights.shape[1]) % _NOISE_ROWS].to(device)
+    losses = [row_losses(weights, scheme, stacked, rounder.options, noise) for scheme in schemes]
+    return 0.5 * (torch.stack(losses) * row_factors).sum(2).cpu().double()
+
+
+def _input_rounding(
+    layer: Layer, weight: Tensor, fisher: Mapping[str, Tensor]
+) -> dict[str, Tensor]:
+    """What a runtime should add by rounding the layer's inputs, for each span that it may use."""
+    squares = fisher["squares"] * bool(layer.product)
+    if layer.product and "lookups" in fisher:  # a tied table has no input as an embedding
+        squares = (squares - fisher["lookups"].diagonal()).clamp(min=0)
+    return {
+        f"inputs-{span}": torch.tensor(
+            input_rounding_kl(weight, fisher["rows"], squares, span, bool(layer.head))
+        )
+        for span in INPUT_SPANS
+        if layer.cols % span == 0
+    }

@@ -25,12 +25,11 @@ def choose_settings(
     journal: Journal,
 ) -> tuple[SolverOptions, Refinement]:
     """The given ones, unless a trial is clearly better on the `held_out` batches."""
-    model, calibration = rounder.model, rounder.calibration
+    # A Hessian depends on the mix, so a trial's would serve no other.
+    model, calibration = rounder.model, replace(rounder.calibration, hessians=None)
     blocks = [b for b in model.blocks if not all(plan[x.name].is_float for x in b.layers)]
     layers = [layer for block in blocks[:_BLOCKS] or [model.outside] for layer in block.layers]
     few = {x.name: x.original for x in model.layers} | {x.name: plan[x.name] for x in layers}
-    if calibration.hessians is None:  # these few are kept for the trials all the same
-        calibration = replace(calibration, hessians={})
     reference = Reference.measure(model, rounder.placement, held_out)
 
     def applied(point: dict[str, float]) -> tuple[SolverOptions, Refinement]:

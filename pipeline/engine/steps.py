@@ -220,7 +220,7 @@ def quantize_step(
     def build(folder: Path) -> None:
         plans = [plan, *others]
         if job.spread:
-            job.spread(_round_share, plans, "rounding", len(plan))
+            job.spread(_round_share, plans, "rounding", len(calibrated.rounder.model.blocks) + 1)
         calibrated.rounder.round(*plans)
         made.append(write_export(job, calibrated, plan, folder))
         write_json(
@@ -238,7 +238,7 @@ def quantize_step(
 
 
 def _round_share(job: Job, calibrated: Calibrated, plans: list[Assignment], share: slice) -> None:
-    calibrated.rounder.round(*(dict(list(plan.items())[share]) for plan in plans))
+    calibrated.rounder.round(*plans, share=share)
 
 
 def export_key(job: Job, calibrated: Calibrated, plan: Assignment) -> tuple[Any, list[str]]:

@@ -23,6 +23,9 @@ from pipeline.models.taps import Tap, Visit
 from pipeline.models.tasks import Predictions
 from pipeline.support.console import progress
 
+_ACTIVATIONS_PER_STATE = 12  # bytes at the peak of a block's run, for each byte of its input
+_PADDED_COPIES = 4
+
 
 @dataclass
 class _Call:
@@ -71,6 +74,7 @@ class Sweep:
                     self._resume(number, threads[number], outputs.pop(0))
                 network.placement.tidy()
             list(ticks)
+            network.let_go()
 
     @torch.no_grad()
     def run(self, visit: Visit | None = None) -> list[Any]:
@@ -86,6 +90,17 @@ class Sweep:
         args = tree_map_only(Tensor, Tensor.clone, call.args)  # a block may work in place
         with self.network.running(visit and Tap(self.network, number, visit)):
             return call.forward(*args, **call.kwargs)
+
+    def device_bytes(self) -> int:
+        """About what the network and the batches take of a GPU while the current block is run."""
+        calls = list(self._waiting.values())
+        given = [x for c in calls for x in tree_leaves((c.args, c.kwargs)) if isinstance(x, Tensor)]
+        # Experts that run at once are padded to the busiest one's tokens, which may be all.
+        experts = max(map(len, self.network.loaded.values()), default=1) - 1
+        activations = _ACTIVATIONS_PER_STATE + _PADDED_COPIES * experts
+        # A block's outputs stand beside its inputs, and one batch's activations beside both.
+        states = sum(x.nbytes for x in given) * (2 + activations / max(len(calls), 1))
+        return self.network.held_bytes() + round(states)
 
     def finish(self) -> list[Predictions]:
         """Each batch's predictions. A sweep that has not been iterated over is run to its end."""
@@ -170,11 +185,13 @@ def backward(
 def loading_blocks(network: Network, tap: Tap | None = None) -> Any:
     """A context in which `forward` runs through, uninterrupted.
 
-    Where the whole model may not be held, each block is loaded as it is reached. It keeps nothing
-    for a backward pass, which loads and runs it again.
+    Where the whole model may not be held, each block is loaded as it is reached. A block keeps
+    nothing for a backward pass, which runs it again: its activations would outweigh its weights.
     """
-    if not network.placement.streamed and network.device.type == "cpu":
-        return contextlib.nullcontext(network.hold_all())
+    if network.fits_whole:
+        network.hold_all()
+        if tap is None:
+            return contextlib.nullcontext()
 
     def run(block: Block, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         def loaded() -> Any:

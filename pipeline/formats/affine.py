@@ -8,7 +8,7 @@ from torch import Tensor
 
 from bitkernels.rounding import OFFSET
 from pipeline.formats.integer import GroupedScheme
-from pipeline.formats.ranges import search_ranges
+from pipeline.formats.kernels import search_ranges
 from pipeline.formats.schemes import Layout, QParams, bracket, full_range
 
 BITS, GROUPS = (2, 3, 4, 5, 6, 8), (32, 64, 128)

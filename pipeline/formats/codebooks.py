@@ -2,15 +2,13 @@
 
 import functools
 from dataclasses import dataclass, field
-from typing import Any
 
 import gguf
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
-from bitkernels import codebooks, codebooks_torch
+from bitkernels import codebooks
 from bitkernels.codebooks import (
     EVEN_SIGNS,
     FREE_SIGNS,
@@ -23,10 +21,17 @@ from bitkernels.codebooks import (
     VECTOR_SHIFT,
     Codebook,
 )
-from bitkernels.lanes import LANES
 from pipeline.formats.ggml_blocks import SUPER_BLOCK, block_bytes, pack_blocks, unpack_blocks
-from pipeline.formats.schemes import Arrays, Encoded, Layout, QParams, ScaledScheme, bracket
-from pipeline.support import memory
+from pipeline.formats.kernels import beside, by_layer, kernels_for
+from pipeline.formats.schemes import (
+    Arrays,
+    Encoded,
+    Layout,
+    QParams,
+    ScaledScheme,
+    bracket,
+    decoded_chunks,
+)
 from pipeline.support.placement import IN_MEMORY, Placement
 
 _BITS = (np.arange(256)[:, None] >> np.arange(8)) & 1  # of each byte, from the lowest
@@ -93,21 +98,20 @@ class CodebookScheme(ScaledScheme):
         self, weight: Tensor, importance: Tensor, d: Tensor, scales: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         """The codes and scales without feedback."""
-        columns, units, parts = weight.detach().T, self.units(d.detach()).T, []
-        carried, coupling = (
-            weight.new_zeros(MAX_BLOCK, len(weight)),
-            weight.new_zeros(MAX_BLOCK, MAX_BLOCK),
-        )
-        for start in range(0, len(columns), MAX_BLOCK):
+        layers, importance = by_layer(weight.detach(), importance)
+        columns, units = layers.mT, self.units(d.detach()).unflatten(0, layers.shape[:2]).mT
+        numbers = None if scales is None else scales.unflatten(0, layers.shape[:2]).mT
+        carried = weight.new_zeros(len(layers), MAX_BLOCK, layers.shape[1])
+        coupling, parts = weight.new_zeros(len(layers), MAX_BLOCK, MAX_BLOCK), []
+        for start in range(0, weight.shape[1], MAX_BLOCK):
             block = slice(start, start + MAX_BLOCK)
             groups = slice(block.start // self.group, block.stop // self.group)
-            given = None if scales is None else scales.T[groups]
-            parts.append(
-                self.round_block(
-                    columns[block], carried, coupling, importance[block], units[groups], given
-                )[:2]
-            )
-        codes, chosen = (torch.cat(part).T.contiguous() for part in zip(*parts, strict=True))
+            given = None if numbers is None else numbers[:, groups]
+            arguments = columns[:, block], carried, coupling, importance[:, block], units[:, groups]
+            parts.append(self.round_block(*arguments, given)[:2])
+        codes, chosen = (
+            torch.cat(x, 1).mT.flatten(0, 1).contiguous() for x in zip(*parts, strict=True)
+        )
         return codes, chosen
 
     def round_block(
@@ -119,37 +123,35 @@ class CodebookScheme(ScaledScheme):
         units: Tensor,
         scales: Tensor | None,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """The codes, scales and errors of `codebooks.round_vectors`. No `scales` means a search."""
-        rows, tries = weight.shape[1], self.tries if scales is None else 0
-        scales = torch.empty_like(units, dtype=torch.int32) if scales is None else scales.int()
-        weight, carried, units, scales = (
-            pad(matrix, (0, -rows % LANES)).contiguous()
-            for matrix in (weight, carried, units, scales)
+        """The codes, scales and errors of `with_numba.round_vectors`. No `scales`: a search."""
+        (layers, block, rows), tries = weight.shape, self.tries if scales is None else 0
+        numbers = weight.new_empty(units.shape, dtype=torch.int32)
+        if scales is not None:
+            numbers.copy_(scales)
+        codes = numbers.new_empty(layers, block // self.vector_length, rows)
+        errors = weight.new_empty(weight.shape)
+        kernels_for(weight).round_vectors(
+            codebook(self), weight, carried, coupling, pivots, units, tries, numbers, codes, errors
         )
-        codes = scales.new_empty(len(weight) // self.vector_length, weight.shape[1])
-        errors = torch.empty_like(weight)
-        arguments: list[Any] = [weight, carried, coupling, pivots, units, tries]
-        arguments += [scales, codes, errors]  # which are filled in
-        if weight.is_cpu:
-            arrays: list[Any] = [x.numpy() if isinstance(x, Tensor) else x for x in arguments]
-            codebooks.round_vectors(codebook(self), *arrays)
-        else:
-            codebooks_torch.round_vectors(codebook(self), *arguments)
-        return codes[:, :rows], scales[:, :rows].to(torch.int8), errors[:, :rows]
+        return codes, numbers.to(torch.int8), errors
 
     def points(self, codes: Tensor) -> Tensor:
-        points = torch.from_numpy(codebook(self).points).to(codes.device)
-        indices = torch.from_numpy(_indices(self)).to(codes.device)
-        signs = torch.from_numpy(1 - 2 * _BITS[:, : self.vector_length]).to(points)
-        chosen = points.index_select(0, indices.index_select(0, codes.flatten() & LABEL_MASK))
+        points = beside(codes, codebook(self).points)
+        signs = beside(codes, 1 - 2 * _BITS[:, : self.vector_length].astype(np.float32))
+        chosen = points.index_select(0, self._places(codes).flatten())
         signs = signs.index_select(0, codes.flatten() >> SIGNS_AT)
         signed = chosen.mul_(signs) if self.signs <= EVEN_SIGNS else chosen.add_(signs, alpha=SHIFT)
         return signed.view(len(codes), -1)
 
+    def _places(self, codes: Tensor) -> Tensor:
+        """Of the codes' points in the codebook."""
+        indices = beside(codes, _indices(self))
+        return indices.index_select(0, codes.flatten() & LABEL_MASK).view(codes.shape)
+
     def decode(self, codes: Tensor, qparams: QParams, placement: Placement = IN_MEMORY) -> Tensor:
-        out = placement.empty(len(codes), codes.shape[1] * self.vector_length)
+        out = placement.empty(len(codes), codes.shape[1] * self.vector_length, device=codes.device)
         scales = self.group_scales(qparams)
-        for rows in memory.chunks(out.shape):
+        for rows in decoded_chunks(out):
             points = self.points(codes[rows]).view(*scales[rows].shape, -1)
             torch.mul(points, scales[rows, :, None], out=out[rows].view_as(points))
         return out
@@ -158,16 +160,16 @@ class CodebookScheme(ScaledScheme):
         return {"blocks": (torch.uint8, (rows * cols // SUPER_BLOCK, block_bytes(self.name)))}
 
     def to_arrays(self, encoded: Encoded) -> Arrays:
-        codes = encoded.codes.reshape(-1, SUPER_BLOCK // self.vector_length).numpy()
-        indices, signs = _indices(self)[codes & LABEL_MASK], (codes >> SIGNS_AT).astype(np.uint8)
+        codes = encoded.codes.reshape(-1, SUPER_BLOCK // self.vector_length)
+        indices, signs = self._places(codes), (codes >> SIGNS_AT).byte()
         if self.vector_length == 4:
             signs = signs[:, ::2] | signs[:, 1::2] << 4
         if self.signs == GROUP_SHIFT:
             signs = signs[:, ::4]
-        parts = {"low": indices.astype(np.uint8), "high": (indices >> 8).astype(np.uint8)}
+        parts = {"low": (indices & 255).byte(), "high": (indices >> 8).byte()}
         for name, values in encoded.qparams.items():
-            parts[name] = values.contiguous().view(torch.uint8).view(len(codes), -1).numpy()
-        return {"blocks": torch.from_numpy(pack_blocks(self.name, parts | {"signs": signs}))}
+            parts[name] = values.contiguous().view(torch.uint8).view(len(codes), -1)
+        return {"blocks": pack_blocks(self.name, parts | {"signs": signs})}
 
     def from_arrays(self, arrays: Arrays, rows: int, cols: int) -> Encoded:
         parts = unpack_blocks(self.name, arrays["blocks"].numpy())

@@ -4,8 +4,7 @@ They differ in their scales. MXFP4 has a power of two for 32 weights. NVFP4 has 
 for 16, and in NVIDIA's form a float32 divisor for the tensor, which ggml's blocks lack.
 """
 
-import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -14,9 +13,11 @@ from torch import Tensor
 from pipeline.formats.ggml_blocks import block_bytes, pack_blocks, unpack_blocks
 from pipeline.formats.inputs import FP4_MAX, FP8_MAX, InputType, to_fp8
 from pipeline.formats.integer import SMALLEST_SCALE
+from pipeline.formats.kernels import beside
 from pipeline.formats.schemes import Arrays, Encoded, GridScheme, Layout, QParams
 
 _E4M3_LEAST = 2.0**-9
+_EXPONENT = 0x7F800000  # the bits of a float32 that hold it
 
 
 def nibbles(codes: Tensor) -> Tensor:
@@ -71,10 +72,10 @@ class Fp4Scheme(GridScheme):
 
     def scale_codes(self, scale: Tensor) -> Tensor:
         """The place in `scales` of the least that is as large. ggml stores just this, in a byte."""
-        return torch.searchsorted(self.scales.to(scale.device), scale.contiguous())
+        return torch.searchsorted(beside(scale, self.scales), scale.contiguous())
 
     def scale_values(self, codes: Tensor) -> Tensor:
-        return self.scales.to(codes.device)[codes.long().clamp(0, len(self.scales) - 1)]
+        return beside(codes, self.scales)[codes.long().clamp(0, len(self.scales) - 1)]
 
 
 @dataclass(frozen=True)
@@ -92,10 +93,10 @@ class Fp4BlockScheme(Fp4Scheme):
     def to_arrays(self, encoded: Encoded) -> Arrays:
         scales = self.scale_codes(encoded.qparams["scale"]).to(torch.uint8)
         parts = {
-            "codes": nibbles(encoded.codes).reshape(-1, self.block).numpy(),
-            "scales": scales.view(-1, self.block // self.group).numpy(),
+            "codes": nibbles(encoded.codes).reshape(-1, self.block),
+            "scales": scales.view(-1, self.block // self.group),
         }
-        return {"blocks": torch.from_numpy(pack_blocks(self.name, parts))}
+        return {"blocks": pack_blocks(self.name, parts)}
 
     def from_arrays(self, arrays: Arrays, rows: int, cols: int) -> Encoded:
         parts = unpack_blocks(self.name, arrays["blocks"].numpy())
@@ -121,13 +122,23 @@ class Nvfp4Scheme(Fp4Scheme):
 
     def to_arrays(self, encoded: Encoded, divisor: float | None = None) -> Arrays:
         """`divisor` may be less than the tensor's own `global_scale`."""
-        divisor = divisor or global_scale(encoded)
-        stored = to_fp8((encoded.qparams["scale"] * divisor).clamp(min=_E4M3_LEAST))
-        qparams = {"scale": stored.float() / divisor}
-        if not torch.equal(qparams["scale"], encoded.qparams["scale"]):
-            encoded = replace(encoded, codes=self.nearest(encoded.decode(), qparams))
-        codes = to_pairs(encoded.codes)
-        return {"codes": codes, "scale": stored, "global_scale": torch.tensor([divisor])}
+        if divisor is None:
+            return self.layer_arrays(encoded, 1)
+        return self._stored(encoded, beside(encoded.codes, torch.tensor([divisor])))
+
+    def layer_arrays(self, encoded: Encoded, layers: int) -> Arrays:
+        return self._stored(encoded, _global_scales(encoded, layers))
+
+    def _stored(self, encoded: Encoded, divisors: Tensor) -> Arrays:
+        """With one divisor for each layer."""
+        scale = encoded.qparams["scale"]
+        by_row = divisors.repeat_interleave(len(scale) // len(divisors))[:, None]
+        stored = to_fp8((scale * by_row).clamp(min=_E4M3_LEAST))
+        codes, kept = encoded.codes, stored.float() / by_row
+        if not torch.equal(kept, scale):
+            moved = (kept != scale).repeat_interleave(self.group, 1)
+            codes = self.nearest(encoded.decode(), {"scale": kept}).where(moved, codes)
+        return {"codes": to_pairs(codes), "scale": stored, "global_scale": divisors}
 
     def from_arrays(self, arrays: Arrays, rows: int, cols: int) -> Encoded:
         scale = arrays["scale"].float() / arrays["global_scale"].float()
@@ -136,7 +147,13 @@ class Nvfp4Scheme(Fp4Scheme):
 
 def global_scale(encoded: Encoded) -> float:
     """The largest power of two that keeps all of a tensor's scales within E4M3."""
-    return 2.0 ** math.floor(math.log2(FP8_MAX / float(encoded.qparams["scale"].max())))
+    return float(_global_scales(encoded, 1))
+
+
+def _global_scales(encoded: Encoded, layers: int) -> Tensor:
+    peaks = encoded.qparams["scale"].reshape(layers, -1).amax(1)
+    room = torch.full_like(peaks, FP8_MAX).div_(peaks)
+    return (room.view(torch.int32) & _EXPONENT).view(torch.float32)
 
 
 _POWERS = (2.0 ** torch.arange(-127, 128, dtype=torch.float64)).float()

@@ -10,7 +10,7 @@ from bitkernels.rounding import NEGATIVE_OFFSET, OFFSET, POSITIVE, SIGNED
 from pipeline.formats.codebooks import CODEBOOK_SCHEMES
 from pipeline.formats.fp4 import GGML_NVFP4, MXFP4
 from pipeline.formats.ggml_blocks import SUPER_BLOCK, block_bytes, pack_blocks, unpack_blocks
-from pipeline.formats.ranges import search_ranges
+from pipeline.formats.kernels import search_ranges
 from pipeline.formats.schemes import (
     Arrays,
     Encoded,
@@ -53,10 +53,10 @@ class BlockScheme(GridScheme):
     def to_arrays(self, encoded: Encoded) -> Arrays:
         blocks = encoded.codes.numel() // self.span(encoded.codes.shape[1])
         parts = {
-            name: tensor.contiguous().view(torch.uint8).view(blocks, -1).numpy()
+            name: tensor.contiguous().view(torch.uint8).view(blocks, -1)
             for name, tensor in {"codes": encoded.codes, **encoded.qparams}.items()
         }
-        return {"blocks": torch.from_numpy(pack_blocks(self.name, parts))}
+        return {"blocks": pack_blocks(self.name, parts)}
 
     def from_arrays(self, arrays: Arrays, rows: int, cols: int) -> Encoded:
         parts = unpack_blocks(self.name, arrays["blocks"].numpy())

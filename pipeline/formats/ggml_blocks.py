@@ -1,14 +1,21 @@
-"""The byte layout of ggml's block formats. `gguf.dequantize` is the oracle for each."""
+"""The byte layout of ggml's block formats. `gguf.dequantize` is the oracle for each.
+
+Blocks are packed on the device that rounded them, and unpacked on the host, which reads the files.
+"""
 
 from collections.abc import Iterator
 from typing import NamedTuple, Protocol
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from bitkernels.packing import pack_plane, pack_trits, unpack_plane, unpack_trits
+from pipeline.formats.kernels import kernels_for
 
 SUPER_BLOCK = 256
-Parts = dict[str, np.ndarray]  # the codes and each qparam, as uint8 [blocks, bytes]
+Parts = dict[str, Tensor]  # the codes and each qparam, as uint8 [blocks, bytes]
+ReadParts = dict[str, np.ndarray]
 
 
 class Member(Protocol):
@@ -17,9 +24,9 @@ class Member(Protocol):
     @property
     def size_bytes(self) -> int: ...
 
-    def pack(self, parts: Parts) -> np.ndarray: ...
+    def pack(self, parts: Parts) -> Tensor: ...
 
-    def unpack(self, raw: np.ndarray) -> Parts: ...
+    def unpack(self, raw: np.ndarray) -> ReadParts: ...
 
 
 class Plane(NamedTuple):
@@ -35,10 +42,11 @@ class Plane(NamedTuple):
     shift: int = 0
     bias: int = 0
 
-    def pack(self, parts: Parts) -> np.ndarray:
-        return pack_plane(parts[self.part] + np.uint8(self.bias), self.shift, self.bits, self.span)
+    def pack(self, parts: Parts) -> Tensor:
+        part = parts[self.part] + self.bias if self.bias else parts[self.part]
+        return kernels_for(part).pack_plane(part, self.shift, self.bits, self.span)
 
-    def unpack(self, raw: np.ndarray) -> Parts:
+    def unpack(self, raw: np.ndarray) -> ReadParts:
         plane = unpack_plane(raw, self.shift, self.bits, self.span)
         return {self.part: plane - np.uint8(self.bias)}
 
@@ -48,10 +56,10 @@ class FourBitPairs:
 
     size_bytes = 16
 
-    def pack(self, parts: Parts) -> np.ndarray:
+    def pack(self, parts: Parts) -> Tensor:
         return parts["scales"] | (parts["mins"] << 4)
 
-    def unpack(self, raw: np.ndarray) -> Parts:
+    def unpack(self, raw: np.ndarray) -> ReadParts:
         return {"scales": raw & 15, "mins": raw >> 4}
 
 
@@ -64,12 +72,12 @@ class SixBitPairs:
 
     size_bytes = 12
 
-    def pack(self, parts: Parts) -> np.ndarray:
+    def pack(self, parts: Parts) -> Tensor:
         scales, mins = parts["scales"], parts["mins"]
         heads = [part[:, :4] | (part[:, 4:] >> 4 << 6) for part in (scales, mins)]
-        return np.hstack([*heads, (scales[:, 4:] & 15) | (mins[:, 4:] << 4)])
+        return torch.hstack([*heads, (scales[:, 4:] & 15) | (mins[:, 4:] << 4)])
 
-    def unpack(self, raw: np.ndarray) -> Parts:
+    def unpack(self, raw: np.ndarray) -> ReadParts:
         scales, mins, nibbles = np.hsplit(raw, 3)
         return {
             "scales": np.hstack([scales & 63, (nibbles & 15) | (scales >> 6 << 4)]),
@@ -82,11 +90,11 @@ class Trits:
 
     size_bytes = 52
 
-    def pack(self, parts: Parts) -> np.ndarray:
-        runs = np.hsplit(parts["codes"], [160, 240])
-        return np.hstack(list(map(pack_trits, runs, (5, 5, 4), (32, 16, 4))))
+    def pack(self, parts: Parts) -> Tensor:
+        runs = parts["codes"].hsplit([160, 240])
+        return torch.hstack(list(map(pack_trits, runs, (5, 5, 4), (32, 16, 4))))
 
-    def unpack(self, raw: np.ndarray) -> Parts:
+    def unpack(self, raw: np.ndarray) -> ReadParts:
         runs = np.hsplit(raw, [32, 48])
         return {"codes": np.hstack(list(map(unpack_trits, runs, (5, 5, 4), (32, 16, 4))))}
 
@@ -112,13 +120,14 @@ class Words(NamedTuple):
                 yield part, slice(value, None, values), shift, 2**bits - 1
                 shift += bits
 
-    def pack(self, parts: Parts) -> np.ndarray:
-        words = np.zeros((len(parts["d"]), self.number), f"<u{self.size_bytes // self.number}")
+    def pack(self, parts: Parts) -> Tensor:
+        kind = {2: torch.int16, 4: torch.int32, 8: torch.int64}[self.size_bytes // self.number]
+        words = parts["d"].new_zeros((len(parts["d"]), self.number), dtype=kind)
         for part, columns, shift, mask in self._places():
-            words |= (parts[part][:, columns] & mask).astype(words.dtype) << shift
-        return words.view(np.uint8)
+            words |= (parts[part][:, columns] & mask).to(kind) << shift
+        return words.view(torch.uint8)
 
-    def unpack(self, raw: np.ndarray) -> Parts:
+    def unpack(self, raw: np.ndarray) -> ReadParts:
         words = np.ascontiguousarray(raw).view(f"<u{self.size_bytes // self.number}")
         parts = {
             part: np.empty((len(raw), self.number * values), np.uint8)
@@ -134,10 +143,11 @@ class HighsUnderSigns:
 
     size_bytes = 16
 
-    def pack(self, parts: Parts) -> np.ndarray:
-        return pack_plane(parts["high"] | parts["signs"] << 3, 0, 4, 1)
+    def pack(self, parts: Parts) -> Tensor:
+        nibbles = parts["high"] | parts["signs"] << 3
+        return kernels_for(nibbles).pack_plane(nibbles, 0, 4, 1)
 
-    def unpack(self, raw: np.ndarray) -> Parts:
+    def unpack(self, raw: np.ndarray) -> ReadParts:
         nibbles = unpack_plane(raw, 0, 4, 1)
         return {"high": nibbles & 7, "signs": nibbles >> 3}
 
@@ -148,10 +158,11 @@ class ScalesUnderD:
     size_bytes = 8
     _words = Words(4, (("scales", 4, 3), ("d", 1, 4)))
 
-    def pack(self, parts: Parts) -> np.ndarray:
-        return self._words.pack(parts | {"d": unpack_plane(parts["d"], 0, 4, 1)})
+    def pack(self, parts: Parts) -> Tensor:
+        nibbles = torch.stack([parts["d"] & 15, parts["d"] >> 4], 2).flatten(1)
+        return self._words.pack(parts | {"d": nibbles})
 
-    def unpack(self, raw: np.ndarray) -> Parts:
+    def unpack(self, raw: np.ndarray) -> ReadParts:
         parts = self._words.unpack(raw)
         return parts | {"d": pack_plane(parts["d"], 0, 4, 1)}
 
@@ -203,13 +214,13 @@ def block_bytes(name: str) -> int:
     return sum(member.size_bytes for member in MEMBERS[name])
 
 
-def pack_blocks(name: str, parts: Parts) -> np.ndarray:
+def pack_blocks(name: str, parts: Parts) -> Tensor:
     """Uint8 [blocks, block bytes]."""
-    return np.hstack([member.pack(parts) for member in MEMBERS[name]])
+    return torch.hstack([member.pack(parts) for member in MEMBERS[name]])
 
 
-def unpack_blocks(name: str, blocks: np.ndarray) -> Parts:
-    parts: Parts = {}
+def unpack_blocks(name: str, blocks: np.ndarray) -> ReadParts:
+    parts: ReadParts = {}
     start = 0
     for member in MEMBERS[name]:
         for part, plane in member.unpack(blocks[:, start : start + member.size_bytes]).items():

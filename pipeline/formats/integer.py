@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bitkernels.packing import pack_words, unpack_words
+from bitkernels.packing import unpack_words
 from bitkernels.rounding import POSITIVE, ZERO_POINT
-from pipeline.formats.ranges import search_ranges
+from pipeline.formats.kernels import kernels_for, search_ranges
 from pipeline.formats.schemes import (
     Arrays,
     Encoded,
@@ -28,7 +28,7 @@ Extent = int | Literal["channel", "tensor"]
 
 def to_words(codes: Tensor, bits: int) -> Tensor:
     """Codes fill int32 words along a row."""
-    return torch.from_numpy(pack_words(codes.contiguous().numpy(), bits))
+    return kernels_for(codes).pack_words(codes, bits)
 
 
 def from_words(words: Tensor, bits: int, cols: int) -> Tensor:
@@ -113,6 +113,13 @@ class IntScheme(GroupedScheme):
             arrays["zero"] = zero.to(dtype) if self.shares_range else to_words(zero.T, self.bits)
         return arrays
 
+    def layer_arrays(self, encoded: Encoded, layers: int) -> Arrays:
+        arrays = super().layer_arrays(encoded, layers)
+        if not (self.symmetric or self.shares_range):
+            columns = encoded.qparams["zero"].unflatten(0, (layers, -1)).mT.flatten(0, 1)
+            arrays["zero"] = to_words(columns, self.bits)
+        return arrays
+
     def from_arrays(self, arrays: Arrays, rows: int, cols: int) -> Encoded:
         if (zero := arrays.get("zero")) is not None:
             zero = zero if self.shares_range else from_words(zero, self.bits, rows).T
@@ -139,7 +146,8 @@ class IntScheme(GroupedScheme):
         candidates = [self._storable(scale * 0.9**k, offset * 0.9**k)[1] for k in range(24)]
         if importance is None:
             return candidates[0]
-        return candidates[int(self.errors(weight, importance, candidates).sum((1, 2)).argmin())]
+        best = self.errors(weight, importance, candidates).sum((1, 2)).argmin()[None]
+        return {k: torch.stack([own[k] for own in candidates])[best][0] for k in candidates[0]}
 
     def _storable(self, scale: Tensor, offset: Tensor) -> list[QParams]:
         """The two stored grids around a real one: the smaller scale, then the larger."""

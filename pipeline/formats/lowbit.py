@@ -7,10 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from bitkernels.packing import pack_trits, unpack_trits
 from pipeline.formats.integer import Extent, GroupedScheme
-from pipeline.formats.schemes import Layout, QParams, Scheme
+from pipeline.formats.kernels import by_layer
+from pipeline.formats.schemes import Arrays, Encoded, Layout, QParams, Scheme
 from pipeline.support.notes import Note, caveat
 
 _ROUNDS = 8  # of Lloyd's algorithm: assign the weights to levels, then refit the levels
@@ -32,7 +34,10 @@ def lowbit_warning(schemes: Iterable[Scheme], kl: float) -> list[Note]:
 class _FewLevels(GroupedScheme):
     def _groups(self, weight: Tensor, importance: Tensor | None) -> tuple[Tensor, Tensor]:
         """Values and their importances, both [rows, groups, span], or [1, 1, all] for a tensor."""
-        importance = (weight.new_ones(1) if importance is None else importance).expand_as(weight)
+        layers, importance = by_layer(
+            weight, weight.new_ones(1) if importance is None else importance
+        )
+        importance = importance[:, None].expand_as(layers)
         span = weight.numel() if self.shares_range else self.span(weight.shape[1])
         rows = 1 if self.shares_range else len(weight)
         return weight.reshape(rows, -1, span), importance.reshape(rows, -1, span)
@@ -102,8 +107,10 @@ class TernaryScheme(_FewLevels):
     def pack_codes(self, codes: Tensor) -> Tensor:
         if not self.dense:
             return super().pack_codes(codes)
-        flat = np.pad(codes.flatten().numpy(), (0, -codes.numel() % 5))
-        return torch.from_numpy(pack_trits(flat[None], 5, 1))
+        return pack_trits(pad(codes.reshape(1, -1), (0, -codes.numel() % 5)), 5, 1)
+
+    def layer_arrays(self, encoded: Encoded, layers: int) -> Arrays:
+        return (self.arrays_by_layer if self.dense else super().layer_arrays)(encoded, layers)
 
     def unpack_codes(self, packed: Tensor, rows: int, cols: int) -> Tensor:
         if not self.dense:

@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from pipeline.formats.inputs import InputFormat, InputQuantizer, InputType
-from pipeline.formats.ranges import grid_errors
+from pipeline.formats.kernels import beside, grid_errors
 from pipeline.support import memory
 from pipeline.support.errors import UserError
 from pipeline.support.placement import IN_MEMORY, Placement
@@ -41,6 +42,16 @@ class Encoded:
 
     def take(self, rows: slice) -> "Encoded":
         return Encoded(self.scheme, self.codes[rows], {k: v[rows] for k, v in self.qparams.items()})
+
+    def split(self, layers: int) -> list["Encoded"]:
+        """The matrices of several layers that were encoded one under the other."""
+        rows = len(self.codes) // layers
+        return [self.take(slice(n * rows, (n + 1) * rows)) for n in range(layers)]
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Encoded":
+        """With each tensor changed, as by a move to another device."""
+        qparams = {name: change(values) for name, values in self.qparams.items()}
+        return replace(self, codes=change(self.codes), qparams=qparams)
 
 
 class Scheme(ABC):
@@ -84,7 +95,8 @@ class Scheme(ABC):
         """Choose the scales for float32 `weight` [rows, cols].
 
         With `importance` [cols], search for the least weighted squared error. Without it, span
-        each group's whole range.
+        each group's whole range. Unless the scheme shares a range, `weight` may be several layers
+        one under the other, with `importance` [layers, cols].
         """
 
     @abstractmethod
@@ -93,7 +105,7 @@ class Scheme(ABC):
 
     @abstractmethod
     def decode(self, codes: Tensor, qparams: QParams, placement: Placement = IN_MEMORY) -> Tensor:
-        """Float32 [rows, cols]."""
+        """Float32 [rows, cols], on the device of the codes."""
 
     @abstractmethod
     def layout(self, rows: int, cols: int) -> Layout:
@@ -111,8 +123,24 @@ class Scheme(ABC):
 
     def pack(self, encoded: Encoded) -> Tensor:
         """The arrays end to end: flat uint8, of exactly `size_bytes`."""
-        arrays, layout = self.to_arrays(encoded), self.layout(*encoded.shape)
-        return torch.cat([arrays[name].contiguous().view(-1).view(torch.uint8) for name in layout])
+        return self.pack_layers(encoded, 1)[0]
+
+    def pack_layers(self, encoded: Encoded, layers: int) -> Tensor:
+        """`pack` for several layers one under the other: [layers, size_bytes]."""
+        arrays = self.to_arrays(encoded) if layers == 1 else self.layer_arrays(encoded, layers)
+        parts = [arrays[name].contiguous().view(-1) for name in self.layout(*encoded.shape)]
+        return torch.cat([part.view(torch.uint8).view(layers, -1) for part in parts], 1)
+
+    def layer_arrays(self, encoded: Encoded, layers: int) -> Arrays:
+        """Each array of `to_arrays`, for one layer after another. Most are stored row by row."""
+        return (
+            self.arrays_by_layer(encoded, layers) if self.shares_range else self.to_arrays(encoded)
+        )
+
+    def arrays_by_layer(self, encoded: Encoded, layers: int) -> Arrays:
+        """`layer_arrays` for a layout in which rows are not stored apart."""
+        each = [self.to_arrays(layer) for layer in encoded.split(layers)]
+        return {name: torch.stack([arrays[name] for arrays in each]) for name in each[0]}
 
     def unpack(self, blob: Tensor, rows: int, cols: int) -> Encoded:
         layout = self.layout(rows, cols)
@@ -123,6 +151,11 @@ class Scheme(ABC):
         for (name, (dtype, shape)), part in zip(layout.items(), blob.split(sizes), strict=True):
             arrays[name] = part.clone().view(dtype).view(shape)  # a copy is aligned for its type
         return self.from_arrays(arrays, rows, cols)
+
+
+def decoded_chunks(out: Tensor) -> list[slice]:
+    """The rows that are decoded at a time. A GPU pays for each launch, and takes them all."""
+    return memory.chunks(out.shape) if out.is_cpu else [slice(None)]
 
 
 def _sizes(layout: Layout) -> list[int]:
@@ -144,7 +177,7 @@ class FloatScheme(Scheme):
         return weight.clamp(-largest, largest).to(self.dtype)
 
     def decode(self, codes: Tensor, qparams: QParams, placement: Placement = IN_MEMORY) -> Tensor:
-        return placement.empty(*codes.shape).copy_(codes.detach())
+        return placement.empty(*codes.shape, device=codes.device).copy_(codes.detach())
 
     def layout(self, rows: int, cols: int) -> Layout:
         return {"codes": (self.dtype, (rows, cols))}
@@ -191,7 +224,7 @@ class GridScheme(ScaledScheme):
         return torch.uint8 if self.bits <= 8 else torch.int32
 
     def points(self, codes: Tensor) -> Tensor:
-        levels = torch.from_numpy(self.levels).to(codes.device)
+        levels = beside(codes, self.levels)
         return levels.index_select(0, codes.flatten().int()).view(codes.shape)
 
     def normalized(self, weight: Tensor, qparams: QParams) -> tuple[Tensor, Tensor, Tensor]:
@@ -209,12 +242,11 @@ class GridScheme(ScaledScheme):
         first, last = float(levels[0]), len(levels) - 1
         if levels[-1] - first == last:  # consecutive integers
             return (units.round() - first).clamp(0, last).long()
-        midpoints = torch.from_numpy((levels[1:] + levels[:-1]) / 2)
-        return torch.bucketize(units.contiguous(), midpoints.to(units.device))
+        return torch.bucketize(units.contiguous(), beside(units, (levels[1:] + levels[:-1]) / 2))
 
     def decode(self, codes: Tensor, qparams: QParams, placement: Placement = IN_MEMORY) -> Tensor:
-        out, levels = placement.empty(*codes.shape), torch.from_numpy(self.levels)
-        for rows in memory.chunks(out.shape):
+        out, levels = placement.empty(*codes.shape, device=codes.device), beside(codes, self.levels)
+        for rows in decoded_chunks(out):
             scale, offset = self.grid({name: values[rows] for name, values in qparams.items()})
             torch.index_select(levels, 0, codes[rows].flatten().int(), out=out[rows].view(-1))
             out[rows].view(*scale.shape, -1).mul_(scale[..., None]).add_(offset[..., None])

@@ -18,7 +18,7 @@ from pipeline.models.model import Model, Weights
 from pipeline.models.network import Network
 from pipeline.models.tasks import moved
 from pipeline.support.console import log, progress
-from pipeline.support.placement import CPU, Placement
+from pipeline.support.placement import CPU, Placement, Precision
 
 
 class _Preallocated(DynamicLayer):
@@ -77,13 +77,17 @@ def cache_argument(model: Any) -> str:
 
 
 def whole_network(
-    model: Model, placement: Placement, weights: Weights | nn.Module | None = None
+    model: Model,
+    placement: Placement,
+    weights: Weights | nn.Module | None = None,
+    precision: Precision = "fp32",
 ) -> Network:
-    """With every weight in memory: the GPU's, if they leave half of it free."""
-    if 8 * model.parameters > placement.device_bytes:
+    """With every weight in memory: the GPU's, if they fit."""
+    network = Network(model, placement, weights, precision)
+    if network.device != CPU and not network.fits_whole:
         log.warning("The whole model does not fit the GPU, so it writes text on the CPU.")
-        placement = replace(placement, device=CPU)
-    return Network(model, placement, weights).hold_all()
+        network = Network(model, replace(placement, device=CPU), weights, precision)
+    return network.hold_all()
 
 
 @torch.no_grad()
@@ -91,7 +95,7 @@ def next_logits(network: Network, ids: Tensor, cache: DynamicCache) -> Tensor:
     """[rows, vocabulary], after `ids` [rows, n], which are added to the cache."""
     options = {cache_argument(network.module): cache, "use_cache": True, "logits_to_keep": 1}
     with network.running(_SharedKeys()):
-        return network.module(ids.to(network.device), **options).logits[:, -1].float().cpu()
+        return network.module(ids.to(network.device), **options).logits[:, -1].float()
 
 
 def write_rows(
@@ -117,7 +121,7 @@ def write_rows(
     pieces = [torch.tensor([[own.popleft() for _ in range(common)] for own in given])]
     for _ in progress(range(length - common), what):
         logits = next_logits(network, pieces[-1], cache)
-        chosen = logits.argmax(-1) if generator is None else _draw(logits.softmax(-1), generator)
+        chosen = (logits.argmax(-1) if generator is None else _draw(logits, generator)).cpu()
         for row, token in enumerate(chosen.tolist()):
             if given[row]:
                 chosen[row] = given[row].popleft()
@@ -143,8 +147,8 @@ def answers(network: Network, prompts: Sequence[Mapping[str, Tensor]], count: in
     return written
 
 
-def _draw(probabilities: Tensor, generator: torch.Generator) -> Tensor:
+def _draw(logits: Tensor, generator: torch.Generator) -> Tensor:
     """One index a row. `torch.multinomial` draws a number for every column, and is far slower."""
-    edges = probabilities.cumsum(-1)
-    points = torch.rand(len(edges), 1, generator=generator) * edges[:, -1:]
+    edges = logits.softmax(-1).cumsum_(-1)
+    points = torch.rand(len(edges), 1, generator=generator).to(edges.device) * edges[:, -1:]
     return torch.searchsorted(edges, points, right=True)[:, 0].clamp(max=edges.shape[1] - 1)

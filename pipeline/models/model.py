@@ -118,7 +118,7 @@ class Model:
         if first.expert is None:
             matrix = encoded(first).decode(placement)
             return matrix.T if first.transposed else matrix.view(shape)
-        parameter = placement.empty(*shape)
+        parameter = placement.empty(*shape, device=placement.device)
         for layer in layers:
             layer.store(parameter, encoded(layer).decode())
         return parameter

@@ -1,8 +1,9 @@
-"""Network: a copy of the model that runs in float32, and holds one block's weights at a time."""
+"""Network: a copy of the model that can run, and holds one block's weights at a time."""
 
 import contextlib
 import copy
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -12,12 +13,17 @@ from torch.utils._pytree import tree_map_only
 
 from pipeline.formats.schemes import Encoded
 from pipeline.models import tasks
+from pipeline.models.experts import at_once
 from pipeline.models.layers import Block, Layer
 from pipeline.models.model import Model, Weights, by_parameter
 from pipeline.models.products import fast_products
 from pipeline.support.placement import CPU, Placement, Precision
 
 _LOGIT_ROWS = 256  # logits exist for this many predictions at a time
+_MOST_PINNED_BYTES = 1 << 30
+_WEIGHTS_SHARE = 0.8  # of a GPU's memory: the most that a whole model may take
+
+Stored = Tensor | dict[Layer, Encoded]  # a parameter: the original's fused experts, or its layers
 
 
 class _ReachedHead(Exception):
@@ -44,6 +50,7 @@ class Network:
         self.model, self.placement, self.precision = model, placement, precision
         self.loaded: dict[int, list[Layer]] = {}  # by the identity of their parameter
         self._current: Block | None = None
+        self._ahead: tuple[Block, Future[list[Stored]]] | None = None
         self._quantizing: set[str] = set()
         if isinstance(weights, nn.Module):
             self.module: Any = weights
@@ -72,15 +79,46 @@ class Network:
         for block in self.model.blocks:
             self._release(block)
         self._load(self.model.outside)
+        for table in self.module.modules():
+            if isinstance(table, nn.Embedding):  # the residual stream starts there, in float32
+                table.register_forward_hook(_as_float32)
 
     def hold(self, block: Block) -> None:
-        """Load this block's matrices in place of the last one's."""
+        """Load this block's matrices in place of the last one's.
+
+        While a GPU works on it, the host reads the next one in the direction that we are going.
+        """
         if self._resident or block is self._current:
             return
-        if self._current:
+        last, blocks, ahead = self._current, self.model.blocks, self._ahead
+        if last:
+            self._release(last)
+        self._load(block, ahead[1].result() if ahead and ahead[0] is block else None)
+        self._current, self._ahead = block, None
+        if self.device != CPU and block in blocks:
+            place = blocks.index(block)
+            place += -1 if last and last in blocks[place:] else 1
+            if 0 <= place < len(blocks):
+                reader = ThreadPoolExecutor(1)
+                self._ahead = blocks[place], reader.submit(list, self._read(blocks[place]))
+                reader.shutdown(wait=False)
+
+    def let_go(self) -> None:
+        """Of the block that is held."""
+        if self._current and not self._resident:
             self._release(self._current)
-        self._load(block)
-        self._current = block
+        self._current = self._ahead = None
+
+    @property
+    def fits_whole(self) -> bool:
+        if self.device == CPU:
+            return not self.placement.streamed
+        size = self._itemsize * self.model.parameters
+        return size <= _WEIGHTS_SHARE * self.placement.device_bytes
+
+    @property
+    def _itemsize(self) -> int:
+        return 2 if self.precision == "bf16" else 4
 
     def hold_all(self) -> "Network":
         if not self._resident:
@@ -89,22 +127,56 @@ class Network:
             self._resident = True
         return self
 
-    def _load(self, block: Block) -> None:
-        for name, layers in by_parameter(block.layers).items():
-            parameter = self.model.parameter(layers, self._encoded, self.placement)
-            self.put(name, parameter.to(self.device), layers)
+    def held_bytes(self) -> int:
+        return self._itemsize * sum(x.parameters for own in self.loaded.values() for x in own)
 
-    def _encoded(self, layer: Layer) -> Encoded:
+    def free_bytes(self) -> int:
+        """Of the GPU's budget, beside the weights that are held."""
+        return self.placement.device_bytes - self.held_bytes()
+
+    def moved(self, tensor: Tensor) -> Tensor:
+        """To the network's device, without waiting for that device's work."""
+        return tensor.to(self.device, non_blocking=True)
+
+    def _read(self, block: Block) -> Iterator[Stored]:
+        """Each parameter on the host, in its stored type. It is decoded on the device."""
+        for name, layers in by_parameter(block.layers).items():
+            if self._weights is self.model and layers[0].expert is not None:
+                yield self._pinned(self.model.tensor(name))
+            else:
+                yield {x: self._weights.encoded(x).map(self._pinned) for x in layers}
+
+    def _pinned(self, tensor: Tensor) -> Tensor:
+        """A GPU copies from pinned memory while the host goes on."""
+        pins = self.device.type == "cuda" and tensor.nbytes <= _MOST_PINNED_BYTES
+        return tensor.contiguous().pin_memory() if pins else tensor
+
+    def _load(self, block: Block, read: Iterable[Stored] | None = None) -> None:
+        parameters = by_parameter(block.layers).items()
+        for (name, layers), stored in zip(parameters, read or self._read(block), strict=True):
+            if self.precision == "bf16" and (floats := _floats(stored)) is not None:
+                parameter = self.moved(floats).view(self.model.shape(name))
+            elif isinstance(stored, Tensor):
+                parameter = self.placement.empty(*stored.shape, device=self.device)
+                parameter.copy_(self.moved(stored))
+            else:
+                parameter = self.model.parameter(
+                    layers, partial(self._encoded, stored), self.placement
+                )
+            # Autocast would round it again at every call.
+            self.put(name, parameter.bfloat16() if self.precision == "bf16" else parameter, layers)
+
+    def _encoded(self, stored: Mapping[Layer, Encoded], layer: Layer) -> Encoded:
         """A layer as it is loaded. If its scheme says so, its input is rounded from then on."""
-        encoded = self._weights.encoded(layer)
+        encoded = stored[layer]
         if encoded.inputs and layer.name not in self._quantizing:
             self.module.get_submodule(layer.name).register_forward_pre_hook(encoded.inputs)
             self._quantizing.add(layer.name)
-        return encoded
+        return encoded.map(self.moved)
 
     def _release(self, block: Block) -> None:
         """What stands in takes no memory, and spoils any result that is computed from it."""
-        nan = torch.tensor(torch.nan).to(self.device)
+        nan = torch.full((), torch.nan, device=self.device)
         for name in by_parameter(block.layers):
             self.put(name, nan.expand(self.model.shape(name)))
 
@@ -154,6 +226,10 @@ class Network:
                 if forward:
                     module.forward = forward
 
+    def experts_at_once(self) -> contextlib.AbstractContextManager[None]:
+        """On a GPU. A CPU would pay for the padding, and pays nothing for a launch."""
+        return self.intercepted({} if self.device == CPU else at_once(self.module))
+
     @contextlib.contextmanager
     def running(self, tap: Any = None) -> Iterator[None]:
         """Enter it around anything that computes with the weights."""
@@ -194,6 +270,20 @@ class Network:
             head.register_forward_pre_hook(partial(_returning, inputs), prepend=True),
         ):
             return tasks.values_of(self.module(*args, **kwargs))[0].float()
+
+
+def _floats(stored: Stored) -> Tensor | None:
+    """The parameter itself, if it needs no decoding."""
+    if isinstance(stored, Tensor):
+        return stored
+    (layer, encoded), *others = stored.items()
+    if others or encoded.inputs or not encoded.scheme.is_float:
+        return None
+    return encoded.codes.T if layer.transposed else encoded.codes
+
+
+def _as_float32(module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+    return output.float()
 
 
 def _returning(value: Any, /, *args: Any, **kwargs: Any) -> Any:

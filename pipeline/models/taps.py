@@ -6,7 +6,7 @@ a module of their own.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,6 +16,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from pipeline.algorithms.linalg import matmul
+from pipeline.models.experts import expert_products
 from pipeline.models.layers import Layer
 from pipeline.models.network import Network
 from pipeline.support import memory
@@ -39,15 +40,19 @@ class Product:
     lookup: bool = False
     convolution: tuple[Any, ...] | None = None  # kernel size, stride, padding, dilation, groups
     gradient: Tensor | None = None  # float32 [places, rows], in a backward pass
+    # From `expert_products`: the layer is the first of these experts, which each have a count.
+    experts: Sequence[tuple[Layer, int]] = ()
 
     @property
     def examples(self) -> int | None:
         """How many share the places, in equal runs. None where the input does not show it."""
         return len(self.input) if self.input.dim() > 2 else None
 
-    def columns(self, x: Tensor | None = None) -> Tensor:
-        """The input, or a tensor of its shape, as float32 [places, groups, cols]."""
-        x = (self.input if x is None else x).float()
+    def columns(
+        self, x: Tensor | None = None, dtype: torch.dtype = torch.float32, copy: bool = False
+    ) -> Tensor:
+        """The input, or a tensor of its shape, as [places, groups, cols]."""
+        x = (self.input if x is None else x).to(dtype, copy=copy)
         if self.convolution is None:
             return x.reshape(-1, 1, self.layer.cols)
         kernel, stride, padding, dilation, groups = self.convolution
@@ -114,6 +119,10 @@ class Tap(TorchFunctionMode):
             with self:
                 return overrides.redispatch_function(func, types, args, kwargs)
         output = func(*args, **(kwargs or {}))
+        if func is expert_products:
+            x, weight, counts = args
+            layers = self._network.loaded[id(weight if weight._base is None else weight._base)]
+            self.visit(self.product(layers[0], x, experts=list(zip(layers, counts, strict=True))))
         if func not in _PLACES or len(args) <= _PLACES[func][1]:
             return output
         x, weight = (args[place] for place in _PLACES[func])

@@ -30,20 +30,27 @@ class Placement:
     device: torch.device = CPU
     precision: Precision = "fp32"  # of the passes that gather statistics. KL is always in fp32
     memory_bytes: int = sys.maxsize
-    device_bytes: int = sys.maxsize  # what a GPU has free
+    device_bytes: int = sys.maxsize  # that may be used of each GPU's memory
     spill_folder: Path | None = None  # with one, the model is streamed
     threads: int = 1
+    other_devices: tuple[torch.device, ...] = ()  # further GPUs, which each round whole blocks
 
     @property
     def streamed(self) -> bool:
         """Whether the model may not be held whole."""
         return self.spill_folder is not None
 
-    def empty(self, *shape: int) -> Tensor:
-        """Float32, on the host."""
-        if self.streamed and 4 * math.prod(shape) > self.memory_bytes // _MAPPED_SHARE:
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of `precision`."""
+        return torch.bfloat16 if self.precision == "bf16" else torch.float32
+
+    def empty(self, *shape: int, device: torch.device = CPU) -> Tensor:
+        """Float32."""
+        is_large = 4 * math.prod(shape) > self.memory_bytes // _MAPPED_SHARE
+        if self.streamed and device == CPU and is_large:
             return self._mapped(shape, torch.float32)
-        return torch.empty(shape)
+        return torch.empty(shape, device=device)
 
     def zeros(self, shapes: Sequence[Sequence[int]], device: torch.device = CPU) -> list[Tensor]:
         """Float32 tensors that are many or large. They share a mapping, since each takes a file."""

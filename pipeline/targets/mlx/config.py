@@ -75,7 +75,7 @@ def _rope_keys(config: Any) -> dict[str, Any]:
     if not (rope := rope_of(config)):
         return {}
     kind = rope["rope_type"]
-    keys = {name: rope[name] for name in ("rope_theta", "partial_rotary_factor") if name in rope}
+    keys = {name: x for name, x in rope.items() if name in ("rope_theta", "partial_rotary_factor")}
     keys["rope_scaling"] = None if kind == "default" else rope | {"type": kind}
     if "rope_theta" in config.rope_parameters:  # one for all layers
         return keys | {"rope_parameters": rope}

@@ -1,11 +1,13 @@
-"""`bitkernels.rounding` in plain torch, for any GPU. See that module for the arguments."""
+"""The kernels of `with_numba` in plain torch, for a GPU that Triton does not serve."""
 
 import math
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
+from bitkernels.codebooks_torch import round_vectors as round_vectors
 from bitkernels.rounding import (
     COARSE_STEPS,
     FINE_STEPS,
@@ -14,6 +16,7 @@ from bitkernels.rounding import (
     SIGNED,
     TINY,
     ZERO_POINT,
+    search_extent,
 )
 
 
@@ -23,7 +26,7 @@ def _nearest(units: Tensor, levels: np.ndarray) -> tuple[Tensor, Tensor]:
     if last - first == len(levels) - 1:  # consecutive integers
         nearest = units.round().clamp_(first, last)
         return nearest - first, nearest
-    table = torch.from_numpy(levels).to(units.device)
+    table = torch.from_numpy(levels).to(units.device, non_blocking=True)
     places = torch.bucketize(units.contiguous(), (table[1:] + table[:-1]) / 2)
     return places, table[places]
 
@@ -35,14 +38,13 @@ def _inverse(scale: Tensor) -> Tensor:
 def search_ranges(
     weight: Tensor, importance: Tensor, group: int, levels: np.ndarray, mode: int
 ) -> tuple[Tensor, Tensor]:
-    values, weights = weight.view(len(weight), -1, group), importance.view(-1, group)
+    values, weights = (x.unflatten(2, (-1, group)) for x in (weight, importance[:, None]))
     low, high = values.aminmax(dim=-1)
     if mode != OFFSET:
         low, high = low.clamp(max=0), high.clamp(min=0)
     ones = torch.ones_like(low)
     best = torch.stack([ones * torch.inf, ones * 0, ones * 0, ones])  # error, scale, offset, shrink
-    deepest = 1 + min(2, 0.8 * math.sqrt(math.ceil(group / 4) * 4) / len(levels))
-    reach = min(0.12, 1.6 / len(levels))
+    deepest, reach = search_extent(group, len(levels))
 
     def tried(best: Tensor, shrink: Tensor) -> Tensor:
         for variant in range(min(mode + 1, 3)):
@@ -105,11 +107,12 @@ def _refitted(
 def grid_errors(
     weight: Tensor, importance: Tensor, levels: np.ndarray, scales: Tensor, offsets: Tensor
 ) -> Tensor:
-    values, errors = weight.view(*scales.shape[1:], -1), []
+    values, weights = (x.unflatten(2, (scales.shape[3], -1)) for x in (weight, importance[:, None]))
+    errors = []
     for scale, offset in zip(scales[..., None], offsets[..., None], strict=True):
         shifted = values - offset
         error = shifted - scale * _nearest(shifted * _inverse(scale), levels)[1]
-        errors.append((error.square_() * importance.view(values.shape[1:])).sum(-1))
+        errors.append((error.square_() * weights).sum(-1))
     return torch.stack(errors)
 
 
@@ -129,13 +132,33 @@ def round_block(
     A column depends only on those before it, so that fixed point is what rounding them in turn
     gives. Each round settles one more column at the least.
     """
-    scale, offset, earlier = scale[group_of], offset[group_of], coupling.triu(1).T
+    groups, earlier = group_of[..., None].expand_as(weight), coupling.triu(1).mT
+    scale, offset = scale.gather(1, groups), offset.gather(1, groups)
     targets, inverse = weight + carried - offset, _inverse(scale)
     errors.zero_()
-    for _ in range(len(weight)):
-        places, nearest = _nearest(targets.addmm(earlier, errors) * inverse, levels)
+    for _ in range(weight.shape[1]):
+        places, nearest = _nearest(targets.baddbmm(earlier, errors) * inverse, levels)
         found = weight - (scale * nearest + offset)
         if found.equal(errors):
             break
         errors.copy_(found)
     codes.copy_(places)
+
+
+def pack_words(codes: Tensor, bits: int) -> Tensor:
+    """32 codes fill `bits` words."""
+    rows, cols = codes.shape
+    runs = pad(codes, (0, -cols % 32)).view(rows, -1, 32)
+    words = runs.new_zeros((*runs.shape[:2], bits), dtype=torch.int32)
+    for place in range(32):
+        (word, shift), code = divmod(place * bits, 32), runs[..., place].int()
+        words[..., word] |= code << shift
+        if shift + bits > 32:
+            words[..., word + 1] |= code >> (32 - shift)
+    return words.view(rows, -1)[:, : math.ceil(cols * bits / 32)].contiguous()
+
+
+def pack_plane(codes: Tensor, shift: int, bits: int, span: int) -> Tensor:
+    fields = (codes >> shift & (2**bits - 1)).unflatten(1, (-1, 8 // bits, span))
+    positions = torch.arange(0, 8, bits, dtype=torch.uint8, device=codes.device)[:, None]
+    return (fields << positions).sum(2, dtype=torch.uint8).flatten(1)
