@@ -48,7 +48,7 @@ def edited_copy(project, tmp_path, edit):
     return folder
 
 
-@pytest.mark.parametrize("numpy_products", [True, False])
+@pytest.mark.parametrize("avoids_mkl", [True, False])
 @pytest.mark.parametrize(
     ("kind", "settings"),
     [
@@ -59,8 +59,8 @@ def edited_copy(project, tmp_path, edit):
         ("gemma2", {"head_dim": 8, "sliding_window": 8, "final_logit_softcapping": 2.0}),
     ],
 )
-def test_blockwise_equals_the_stock_model(tmp_path, monkeypatch, kind, settings, numpy_products):
-    monkeypatch.setattr(products, "prefers_numpy", lambda: numpy_products)
+def test_blockwise_equals_the_stock_model(tmp_path, monkeypatch, kind, settings, avoids_mkl):
+    monkeypatch.setattr(products, "avoids_mkl", lambda: avoids_mkl)
     folder = tiny.save_model(tmp_path, kind, **settings)
     source, model = source_of(folder), stock(folder)
     source = verified(source, IN_MEMORY, [{"input_ids": IDS[:1, :4]}])
@@ -267,3 +267,13 @@ def test_the_target_that_a_refusal_names_takes_the_model(project, tmp_path, fami
 )
 def test_patterns_match_whole_dotted_parts(project, pattern, count):
     assert sum(layer.matches(pattern) for layer in source_of(project.model).layers) == count
+
+
+@pytest.mark.parametrize(("tokens", "shared", "scale"), [(5, 1, None), (300, 3, 0.3), (512, 2, 1)])
+def test_plain_attention_equals_the_fused_one(tokens, shared, scale):
+    generator = torch.Generator().manual_seed(tokens)
+    q, k, v = (torch.randn(2, n, tokens, 8, generator=generator) for n in (2 * shared, 2, 2))
+    expected = torch.nn.functional.scaled_dot_product_attention(
+        q, k, v, is_causal=True, scale=scale, enable_gqa=True
+    )
+    torch.testing.assert_close(products.causal_attention(q, k, v, scale), expected)

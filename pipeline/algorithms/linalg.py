@@ -49,8 +49,8 @@ _libraries = functools.cache(threadpoolctl.ThreadpoolController)  # finding them
 
 
 @functools.cache
-def prefers_numpy() -> bool:
-    """Whether numpy's OpenBLAS beats torch's MKL, which takes a slow path on AMD processors.
+def avoids_mkl() -> bool:
+    """Whether torch's MKL takes its slow path for AMD processors, which OpenBLAS and oneDNN beat.
 
     Decided by the processor's name and not by timing, so that results repeat.
     """
@@ -60,7 +60,7 @@ def prefers_numpy() -> bool:
 
 def matmul(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right` for float32 matrices, or batches of them, without gradients."""
-    if left.is_cpu and prefers_numpy():
+    if left.is_cpu and avoids_mkl():
         return torch.from_numpy(left.detach().numpy() @ right.detach().numpy())
     with torch._C._DisableAutocast():  # on every device
         return left.detach() @ right.detach()

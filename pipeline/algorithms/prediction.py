@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from pipeline.algorithms.linalg import matmul, reordered
+from pipeline.algorithms.linalg import add_gram, matmul, reordered
 from pipeline.algorithms.rounding import gptq_feedback, typical
 from pipeline.algorithms.solver import SolverOptions
 from pipeline.formats.schemes import Scheme
@@ -37,12 +37,14 @@ def block_shape(cols: int) -> tuple[int, int, int]:
     return count, math.ceil(cols / count), math.ceil(cols / count)
 
 
-def block_grams(x: Tensor) -> Tensor:
-    """The diagonal blocks of xᵀ x, for float32 x [places, cols]. Zeros fill up the last."""
-    count, width, _ = block_shape(x.shape[1])
+def add_block_grams(blocks: Tensor, x: Tensor) -> None:
+    """`add_gram` for the diagonal blocks of xᵀ x, with x [places, cols]. Zeros fill up the last."""
+    count, width, _ = blocks.shape
     runs = pad(x, (0, count * width - x.shape[1])).view(len(x), count, width)
-    runs = runs.transpose(0, 1).contiguous()
-    return matmul(runs.mT, runs)
+    own = blocks if blocks.device == x.device else torch.zeros_like(blocks, device=x.device)
+    add_gram(own, runs.transpose(0, 1).contiguous())
+    if own is not blocks:
+        blocks += own.to(blocks.device)
 
 
 def diagonal_blocks(matrix: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from pipeline.engine.evaluate import (
     size_metrics,
     worst_tokens,
 )
-from pipeline.engine.job import Job
+from pipeline.engine.job import Job, model_key
 from pipeline.engine.proof import TRANSFORMERS, kept_proof, prove
 from pipeline.engine.reference import Reference
 from pipeline.engine.splits import batches_digest
@@ -25,10 +25,12 @@ from pipeline.engine.steps import SUMMARY, Calibrated, export_key, remove_export
 from pipeline.models.divergence import Divergence, broken_warning
 from pipeline.models.generation import token_ids
 from pipeline.runtime import speed
+from pipeline.support import memory
 from pipeline.support.console import log
 from pipeline.support.errors import UserError
 from pipeline.support.files import read_json, write_json
 from pipeline.support.notes import Note, notes_to_json
+from pipeline.support.placement import CPU
 from pipeline.targets.compressed.target import Transformers
 
 
@@ -37,7 +39,8 @@ def evaluate_step(
 ) -> Path:
     cache, target, options = job.cache, job.target, job.options.evaluate
     model, placement, batches = calibrated.original, job.placement, calibrated.batches.report
-    original = functools.cache(lambda: Reference.measure(model, placement, batches))
+    kept = cache.tensors(cache.place("originals", placement.precision, model_key(model)))
+    original = functools.cache(lambda: Reference.measure(model, placement, batches, cache=kept))
     speaks, quotes = model.task.continues_text, options.quote or not job.data.is_private
     times = speaks and job.measures_speed and not placement.streamed
     path, sources = written / target.file, list[Path | str]([written, batches_digest(batches)])
@@ -65,11 +68,11 @@ def evaluate_step(
             summary["layers"] = layer_figures(smoothed, placement, target.read(path), batches[0])
         if details and speaks and quotes:
             summary["worst_tokens"] = worst_tokens(model, batches, measured)
-        if details and speaks and not placement.streamed:
-            summary["generations"] = generations(
-                model, placement, weights, batches if quotes else []
-            )
         del weights
+        memory.trim()
+        if details and speaks and not placement.streamed:
+            quoted = batches if quotes else []
+            summary["generations"] = generations(model, placement, target.read(path), quoted, kept)
         if times:
             log.info("evaluate: timing the packed runtime")
             try:
@@ -88,10 +91,12 @@ def evaluate_step(
 def _reloaded(job: Job, reference: Reference, path: Path) -> tuple[dict[str, Any], Divergence, Any]:
     """Its metrics, each prediction's figures, and its weights.
 
-    The stock runtime loads it, where that is torch's and the model fits.
+    The stock runtime loads it, where that is torch's and the model fits. transformers would run it
+    on the CPU, so a job on a GPU reads the file itself.
     """
-    target, stock = job.target, None if job.placement.streamed else job.target.load(path)
-    weights = stock or target.read(path)
+    target, placement = job.target, job.placement
+    reads = placement.streamed or (placement.device != CPU and isinstance(target, Transformers))
+    weights = (None if reads else target.load(path)) or target.read(path)
     size = sum(file.stat().st_size for file in target.weight_files(path))
     metrics, measured = evaluate(reference, weights, size)
     if job.loss:

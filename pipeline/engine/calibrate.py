@@ -20,10 +20,10 @@ import torch
 from torch import Tensor
 
 from pipeline.algorithms.curvature import lower_triangle
-from pipeline.algorithms.linalg import gram, row_squares
+from pipeline.algorithms.linalg import gram, mirror, row_squares
 from pipeline.algorithms.prediction import (
     Columns,
-    block_grams,
+    add_block_grams,
     block_shape,
     columns_of,
     diagonal_blocks,
@@ -121,7 +121,8 @@ def _backward_pass(
     outputs = dict(zip(coupled, squares, strict=True))
     blocks = dict(zip(shapes, placement.zeros(list(shapes.values()), home), strict=True))
     sums = {
-        x.name: _GradientSums(model, x, outputs.get(x), blocks[x.parameter]) for x in model.layers
+        x.name: _GradientSums(model, x, outputs.get(x), blocks[x.parameter], placement.dtype)
+        for x in model.layers
     }
     generator, count, positions = torch.Generator().manual_seed(spec.seed), 0, 0
     doubts: list[Tensor] = []
@@ -169,7 +170,7 @@ def _factors(
     factors = {sums.layer.name: sums.factors(divisor) for sums in layers}
     first = layers[0]
     shared, both = factors[first.layer.name], first.blocks.to(device)
-    blocks = both[0].lerp(both[-1], float(shared.get("coherence", 0))) / divisor
+    blocks = mirror(both[0].lerp(both[-1], float(shared.get("coherence", 0))) / divisor)
     if "lookups" in shared:
         blocks += diagonal_blocks(shared["lookups"].to(device))
     if not blocks.isfinite().all():
@@ -227,9 +228,12 @@ def _by_row(lookup: Product) -> Tensor:
 class _GradientSums:
     """Over the products of one layer. Places with no gradient, such as padding, are left out."""
 
-    def __init__(self, model: Model, layer: Layer, outputs: Tensor | None, blocks: Tensor) -> None:
+    def __init__(
+        self, model: Model, layer: Layer, outputs: Tensor | None, blocks: Tensor, dtype: torch.dtype
+    ) -> None:
         """`blocks` are shared by a parameter's experts: see `_add_inputs`."""
         self.layer, self._model, self._outputs, self.blocks = layer, model, outputs, blocks
+        self._dtype = dtype  # that inputs are multiplied in
         self.squares = torch.zeros(layer.cols)  # an expert's sum of |g|² x²
         self._rows = torch.zeros(layer.rows)
         self._lookups = torch.zeros(layer.cols, layer.cols) if layer.lookup else None
@@ -251,7 +255,7 @@ class _GradientSums:
             if not layer.product:  # a mere table has no input: record the rows that it gives
                 ids = product.input.flatten().long().cpu()
                 self._rows.index_add_(0, ids, sizes)
-                self._observe(self._model.tensor(layer.parameter)[ids].float(), sizes)
+                self._observe(self._model.tensor(layer.parameter)[ids], sizes)
             return
         self._sizes[product.call] = sizes
         self._rows += squares.sum(0).cpu()
@@ -259,9 +263,8 @@ class _GradientSums:
             wholes = g.unflatten(0, (product.examples, -1)).sum(1).cpu()
             lengths = sizes.sqrt().view(product.examples, -1).sum(1)
             self._pairs += torch.stack([wholes.square().sum(), lengths @ lengths]) - sizes.sum()
-        x = product.columns()
-        self._observe(x.flatten(1), sizes)
-        self._add_inputs(x, sizes, product.examples)
+        self._observe((x := product.columns()).flatten(1), sizes)
+        self._add_inputs(x.to(self._dtype), sizes, product.examples)
         if self._outputs is not None and (live := sizes > 0).any():
             # Left at full size, a few tokens would decide the matrix.
             norms = sizes.sqrt()
@@ -270,20 +273,20 @@ class _GradientSums:
 
     def _add_inputs(self, x: Tensor, sizes: Tensor, examples: int | None) -> None:
         """`blocks` sums the diagonal blocks of |g|² x xᵀ: by token, and then by whole example."""
-        scaled = x * (sizes / x.shape[1]).sqrt().to(x.device)[:, None, None]
-        by_token = block_grams(scaled.flatten(0, 1)).to(self.blocks.device)
-        self.blocks[0] += by_token
+        scaled = x * (sizes / x.shape[1]).sqrt().to(x)[:, None, None]
         if self.layer.expert is not None:
-            self.squares += by_token.diagonal(dim1=1, dim2=2).flatten()[: self.layer.cols].cpu()
+            self.squares += row_squares(scaled.flatten(0, 1).T.float()).cpu()
         if self._pools and examples:
             wholes = scaled.unflatten(0, (examples, -1)).sum(1)
-            self.blocks[1] += block_grams(wholes.flatten(0, 1)).to(self.blocks.device)
+            add_block_grams(self.blocks[1], wholes.flatten(0, 1))
+        add_block_grams(self.blocks[0], scaled.flatten(0, 1))
 
     @property
     def tokens(self) -> int:
         return sum(map(len, self._inputs))
 
     def _observe(self, x: Tensor, sizes: Tensor) -> None:
+        x = x.float()
         by_place = torch.stack([x.amin(1), x.amax(1), x.mean(1), row_squares(x) / x.shape[1]], 1)
         self._inputs.append(by_place.cpu()[sizes != 0].double())
 

@@ -1,7 +1,8 @@
 """Step 5: measure a compressed model against the original, on rows that nothing else has seen."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -12,6 +13,7 @@ from pipeline.algorithms.linalg import row_squares
 from pipeline.data.mixed import first_tokens
 from pipeline.data.prompts import asking
 from pipeline.engine.reference import Reference, network_of
+from pipeline.engine.splits import batches_digest
 from pipeline.engine.sweep import Sweep, loading_blocks
 from pipeline.models.divergence import Divergence
 from pipeline.models.generation import answers, whole_network, write_rows
@@ -30,7 +32,9 @@ from pipeline.models.tasks import (
     values_of,
 )
 from pipeline.support.errors import UserError
+from pipeline.support.files import digest
 from pipeline.support.placement import Placement
+from pipeline.support.tensorfiles import TensorCache
 
 _WORST_TOKENS, _CONTEXT_TOKENS = 10, 16
 _PROMPTS, _PROMPT_TOKENS, _NEW_TOKENS = 3, 16, 32
@@ -160,31 +164,36 @@ def worst_tokens(
 
 
 def generations(
-    model: Model, placement: Placement, weights: Weights | nn.Module, batches: Sequence[Any]
+    model: Model, placement: Placement, weights: Weights, batches: Sequence[Any], cache: TensorCache
 ) -> list[dict[str, str]]:
     """A few prompts, and what the original and the compressed model write after them.
 
     They are those of the `batches` that have pictures, if any do. Otherwise a chat model is asked
-    questions, and any other is given openings.
+    questions, and any other is given openings. The `cache` keeps what the original writes.
     """
     tokenizer = model.tokenizer
-    networks = (
-        whole_network(model, placement, each, placement.precision) for each in (model, weights)
-    )
+    write: Callable[[Network], list[Tensor]]
     if pictured := [batch for batch in batches if shows_pictures(batch)][:_PROMPTS]:
         inputs = [_prompt(model, batch) for batch in pictured]
         prompts = [_text(model, prompt["input_ids"][0]) for prompt in inputs]
-        written = [answers(network, inputs, _NEW_TOKENS) for network in networks]
+        write, name = partial(answers, prompts=inputs, count=_NEW_TOKENS), batches_digest(inputs)
     else:
         prompts = list(_QUESTIONS if tokenizer.chat_template else _OPENINGS)
         ids = [
             asking(tokenizer, text) if tokenizer.chat_template else tokenizer(text).input_ids
             for text in prompts
         ]
-        written = [_continued(network, ids) for network in networks]
+        write, name = partial(_continued, prompts=ids), digest(ids)
+
+    def written(own: Weights) -> list[Tensor]:
+        return write(whole_network(model, placement, own, placement.precision))
+
+    if name not in cache:
+        cache[name] = {str(number): row.clone() for number, row in enumerate(written(model))}
+    originals = [row for _, row in sorted(cache[name].items())]
     return [
         {"prompt": prompt, "original": _text(model, old), "compressed": _text(model, new)}
-        for prompt, old, new in zip(prompts, *written, strict=True)
+        for prompt, old, new in zip(prompts, originals, written(weights), strict=True)
     ]
 
 

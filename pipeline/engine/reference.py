@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pipeline.engine.splits import batches_digest
 from pipeline.engine.sweep import Sweep, backward
 from pipeline.models.arithmetic import Arithmetic, RuntimeNetwork, exact
 from pipeline.models.divergence import Divergence, joined
@@ -20,7 +21,10 @@ from pipeline.models.tasks import Predictions, moved, predict
 from pipeline.support.console import progress
 from pipeline.support.errors import UserError
 from pipeline.support.placement import Placement
+from pipeline.support.tensorfiles import TensorCache
 from pipeline.targets.stored import Stored
+
+_KEPT = ("values", "labels", "rows")  # of `Predictions`, besides a number
 
 
 def network_of(
@@ -34,6 +38,22 @@ def network_of(
     if is_tied and isinstance(weights, Stored) and (own := weights.own_head()) is not None:
         network.use_head(own)
     return network
+
+
+def _packed(predictions: Sequence[Predictions], routes: Sequence[Tensor]) -> dict[str, Tensor]:
+    tensors = {"positions": torch.tensor([batch.positions for batch in predictions])}
+    for number, batch in enumerate(predictions):
+        tensors |= {f"{field}.{number}": getattr(batch, field).clone() for field in _KEPT}
+    return tensors | {f"routes.{number}": own.clone() for number, own in enumerate(routes)}
+
+
+def _unpacked(tensors: dict[str, Tensor]) -> tuple[list[Predictions], list[Tensor]]:
+    predictions = [
+        Predictions(**{field: tensors[f"{field}.{number}"] for field in _KEPT}, positions=positions)
+        for number, positions in enumerate(tensors["positions"].tolist())
+    ]
+    count = sum(name.startswith("routes.") for name in tensors)
+    return predictions, [tensors[f"routes.{number}"] for number in range(count)]
 
 
 @dataclass(frozen=True)
@@ -53,10 +73,17 @@ class Reference:
         placement: Placement,
         batches: Sequence[Any],
         arithmetic: Arithmetic = exact,
+        cache: TensorCache | None = None,
     ) -> "Reference":
+        """The `cache` is this model's. It keeps no logits, which are too large."""
         network, routes = Network(model, placement), list[Tensor]()
+        keeps, name = cache if model.tail else None, f"original-{batches_digest(batches)}"
+        if keeps is not None and name in keeps:
+            return cls(network, batches, *_unpacked(keeps[name]), arithmetic)
         with recording_routes(network.module, routes):
             predictions = Sweep(network, batches, "running the original").finish()
+        if keeps is not None:
+            keeps[name] = _packed(predictions, routes)
         return cls(network, batches, predictions, routes, arithmetic)
 
     @torch.no_grad()

@@ -97,7 +97,9 @@ class PlanScorer:
     def _original(self, batches: slice) -> Reference:
         if batches.start not in self._references:
             model, placement = self._model, self._rounder.placement
-            measured = Reference.measure(model, placement, self._batches[batches], self._arithmetic)
+            measured = Reference.measure(
+                model, placement, self._batches[batches], self._arithmetic, self._cache
+            )
             network = next(iter(self._references.values()), measured).network  # one head is held
             self._references[batches.start] = replace(measured, network=network)
         return self._references[batches.start]

@@ -23,6 +23,7 @@ from pipeline.engine.smoothing import Factors, rescaled
 from pipeline.engine.splits import Batches, batches_digest, count_tokens
 from pipeline.engine.verify import verified
 from pipeline.models.model import Model
+from pipeline.support import memory
 from pipeline.support.console import log
 from pipeline.support.errors import UserError
 from pipeline.support.files import digest, read_json, remove, size_bytes, write_json
@@ -49,6 +50,7 @@ class Calibrated:
 def calibrate_step(job: Job) -> Calibrated:
     options, cache, placement = job.options, job.cache, job.placement
     model = verified(job.model, placement, job.data.examples(), with_tail=job.loss is None)
+    memory.trim()
     own_text = cache.tensors(cache.place("splits", {}, model_key(model)))
     batches = job.data.batches(model, placement, own_text)
     kept = options.search.skip if options.quantize.smoothing else ["*"]

@@ -151,10 +151,6 @@ def load_with_header(
     return load_tensors(path), header
 
 
-def find_tensor(path: Path, name: str) -> Tensor | None:
-    return load_tensor(path, name) if name in tensor_names(path) else None
-
-
 def tensor_names(path: Path) -> list[str]:
     with _opened(path) as file:
         return file.keys()
