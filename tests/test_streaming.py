@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import weakref
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -11,7 +12,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 from support import families, tiny
-from support.tiers import slow
+from support.tiers import quick, slow
 
 import pipeline
 from pipeline.engine import estimates, steps
@@ -19,9 +20,12 @@ from pipeline.engine.probe import Costs, measure_costs
 from pipeline.formats.registry import parse_scheme
 from pipeline.models.checkpoint import Checkpoint
 from pipeline.models.network import Network
+from pipeline.stages import checks
 from pipeline.stages.store import Store
 from pipeline.support import placement
 from pipeline.support.errors import UserError
+from pipeline.support.files import size_bytes
+from pipeline.support.placement import Placement
 from pipeline.support.tensorfiles import TYPES, stream_tensors
 from pipeline.targets import sharded
 from pipeline.targets.compressed import target as compressed
@@ -154,10 +158,42 @@ def test_the_estimate_follows_the_machine_and_the_work(project):
     costs = measure_costs(model, inputs.placement, parse_scheme("Q4_K"))
     assert all(cost > 0 for cost in vars(costs).values())
     slower = Costs(**{name: 2 * cost for name, cost in vars(costs).items()})
-    usual = estimates.seconds(model, work, False, costs, True)
-    assert estimates.seconds(model, work, False, slower, True) == pytest.approx(2 * usual)
-    assert estimates.seconds(model, work, False, costs, False) > usual
-    assert estimates.seconds(model, replace(work, sampled=work.fit), False, costs, True) > usual
+    usual = estimates.seconds(model, work, costs, True)
+    assert estimates.seconds(model, work, slower, True) == pytest.approx(2 * usual)
+    assert estimates.seconds(model, replace(work, sweeps=2), costs, False) > 1.05 * usual
+    assert estimates.seconds(model, replace(work, sampled=work.fit), costs, True) > usual
+
+
+@pytest.mark.parametrize("streams", [False, True])
+@pytest.mark.parametrize(
+    "overrides",
+    quick(
+        [
+            "search.stop_early=false search.trials=3",
+            "quantize.correction=true evaluate.uniform=true",
+            "target=llamacpp objective.bits=null objective.max_kl=0.001",
+        ],
+        "search.stop_early=false search.trials=3",
+    ),
+)
+def test_the_disk_estimate_is_never_short(project, monkeypatch, overrides, streams):
+    def mapped(placement, shape, dtype, real=Placement._mapped):
+        tensor, key = real(placement, shape, dtype), object()
+        live[key] = tensor.nbytes
+        weakref.finalize(tensor.untyped_storage(), live.pop, key)
+        peaks.append(sum(live.values()))
+        return tensor
+
+    live, peaks, overrides = {}, [0], overrides.split()
+    overrides += [project.streaming_limit(*overrides)] * streams
+    monkeypatch.setattr(Placement, "_mapped", mapped)
+    monkeypatch.setattr(estimates, "_RECORD_BYTES", 0)  # which would hide all of a tiny model
+    job = project.open(*overrides)
+    expected = checks._disk_bytes(job) + estimates.kept_bytes(job.model, job.work)
+    folders = project.stages("evaluate", *overrides)
+    taken = size_bytes(project.store) + size_bytes(folders["quantize"]) + max(peaks)
+    assert bool(max(peaks)) == streams
+    assert taken <= expected < 4 * taken
 
 
 def test_a_block_of_an_8b_model_is_estimated_to_fit_in_6_gb(project):

@@ -18,7 +18,7 @@ from pipeline.formats.schemes import Encoded, Scheme
 from pipeline.support import memory
 
 _ROUNDS = 8
-_TOKENS = 4096  # that a cluster's Hessian is estimated from
+CLUSTER_TOKENS = 4096  # that a cluster's Hessian is estimated from
 OWN_SHARE = 0.8  # the rest is the Hessian of all rows, which covers contexts that were not seen
 
 
@@ -61,12 +61,14 @@ class Clusters:
 def _sampled(weights: Tensor) -> tuple[Tensor, Tensor]:
     """For each cluster, the tokens at even steps along its weights' running total, reweighted."""
     clusters, count = weights.shape
-    if count <= _TOKENS:
+    if count <= CLUSTER_TOKENS:
         return torch.arange(count, device=weights.device).expand_as(weights), weights
     totals = weights.cumsum(1)
-    step = totals[:, -1:] / _TOKENS
-    marks = (torch.arange(_TOKENS, device=weights.device) + 0.5) * step
-    return torch.searchsorted(totals, marks).clamp(max=count - 1), step.expand(clusters, _TOKENS)
+    step = totals[:, -1:] / CLUSTER_TOKENS
+    marks = (torch.arange(CLUSTER_TOKENS, device=weights.device) + 0.5) * step
+    return torch.searchsorted(totals, marks).clamp(max=count - 1), step.expand(
+        clusters, CLUSTER_TOKENS
+    )
 
 
 def cluster_rows(

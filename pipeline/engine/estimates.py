@@ -3,13 +3,18 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pipeline.engine.calibrate import coupled_layers
+from pipeline.algorithms.clusters import CLUSTER_TOKENS
+from pipeline.algorithms.prediction import block_shape
+from pipeline.algorithms.solver import MOST_VALUES
+from pipeline.engine.calibrate import coupled_layers, sum_bytes
 from pipeline.engine.hessians import head_clusters
 from pipeline.engine.probe import Costs
 from pipeline.models.layers import Layer
 from pipeline.models.model import Model, by_parameter
 
 _LIBRARY_BYTES = 550_000_000  # taken once torch, transformers, numba and MLflow are imported
+_RECORD_BYTES = 8_000_000  # of a run's report, tables and MLflow database
+_FILE_BYTES = 4096  # that a file system may add to each file
 
 
 @dataclass(frozen=True)
@@ -19,10 +24,11 @@ class Workload:
     batch: int
     fit: int
     gradient: int  # of those, in the backward pass
-    measured: int = 0  # in all the passes that score a plan
+    measured: int = 0  # in all the passes that score a plan, the original's among them
     sampled: int = 0
     roundings: float = 1  # how many times over the model is rounded
-    sweeps: int = 2  # that need Hessians
+    most_roundings: float = 1  # if the search goes on to all of its trials
+    sweeps: int = 1  # that need Hessians
     predictions: int = 0  # rows of a matrix that are rounded for the table, over all schemes
     dynamic_groups: bool = False
     refines: bool = False
@@ -31,23 +37,21 @@ class Workload:
 
 def memory_bytes(model: Model, work: Workload, streamed: bool) -> int:
     """The peak, mapped files aside."""
-    blocks = [block.layers for block in model.blocks] or [model.layers]
-    block = max(blocks, key=lambda layers: sum(layer.parameters for layer in layers))
-    ends = model.outside.layers
-    widest, width = max(x.cols for x in model.layers), min(x.cols for x in ends or block)
+    block, ends = _largest_block(model), model.outside.layers
+    widest, width = max(x.cols for x in model.layers), _width(model)
     largest, vocabulary = max(x.parameters for x in block), max(x.rows for x in ends or block)
     # Fused experts are mapped in float32, but are first put together in the source's type.
     weights = sum(4 * layer.parameters for layer in block if layer.expert is None)
     weights += 5 * max(sum(x.parameters for x in own) for own in by_parameter(block).values())
     activations = round(10 * work.batch * sum(_share(model, x) * (x.rows + x.cols) for x in block))
-    states = 4 * width * work.batch * len(blocks)
+    states = 4 * width * work.batch * max(1, len(model.blocks))
     # Grids, codebooks and dynamic groups each order the columns their own way, and so have their
-    # own factor. Beside those stand the mixed Hessian and the copy in which a factor is made.
+    # own factor. Beside those stand the Hessian and the copy in which a factor is made.
     factors = 3 if work.dynamic_groups else 2
     squares = 4 * (factors + 2) * widest**2
     peak = max(
-        weights + activations + 4 * widest**2 + 2 * states,  # a backward pass
-        weights + squares + 24 * min(largest, 1 << 24),  # rounding, inside a sweep
+        weights + activations + 2 * states,  # a backward pass
+        weights + squares + 24 * min(largest, MOST_VALUES),  # rounding, inside a sweep
         3 * vocabulary * width + 6000 * vocabulary + 12 * work.gradient * width,  # the head
         12 * work.gradient * widest + 32 * widest**2 if work.refines else 0,
         16 * sum(x.parameters for x in block) + activations if work.trained else 0,  # Adam
@@ -55,53 +59,105 @@ def memory_bytes(model: Model, work: Workload, streamed: bool) -> int:
     peak += model.parameters // 2 if work.trained else 0  # the scales' own
     if streamed:
         return _LIBRARY_BYTES + peak
-    backward = len(blocks) * activations + sum(4 * x.rows**2 for x in coupled_layers(model))
-    sweep = hessian_bytes(block) + 12 * work.fit * width
-    # Evaluate holds the reloaded model and, for its samples, the original, in fp32.
-    whole = 4 * model.parameters + max(backward, sweep, 4 * model.parameters)
-    return _LIBRARY_BYTES + peak + whole
-
-
-def hessian_bytes(layers: Sequence[Layer]) -> int:
-    return sum(8 * layer.cols**2 for layer in layers if layer.product)
+    backward = 4 * model.parameters + sum_bytes(model)
+    sweep = _hessian_bytes(block) + 12 * work.fit * width
+    evaluate = 7 * model.parameters  # the stock runtime expands the file, and then widens it
+    return _LIBRARY_BYTES + peak + max(backward, sweep, evaluate)
 
 
 def kept_bytes(model: Model, work: Workload) -> int:
-    """Of all the Hessians, as a cache holds them. A head's come with its inputs."""
+    """At most, of all the Hessians as a cache holds them. A head's come with its inputs."""
     heads = [layer for layer in model.layers if layer.head]
     contexts = sum(4 * work.gradient * (x.cols + head_clusters(x.rows)) + 8 * x.rows for x in heads)
-    return hessian_bytes(model.layers) + contexts + 1000 * len(model.layers)
+    return _hessian_bytes(model.layers) + contexts + _FILE_BYTES * len(model.layers)
 
 
 def disk_bytes(model: Model, work: Workload, streamed: bool, file_bytes: int) -> int:
-    """Kept Hessians aside: the backward pass's result, the roundings, and the file twice."""
-    coupling = sum(layer.rows**2 for layer in coupled_layers(model))
-    mapped = 8 * sum(layer.parameters for layer in model.outside.layers) if streamed else 0
-    return coupling + mapped + round((2 + work.roundings) * file_bytes)
+    """At most, kept Hessians aside. The file is in the store and in the output folder."""
+    calibration = sum(x.rows**2 for x in coupled_layers(model)) + sum(
+        8 * x.rows + 12 * x.cols + 4 * work.gradient * _share(model, x) + 4 * x.lookup * x.cols**2
+        for x in model.layers
+    )
+    roundings = work.most_roundings + work.refines
+    files = _FILE_BYTES * len(model.layers) * (2 + roundings)
+    originals = 4 * _width(model) * work.measured
+    stored = calibration + (2 + roundings) * file_bytes + files + originals + _RECORD_BYTES
+    return round(stored) + (_mapped_bytes(model, work) if streamed else 0)
 
 
-def seconds(
-    model: Model, work: Workload, streamed: bool, costs: Costs, keeps_hessians: bool
-) -> float:
+def _mapped_bytes(model: Model, work: Workload) -> int:
+    """The peak of what a streamed run keeps in nameless files."""
+    block, ends = _largest_block(model), model.outside.layers
+    weights = sum(4 * layer.parameters for layer in (*block, *ends))
+    states = 3 * 4 * _width(model) * work.fit  # a block's inputs and outputs, and the first inputs
+    sweep = weights + _hessian_bytes([*block, *ends]) + states
+    # A plan is run beside the original, and refining runs both beside the sweep for Hessians.
+    return max(weights + sum_bytes(model), sweep + (1 + work.refines) * weights)
+
+
+def seconds(model: Model, work: Workload, costs: Costs, keeps_hessians: bool) -> float:
     """Of the five stages. Trials that the search goes on to, since they pay, add to it."""
     body = [x for x in model.layers if x.product and not x.head]
     heads = [x for x in model.layers if x.head]
-    # For one token. Attention is left out, being small beside the products in a short row.
+
+    # For one token. Attention is counted among the pointwise work, since rows are short.
     flops = sum(2 * _share(model, x) * x.parameters for x in body)
     values = sum(_share(model, x) * (x.rows + x.cols) for x in body) * costs.pointwise
     fast, exact = (flops * cost + values for cost in (costs.fast_product, costs.product))
-    head = sum(2 * x.parameters * costs.product + x.rows * costs.logit for x in heads)
-    grams = sum(_share(model, x) * x.cols**2 for x in body + heads) * costs.gram
-    coupling = sum(x.rows**2 for x in coupled_layers(model)) * costs.gram
+    logits = sum(x.rows for x in heads) * costs.logit
+    fast_head, exact_head = (
+        sum(2 * x.parameters for x in heads) * cost for cost in (costs.fast_product, costs.product)
+    )
+    grams = sum(_share(model, x) * x.cols**2 for x in _first_readers(model) + heads) * costs.gram
+    block_grams = sum(_share(model, x) * x.cols * block_shape(x.cols)[1] for x in body + heads)
+    coupling = sum(x.rows**2 for x in coupled_layers(model)) * costs.product
+    # A block is run twice and then backwards, and each product's two sides are read once more.
+    backward = 3 * fast + 4 * values + 2 * block_grams * costs.gram + coupling
 
     sweeps = 1 if keeps_hessians else work.sweeps
-    total = work.sampled * (fast + head)
-    total += work.gradient * ((3 if streamed else 2) * (fast + head) + coupling)
-    total += sweeps * (work.fit * (fast + grams) + work.gradient * (grams + head))
-    total += work.measured * (exact + 2 * head)
+    total = work.sampled * (fast + values + fast_head + logits)
+    total += work.gradient * (backward + 2 * fast_head + logits)
+    total += sweeps * work.fit * (fast + grams)
+    total += work.measured * (exact + exact_head + logits / 2)
     total += 6 * work.gradient * exact if work.refines else 0
-    total += work.trained * (6 * fast + 4 * head)
+    total += work.trained * (6 * fast + 4 * exact_head)
+    total += work.sweeps * sum(x.cols**3 for x in _first_readers(model)) * costs.factorization
     return total + sum(_solving_seconds(layer, work, costs) for layer in model.layers)
+
+
+def _solving_seconds(layer: Layer, work: Workload, costs: Costs) -> float:
+    """For the table and the roundings, and for loading the layer whenever a plan is run."""
+    rounded, sampled = work.roundings * layer.rows, min(work.predictions, 12 * layer.rows)
+    total = rounded * layer.cols**2 * costs.product  # feedback
+    total += (rounded + sampled) * layer.cols * costs.rounding
+    if layer.head:  # each of its clusters makes and factorizes a Hessian
+        each = CLUSTER_TOKENS * layer.cols**2 * costs.gram + layer.cols**3 * costs.factorization
+        total += work.sweeps * head_clusters(layer.rows) * each
+    return total + (2 * work.roundings + 4) * layer.parameters * costs.storing
+
+
+def _first_readers(model: Model) -> list[Layer]:
+    """One layer for each Hessian, by a guess: siblings of one width share it, but for the last."""
+    by_parent: dict[str, list[Layer]] = {}
+    for layer in (x for x in model.layers if x.product and not x.head):
+        parent = layer.name.rpartition(".")[0] if layer.expert is None else layer.name
+        by_parent.setdefault(parent, []).append(layer)
+    return [x for *first, last in by_parent.values() for x in (*first[:1], last)]
+
+
+def _hessian_bytes(layers: Sequence[Layer]) -> int:
+    """If none shared another's."""
+    return sum(4 * layer.cols**2 for layer in layers if layer.product)
+
+
+def _largest_block(model: Model) -> Sequence[Layer]:
+    blocks = [block.layers for block in model.blocks] or [model.layers]
+    return max(blocks, key=lambda layers: sum(layer.parameters for layer in layers))
+
+
+def _width(model: Model) -> int:
+    """Of the states between blocks."""
+    return min(layer.cols for layer in model.outside.layers or _largest_block(model))
 
 
 def _share(model: Model, layer: Layer) -> float:
@@ -110,15 +166,3 @@ def _share(model: Model, layer: Layer) -> float:
         return 1
     config = model.config.get_text_config() if hasattr(model.config, "get_text_config") else None
     return getattr(config, "num_experts_per_tok", 2) / model.shape(layer.parameter)[0]
-
-
-def _solving_seconds(layer: Layer, work: Workload, costs: Costs) -> float:
-    """For the table and the roundings, and for loading the layer whenever a plan is run."""
-    rounded, sampled = work.roundings * layer.rows, min(work.predictions, 12 * layer.rows)
-    factorizations = work.sweeps
-    if layer.head:  # each of its clusters makes and factorizes a Hessian
-        factorizations += 2 * (work.sweeps - 1) * head_clusters(layer.rows)
-    total = factorizations * layer.cols**3 * costs.factorization
-    total += (rounded + 3 * sampled) * layer.cols**2 * costs.product  # feedback, and the losses
-    total += (rounded + sampled) * layer.cols * costs.rounding
-    return total + (2 * work.roundings + 4) * layer.parameters * costs.storing

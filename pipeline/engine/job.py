@@ -34,6 +34,7 @@ from pipeline.targets.llamacpp.options import LlamaCppOptions
 from pipeline.targets.registry import find_export, own_keys, target_named
 
 _LARGE_PARAMETERS = 1_000_000_000
+_TRIAL_ROUNDINGS = 1.3  # times the model, for the probe and the layers that trials change
 
 # Has other machines run `work(job, calibrated, argument, share)` for their shares, which leaves
 # the results in the cache. It is given `work`, `argument`, a label and the most shares of any use.
@@ -105,18 +106,23 @@ def place(
 
 def _with_search(work: estimates.Workload, options: Options) -> estimates.Workload:
     search, data = options.search, options.data
-    plans, roundings, sweeps = float(search.frontier), 1 + min(search.frontier, 8) / 2, 2
+    plans, roundings, sweeps = float(search.frontier), 1 + min(search.frontier, 8) / 2, 1
     if search.trials:  # the original and the knapsack's plan, on the first rows
         plans += 1 / 2
     if search.trials and not search.stop_early:  # the probe is worth three plans
-        plans, roundings, sweeps = plans + 6 + search.trials // 2, roundings + 1.3, 3
+        plans, roundings, sweeps = plans + 6 + search.trials // 2, roundings + _TRIAL_ROUNDINGS, 3
     rows = data.search_samples * plans + data.report_samples * (
         2 + (options.evaluate.uniform is True)
     )
+    roundings += 0.7 * (options.evaluate.uniform is True)
+    # A limit on quality is met by trying one size after another.
+    limit = options.objective.max_kl or options.objective.max_perplexity_rise
+    further = _TRIAL_ROUNDINGS * (bool(search.trials) + 2 * bool(limit))
     return replace(
         work,
         measured=round(rows * work.fit / data.samples),
-        roundings=roundings + 0.7 * (options.evaluate.uniform is True),
+        roundings=roundings,
+        most_roundings=roundings + further,
         sweeps=sweeps,
         dynamic_groups=options.quantize.groups == "dynamic",
         refines=options.quantize.correction or bool(options.quantize.train_steps),

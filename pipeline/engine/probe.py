@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pipeline.algorithms.linalg import gram
+from pipeline.algorithms.linalg import add_gram, gram
 from pipeline.algorithms.rounding import encode, gptq_feedback
 from pipeline.formats.schemes import Encoded, Scheme
 from pipeline.models.model import Model
@@ -17,7 +17,7 @@ from pipeline.models.products import fast_products
 from pipeline.models.tasks import CausalLanguageModel
 from pipeline.support.placement import Placement
 
-_TOKENS, _WIDEST, _CLASSES, _ROWS = 1024, 1024, 16_384, 128
+_TOKENS, _WIDEST, _CLASSES, _ROWS = 1024, 2048, 16_384, 128
 _ROUNDED_COLUMNS = 256  # which every scheme's blocks divide
 _REPEATS = 3
 
@@ -59,7 +59,8 @@ def measure_costs(model: Model, placement: Placement, scheme: Scheme) -> Costs:
     products = {}
     for kind in (precision, "fp32"):
         with fast_products(kind, device):
-            products[kind] = each(2 * _TOKENS * width**2, functional.linear, x, weight, None)
+            held = weight.bfloat16() if kind == "bf16" else weight
+            products[kind] = each(2 * _TOKENS * width**2, functional.linear, x, held, None)
     sample = normal(_ROWS, _ROUNDED_COLUMNS)
     feedback = gptq_feedback(gram(sample), 1, None, scheme.run_length)
     return Costs(
@@ -67,7 +68,7 @@ def measure_costs(model: Model, placement: Placement, scheme: Scheme) -> Costs:
         product=products["fp32"],
         pointwise=each(x.numel(), lambda: x + functional.silu(functional.rms_norm(x, [width]))),
         logit=each(logits.numel(), CausalLanguageModel().compare, logits, logits.flip(0), labels),
-        gram=each(_TOKENS * width**2, gram, x),
+        gram=each(_TOKENS * width**2, add_gram, torch.zeros_like(weight), x.to(placement.dtype)),
         factorization=each(width**3, gptq_feedback, gram(x), 1),
         rounding=each(sample.numel(), encode, sample, scheme, feedback),
         storing=each(sample.numel(), _stored, encode(sample, scheme, feedback)),

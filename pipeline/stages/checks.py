@@ -85,7 +85,7 @@ def describe(job: Job) -> str:
     started = time.process_time()  # what this process took to get here, a run takes too
     with using_threads(placement.threads):
         costs = measure_costs(model, placement, usual.weights)
-    seconds = started + estimates.seconds(model, work, placement.streamed, costs, keeps)
+    seconds = started + estimates.seconds(model, work, costs, keeps)
     return "\n".join(
         [
             f"{model.name}: {model.parameters:,} parameters in {megabytes(model.size_bytes)}, "

@@ -14,6 +14,8 @@ from typing import Any, TypeVar
 
 from tqdm import tqdm
 
+from pipeline.support import memory
+
 T = TypeVar("T")
 
 Listener = Callable[[str, int, int], object]  # what is being done, steps done, steps in all
@@ -33,6 +35,7 @@ _ENVIRONMENT = {
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
     # torch, numba and OpenBLAS take turns on the same cores, so idle threads must sleep.
     "OMP_WAIT_POLICY": "PASSIVE",
+    "GOMP_SPINCOUNT": "15000",  # but not between two of torch's calls: waking one takes longer
     "OPENBLAS_THREAD_TIMEOUT": "4",
     "THP_MEM_ALLOC_ENABLE": "1",  # large tensors get huge pages, and so far fewer page faults
 }
@@ -48,6 +51,7 @@ def configure() -> None:
     """Set the process up as a command. Call it before the heavy imports."""
     for name, value in _ENVIRONMENT.items():
         os.environ.setdefault(name, value)
+    memory.reuse_pages()
     if not sys.warnoptions:
         warnings.simplefilter("ignore")
     if isinstance(sys.stdout, io.TextIOWrapper):  # a path must print in any locale
