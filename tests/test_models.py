@@ -81,7 +81,7 @@ def table_of(project, *overrides):
 
 
 def test_statistics_equal_those_of_the_stock_model(project):
-    rounder, name = project.calibrated().rounder, "model.layers.1.self_attn.v_proj"
+    rounder, name = project.calibrated().rounder, "model.layers.1.self_attn.o_proj"
     ids = torch.cat([batch["input_ids"] for batch in rounder.calibration.batches])
     model, seen = stock(project.model), []
     model.get_submodule(name).register_forward_pre_hook(lambda _, args: seen.append(args[0]))

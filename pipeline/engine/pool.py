@@ -34,7 +34,8 @@ def for_each_parameter(
     """Each is given as its layers. A GPU, or a large layer, takes them in turn."""
     inside = [layer for own in parameters for layer in own if layer.block is not None]
     results: Iterator[Result] = map(work, parameters)
-    if placement.device == CPU and all(layer.parameters <= _SMALL_LAYER for layer in inside):
+    is_small = all(layer.parameters <= _SMALL_LAYER for layer in inside)
+    if placement.device == CPU and placement.threads > 1 and is_small:
         results = in_threads(work, parameters, placement.threads)
     for result, _ in zip(results, progress(parameters, what), strict=True):
         yield result
