@@ -176,14 +176,15 @@ def test_the_estimate_follows_the_machine_and_the_work(project):
         "search.stop_early=false search.trials=3",
     ),
 )
-def test_the_disk_estimate_is_never_short(project, monkeypatch, overrides, streams):
+def test_the_disk_estimate_is_never_short(project, tmp_path, monkeypatch, overrides, streams):
     def mapped(placement, shape, dtype, real=Placement._mapped):
         tensor, key = real(placement, shape, dtype), object()
         live[key] = tensor.nbytes
-        weakref.finalize(tensor.untyped_storage(), live.pop, key)
         peaks.append(sum(live.values()))
+        weakref.finalize(tensor.untyped_storage(), live.pop, key)
         return tensor
 
+    project.store = tmp_path / "store"
     live, peaks, overrides = {}, [0], overrides.split()
     overrides += [project.streaming_limit(*overrides)] * streams
     monkeypatch.setattr(Placement, "_mapped", mapped)
@@ -192,7 +193,7 @@ def test_the_disk_estimate_is_never_short(project, monkeypatch, overrides, strea
     expected = checks._disk_bytes(job) + estimates.kept_bytes(job.model, job.work)
     folders = project.stages("evaluate", *overrides)
     taken = size_bytes(project.store) + size_bytes(folders["quantize"]) + max(peaks)
-    assert bool(max(peaks)) == streams
+    assert bool(max(peaks)) == streams == job.placement.streamed
     assert taken <= expected < 4 * taken
 
 

@@ -81,7 +81,8 @@ def disk_bytes(model: Model, work: Workload, streamed: bool, file_bytes: int) ->
     roundings = work.most_roundings + work.refines
     files = _FILE_BYTES * len(model.layers) * (2 + roundings)
     originals = 4 * _width(model) * work.measured
-    stored = calibration + (2 + roundings) * file_bytes + files + originals + _RECORD_BYTES
+    rounded = roundings * min(file_bytes, 9 / 8 * model.parameters)  # float layers are not kept
+    stored = calibration + rounded + 2 * file_bytes + files + originals + _RECORD_BYTES
     return round(stored) + (_mapped_bytes(model, work) if streamed else 0)
 
 

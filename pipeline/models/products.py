@@ -81,7 +81,8 @@ class _PlainAttention(TorchFunctionMode):
         kwargs = kwargs or {}
         is_causal = func is functional.scaled_dot_product_attention and kwargs.get("is_causal")
         if is_causal and len(args) == 3 and args[0].dim() == 4 and kwargs.get("attn_mask") is None:
-            return causal_attention(*(x.bfloat16() for x in args), scale=kwargs.get("scale"))
+            queries, keys, values = (x.bfloat16() for x in args)
+            return causal_attention(queries, keys, values, kwargs.get("scale"))
         return func(*args, **kwargs)
 
 

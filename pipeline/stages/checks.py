@@ -49,7 +49,8 @@ def _free_bytes(folder: Path) -> int:
 
 
 def _disk_bytes(job: Job) -> int:
-    file = min(job.limits.max_bytes or job.model.parameters, job.choices.reach()[1])
+    largest = job.choices.reach()[1]
+    file = min(job.limits.max_bytes or largest, largest)
     return estimates.disk_bytes(job.model, job.work, job.placement.streamed, file)
 
 
