@@ -58,6 +58,7 @@ evaluate:
   uniform: auto
   speed: auto
   quote: false
+  prompts: null
   tasks: []
   task_folder: null
   task_limit: null

@@ -72,6 +72,7 @@ evaluate:
   uniform: auto # show the best uniform plan: auto predicts its loss, true writes and measures it
   speed: auto # time a language model in the packed runtime; auto: up to 1B parameters
   quote: false # let the report quote the data
+  prompts: null # a file of prompts for the report's samples; needs quote
   tasks: [] # lm-eval tasks; needs the `eval` extra
   task_folder: null # a folder of your own lm-eval tasks
   task_limit: null # examples a task

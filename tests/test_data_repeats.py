@@ -82,7 +82,7 @@ def test_a_row_that_is_a_near_copy_is_passed_over_and_a_shared_prompt_is_not(tmp
     path.write_text(json.dumps([texts[0], f"Re: {textwrap.fill(texts[0])}", *texts[1:]]))
     assert ids_of(read(path)) == expected
     path.write_text(json.dumps([{"system": NOTES, "prompt": "Q", "output": n} for n in range(9)]))
-    assert not read(path).notes
+    assert not any("passed over" in note for note in read(path).notes)
 
 
 def test_a_prompt_does_not_hide_a_repeat_from_the_report_split(tmp_path):

@@ -115,6 +115,7 @@ def _options(keys: dict[str, Any], more: Mapping[str, Any], is_file: bool) -> Op
         if section in defaults().keys() - Options.model_fields.keys() or key in (
             "model.path",
             "data.path",
+            "evaluate.prompts",
         ):
             raise UserError(
                 f"{key} says where the command reads or writes. `compress` takes its model and "

@@ -44,7 +44,8 @@ def run_stage(name: Any) -> None:
     from pipeline.targets.foreign import weight_files
 
     if name == "inputs":
-        saved = [Path(path) for path in (config.sensitivity.table, config.search.plan) if path]
+        given = (config.sensitivity.table, config.search.plan, config.evaluate.prompts)
+        saved = [Path(path) for path in given if path]
         saved += weight_files(job.like) if job.like else []
         inputs = {"model": model_key(job.model), "text": file_data(job).splits.digest()}
         _write("inputs", inputs | {"code": [__version__, VERSIONS]})

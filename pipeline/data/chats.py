@@ -3,16 +3,70 @@
 import ast
 import contextlib
 import json
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from pipeline.data.pictures import is_picture
 from pipeline.data.records import is_turns
-from pipeline.data.sources import Source
+from pipeline.data.sources import Source, encodable
 from pipeline.support.errors import UserError, gist
 
 _LITERAL_CHARACTERS = 1 << 20  # Python's parser takes far more memory than the text does
 _ROLES = {"human": "user", "observation": "tool"}
 _ROLES |= dict.fromkeys(("gpt", "bot", "model", "function_call"), "assistant")
+_MARK = "\ue000"  # a private character, with which no turn starts or ends
+
+
+@dataclass(frozen=True)
+class Chat:
+    messages: list[dict[str, Any]]
+    tools: Any
+    renderer: Any  # a tokenizer, or a processor
+
+    def text(self, messages: Sequence[Any] | None = None, asks: bool = False) -> str:
+        """Of its own messages or of others. One that `asks` goes on to where an answer starts."""
+        text = self.renderer.apply_chat_template(
+            messages or self.messages, tools=self.tools, add_generation_prompt=asks, tokenize=False
+        )
+        return encodable(text).replace("\r\n", "\n")
+
+    def answers(self) -> list[tuple[int, int]]:
+        """Where each of the assistant's turns starts and stops in the text.
+
+        Few templates mark them. So a turn is found as what changes when it says something else.
+        """
+        text, spans = self.text(), []
+        for at, message in enumerate(self.messages):
+            if message["role"] == "assistant" and (other := self._with_another_answer(at)) != text:
+                start = common_length(text, other)
+                stop = len(text) - common_length(text[start:][::-1], other[start:][::-1])
+                spans.append((start, stop))
+        return spans
+
+    def _with_another_answer(self, at: int) -> str:
+        before, (message, *after) = self.messages[:at], self.messages[at:]
+        is_parts = isinstance(message["content"], list)
+        content = [{"type": "text", "text": _MARK}] if is_parts else _MARK
+        try:
+            return self.text([*before, {"role": "assistant", "content": content}, *after])
+        except Exception:  # the template takes no tool's result without a call
+            function = {"function": {"name": _MARK, "arguments": {}}}
+            calls = [call | function for call in message.get("tool_calls", [])]
+            return self.text([*before, message | {"content": content, "tool_calls": calls}, *after])
+
+    def request(self) -> str:
+        """Up to where its last answer starts, or where one would."""
+        messages = list(self.messages)
+        while len(messages) > 1 and messages[-1]["role"] == "assistant":
+            messages.pop()
+        return self.text(messages, asks=True)
+
+
+def common_length(one: Sequence[Any], other: Sequence[Any]) -> int:
+    """Of the start that they share."""
+    differing = (at for at, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
+    return next(differing, min(len(one), len(other)))
 
 
 def turns_of(value: Any, role: str) -> list[Any]:
@@ -39,12 +93,12 @@ def as_text(value: Any) -> str:
     return str(value)
 
 
-def render(
+def chat_of(
     turns: list[Any], tools: Any, tokenizer: Any, source: Source, parts: bool = False
-) -> str:
+) -> Chat | None:
     """With `parts`, `tokenizer` is a processor, whose template takes each turn's list of parts.
 
-    A conversation in which nobody says anything has no text.
+    A conversation in which nobody says anything is None.
     """
     if not getattr(tokenizer, "chat_template", None):
         raise UserError(
@@ -57,10 +111,11 @@ def render(
             messages = [m | {"content": _plain_text(m["content"], source)} for m in messages]
         if not any(map(_says_something, messages)):
             source.note("conversations with nothing in a turn's `content` or `value` are left out")
-            return ""
-        text = tokenizer.apply_chat_template(messages, tools=tools, tokenize=False)
+            return None
+        chat = Chat(messages, tools, tokenizer)
+        text = chat.text()
         others = [m | {"content": f"other {m['content']}"} for m in messages]
-        is_lost = not parts and text == tokenizer.apply_chat_template(others, tools, tokenize=False)
+        is_lost = not parts and text == chat.text(others)
     except Exception as error:  # a template raises what it likes
         # Only the template's own words are sure not to quote the row.
         is_its_own = gist(error) in str(tokenizer.chat_template)
@@ -81,7 +136,7 @@ def render(
     template = str(tokenizer.chat_template) if parts else tokenizer.get_chat_template(tools=tools)
     if ignored := [name for name in given if name not in template]:
         source.note("fields that the model's chat template ignores", *sorted(ignored))
-    return text
+    return chat
 
 
 def _message(turn: dict[str, Any]) -> dict[str, Any]:

@@ -1,22 +1,23 @@
 """From rows of any shape to texts, with their labels or answers where they have them."""
 
+import heapq
 import random
 import re
 import string
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice, tee
 from pathlib import Path
 from typing import Any
 
-from pipeline.data.chats import as_text, history_turns, parsed, render, turns_of
+from pipeline.data.chats import Chat, as_text, chat_of, history_turns, parsed, turns_of
 from pipeline.data.hub import hub_rows
 from pipeline.data.pictures import Picture, Vision, is_picture, read_picture, with_parts
 from pipeline.data.places import ARRAYS, IMAGES, TABLES, suffix
 from pipeline.data.records import COLUMN_NAME, WORDS, holds_rows, is_turns, open_text, rows_of
 from pipeline.data.sources import Example, Source, encodable
 from pipeline.support.errors import UserError, suggestion
-from pipeline.support.kinds import DataKind, Pairs
+from pipeline.support.kinds import RUNNING_TEXT, DataKind, Pairs
 
 _CHATS = ("messages", "conversations", "conversation")
 _PROMPTS = ("instruction", "prompt", "question", "query", "problem")
@@ -37,6 +38,8 @@ _NO_SPACE = str.maketrans("", "", string.whitespace)
 _NOT_TEXT = {".zip", ".tar", ".bz2", ".xz", ".zst", ".xlsx", ".docx", ".pdf", ".pt", ".pkl"}
 _NOT_TEXT |= IMAGES | ARRAYS
 _SAMPLED_ROWS = 20  # that show which column holds prose
+_FIRST_DRAW = 2048  # rows of a chat log that are held at first
+_HUB_ROWS = 20_000  # that a chat log on the hub is sampled from, since all must be fetched
 _STORED_TURNS = re.compile(r"""\s*\[\s*\{\s*(['"])(role|from|content|value)\1\s*:""")
 # Two words, or a run of a script without spaces: Thai, Lao, Tibetan, Burmese, Khmer, CJK.
 _PROSE = re.compile(
@@ -45,13 +48,15 @@ _PROSE = re.compile(
 _IDENTIFIER = re.compile(r"|[a-z_][a-z0-9_]{0,39}")
 _PROSE_FILE = re.compile(r"(?!readme|licen[cs]e).*\.(txt|text|md|rst)(\.gz)?", re.IGNORECASE)
 
+_Row = tuple[str, int, Any]  # its file or data set, its number there, and what it holds
+
 
 @dataclass(frozen=True)
 class Document:
     text: str
     pair: str | None = None  # a classifier's second text
     label: Any = None
-    chat: bool = False  # the template has added its own special tokens
+    chat: Chat | None = None  # whose template has added its own special tokens
     whole: bool = True  # False for a line of running text, which keeps its own line end
     pictures: tuple[Picture, ...] = ()
     words: tuple[str, ...] = ()  # for a token classifier, whose label is then their tags
@@ -61,7 +66,7 @@ def as_example(document: Document, value: Any) -> Example:
     """What tells whether the document repeats another."""
     text, pictures = document.text + (document.pair or ""), document.pictures
     content = text.translate(_NO_SPACE) + "".join(picture.digest for picture in pictures)
-    exact = document.chat or bool(document.pair)
+    exact = bool(document.chat or document.pair)
     return Example(content, value, None, document.whole, pictures, text[:PIECE], exact)
 
 
@@ -71,15 +76,10 @@ def documents(
     if source.path is None:
         yield from _manual(seed)
     elif not source.files:
-        rows = hub_rows(source.path, decode_images=False)
-        yield from _table(rows, source, kind, tokenizer, vision)
-    names = (*_known_names(source), *WORDS)
+        yield from _table(_hub_rows(source.path), source, kind, tokenizer, vision)
     for file in _text_files(source, takes_pictures=vision is not None):
-        # Among source files, a notebook or a settings file is no table.
-        may_be_misnamed = len(source.files) == 1 or _PROSE_FILE.fullmatch(file.name)
-        if suffix(file) in TABLES or (may_be_misnamed and holds_rows(file, names)):
-            rows = ((str(file), row) for row in rows_of(file, names))
-            yield from _table(rows, source, kind, tokenizer, vision)
+        if _is_table(file, source):
+            yield from _table(_file_rows([file], source), source, kind, tokenizer, vision)
             continue
         source.record("files", file)
         with open_text(file) as text:
@@ -88,6 +88,58 @@ def documents(
                 yield Document(line, whole=False)
             if not line.endswith("\n"):
                 yield Document("\n", whole=False)
+
+
+def logged_chats(
+    source: Source, tokenizer: Any, seed: int, vision: Vision | None = None
+) -> Iterator[Document] | None:
+    """A chat log's rows in a random order. It is tables alone, whose first row is a chat."""
+    path, files = source.path, _text_files(source, takes_pictures=vision is not None)
+    if path is None or not all(_is_table(file, source) for file in files):
+        return None
+    first = next(documents(source, RUNNING_TEXT, tokenizer, seed, vision), None)
+    if not (first and first.chat):
+        return None
+
+    def read() -> Iterator[_Row]:
+        if files:
+            yield from _file_rows(files, source)
+            return
+        yield from islice(rows := _hub_rows(path), _HUB_ROWS)
+        if next(rows, None):
+            source.note(f"conversations are drawn from the first {_HUB_ROWS:,} rows on the hub")
+
+    return _table(_shuffled(read, seed), source, RUNNING_TEXT, tokenizer, vision)
+
+
+def _shuffled(read: Callable[[], Iterator[_Row]], seed: int) -> Iterator[_Row]:
+    """Each row draws a lot. A pass over them all keeps only those whose turn comes next."""
+    last, count = -1.0, _FIRST_DRAW
+    while True:
+        lots = zip(iter(random.Random(seed).random, None), read(), strict=False)
+        drawn = heapq.nsmallest(count, (x for x in lots if x[0] > last), key=lambda x: x[0])
+        yield from (row for _, row in drawn)
+        if len(drawn) < count:
+            return
+        last, count = drawn[-1][0], min(2 * count, 16 * _FIRST_DRAW)
+
+
+def _is_table(file: Path, source: Source) -> bool:
+    """Among source files, a notebook or a settings file is no table."""
+    may_be_misnamed = len(source.files) == 1 or bool(_PROSE_FILE.fullmatch(file.name))
+    names = (*_known_names(source), *WORDS)
+    return suffix(file) in TABLES or (may_be_misnamed and holds_rows(file, names))
+
+
+def _file_rows(files: Iterable[Path], source: Source) -> Iterator[_Row]:
+    for file in files:
+        for number, row in enumerate(rows_of(file, (*_known_names(source), *WORDS)), 1):
+            yield str(file), number, row
+
+
+def _hub_rows(path: str) -> Iterator[_Row]:
+    for number, (origin, row) in enumerate(hub_rows(path, decode_images=False), 1):
+        yield origin, number, row
 
 
 def _known_names(source: Source) -> tuple[str, ...]:
@@ -157,7 +209,7 @@ def _shown_names(fields: dict[str, Any], origin: str, source: Source) -> dict[st
 
 
 def _table(
-    rows: Iterator[tuple[str, Any]],
+    rows: Iterator[_Row],
     source: Source,
     kind: DataKind,
     tokenizer: Any,
@@ -165,7 +217,7 @@ def _table(
 ) -> Iterator[Document]:
     asked, guessed = source.column.strip().lower() if source.column else None, None
     rows, ahead = tee(rows)
-    for number, (origin, row) in enumerate(rows, 1):
+    for origin, number, row in rows:
         next(ahead, None)
         source.record("files", origin)
         fields = _fields(row) if isinstance(row, dict) else {asked or "text": row}
@@ -175,7 +227,7 @@ def _table(
         column = asked
         if asked is None and not fields.keys() & _known_names(source):
             if guessed is None:
-                later = (_fields(r) for _, r in islice(ahead, _SAMPLED_ROWS) if isinstance(r, dict))
+                later = (_fields(r) for *_, r in islice(ahead, _SAMPLED_ROWS) if type(r) is dict)
                 guessed = _prose_column([fields, *later])
             column = guessed or ""
         shown = _shown_names(fields, origin, source)
@@ -275,8 +327,8 @@ def _document(
         if conversation or is_turns(answer) or (texts and tokenizer.chat_template):
             if vision and vision.needs_parts:
                 return _processed_chat(turns, fields, vision, source, origin)
-            text = render(turns, _take(fields, _TOOLS), tokenizer, source)
-            return Document(text, label=label, chat=True)
+            chat = chat_of(turns, _take(fields, _TOOLS), tokenizer, source)
+            return Document(chat.text() if chat else "", label=label, chat=chat)
         if texts:
             source.note("the model has no chat template, so a row's fields are joined as text")
         texts = [as_text(turn.get("content") or turn.get("value") or "") for turn in turns]
@@ -301,9 +353,9 @@ def _processed_chat(
     if not vision.processor:
         raise UserError(f"{source.name} holds pictures. {vision.problem}")
     turns, cells = with_parts(turns, _take(fields, _PICTURES), source)
-    text = render(turns, _take(fields, _TOOLS), vision.processor, source, parts=True)
+    chat = chat_of(turns, _take(fields, _TOOLS), vision.processor, source, parts=True)
     pictures = tuple(read_picture(cell, origin, source) for cell in cells)
-    return Document(text, chat=True, pictures=pictures)
+    return Document(chat.text() if chat else "", chat=chat, pictures=pictures)
 
 
 def _shows_picture(turn: Any) -> bool:

@@ -9,7 +9,9 @@ from typing import Any
 from torch import Tensor
 
 from pipeline.data.arrays import holds_arrays
+from pipeline.data.documents import as_example, logged_chats
 from pipeline.data.examples import padded_rows, separate_examples
+from pipeline.data.logs import conversation_rows
 from pipeline.data.mixed import PictureEncoder, PictureRow, has_pictures, mixed_rows
 from pipeline.data.overlap import unseen
 from pipeline.data.pictures import Vision
@@ -67,12 +69,9 @@ def read_splits(
         source.leave_out_copies(report.files)
     else:
         counts["report"] = options.report_samples
-    rows, pictures, used = reader.take(reader.examples(source), source, counts)
+    rows, pictures, used = reader.take(source, counts)
     if options.report_path:
-        examples = reader.examples(report, used)
-        own_rows, own_pictures, _ = reader.take(
-            examples, report, {"report": options.report_samples}
-        )
+        own_rows, own_pictures, _ = reader.take(report, {"report": options.report_samples}, used)
         rows, pictures = rows | own_rows, pictures | own_pictures
     notes = [note for source in sources for note in source.notes()]
     description = "\n".join(source.description() for source in sources)
@@ -106,6 +105,7 @@ class _SplitReader:
     preprocessor: Any
     config: Any
     vision: Vision | None
+    conversations: list[list[int]] = field(default_factory=list)  # the ids of those read so far
 
     def examples(self, source: Source, earlier: Sequence[Example] = ()) -> Iterator[Example]:
         length, seed = self.options.length, self.options.seed
@@ -117,13 +117,13 @@ class _SplitReader:
         return unseen(examples, source, earlier)
 
     def take(
-        self, examples: Iterator[Example], source: Source, counts: dict[str, int]
+        self, source: Source, counts: dict[str, int], earlier: Sequence[Example] = ()
     ) -> tuple[dict[str, Rows], dict[str, list[PictureRow]], list[Example]]:
-        """The first rows, dealt to the splits in order: those without pictures, those with them,
-        and the examples that they hold.
+        """Rows, dealt to the splits in order: those without pictures, those with them, and the
+        examples that they hold. They are the first rows, or a sample of a chat log.
         """
         counts = {split: count for split, count in counts.items() if count}
-        total = sum(counts.values())
+        total, examples = sum(counts.values()), self.examples(source, earlier)
         try:
             if self.vision and not holds_arrays(source):
                 examples, ahead = tee(examples)
@@ -132,6 +132,8 @@ class _SplitReader:
                     texts, pictures, used = mixed_rows(examples, source, encoder, counts)
                     return {split: {"input_ids": texts[split]} for split in texts}, pictures, used
                 examples = (example for example in examples if not example.pictures)
+            if log := self._conversations(source, counts, earlier):
+                return log[0], {}, log[1]
             if self.kind.is_packed:
                 ids, used = packed_rows(
                     examples, source, self.preprocessor, total, self.options.length
@@ -139,6 +141,8 @@ class _SplitReader:
                 parts = dict(zip(counts, ids.split(list(counts.values())), strict=True))
                 if not holds_arrays(source):
                     _require_words(parts, source, self.preprocessor)
+                    if any(example.exact for example in used):
+                        source.note("chats among plain text are read as text, and scored in full")
                 return {split: {"input_ids": parts[split].clone()} for split in parts}, {}, used
             if len(used := list(islice(examples, total))) < total:
                 raise UserError(
@@ -153,7 +157,28 @@ class _SplitReader:
             rows[split] = padded_rows(own, source, self.kind, self.preprocessor, self.config)
         return rows, {}, used
 
+    def _conversations(
+        self, source: Source, counts: dict[str, int], earlier: Sequence[Example]
+    ) -> tuple[dict[str, Rows], list[Example]] | None:
+        """None unless the source is a chat log for a causal model."""
+        tokenizer, length = self.preprocessor, self.options.length
+        if not self.kind.is_packed or holds_arrays(source):
+            return None
+        if not (chats := logged_chats(source, tokenizer, self.options.seed, self.vision)):
+            return None
+        examples = unseen((as_example(chat, chat) for chat in chats), source, earlier)
+        return conversation_rows(
+            examples, source, tokenizer, counts, length, self._positions, self.conversations
+        )
+
+    @property
+    def _positions(self) -> int | None:
+        return getattr(self.config, "max_position_embeddings", None)
+
     def _encoder(self, vision: Vision) -> PictureEncoder:
-        positions = getattr(self.config, "max_position_embeddings", None)
-        settings, length = self.options.processor or {}, self.options.length
+        settings, length, positions = (
+            self.options.processor or {},
+            self.options.length,
+            self._positions,
+        )
         return PictureEncoder(vision.processor, settings, length, vision.placeholder, positions)

@@ -17,7 +17,7 @@ from pipeline.engine.evaluate import (
     size_metrics,
     worst_tokens,
 )
-from pipeline.engine.job import Job, model_key
+from pipeline.engine.job import Job, model_key, sample_prompts
 from pipeline.engine.proof import TRANSFORMERS, kept_proof, prove
 from pipeline.engine.reference import Reference
 from pipeline.engine.splits import batches_digest
@@ -42,6 +42,7 @@ def evaluate_step(
     kept = cache.tensors(cache.place("originals", placement.precision, model_key(model)))
     original = functools.cache(lambda: Reference.measure(model, placement, batches, cache=kept))
     speaks, quotes = model.task.continues_text, options.quote or not job.data.is_private
+    prompts = sample_prompts(job)
     times = speaks and job.measures_speed and not placement.streamed
     path, sources = written / target.file, list[Path | str]([written, batches_digest(batches)])
     proved_by = kept_proof(
@@ -70,9 +71,9 @@ def evaluate_step(
             summary["worst_tokens"] = worst_tokens(model, batches, measured)
         del weights
         memory.trim()
-        if details and speaks and not placement.streamed:
-            quoted = batches if quotes else []
-            summary["generations"] = generations(model, placement, target.read(path), quoted, kept)
+        if details and speaks and (prompts or not placement.streamed):
+            quoted, stored = batches if quotes else [], target.read(path)
+            summary["generations"] = generations(model, placement, stored, quoted, kept, prompts)
         if times:
             log.info("evaluate: timing the packed runtime")
             try:
@@ -85,7 +86,7 @@ def evaluate_step(
 
     tasks, baseline = harness.key(options, cache), uniform and names(uniform)
     settings = [baseline, times, quotes, details, like, tasks, placement.streamed, proved_by]
-    return cache.build("evaluate", settings, sources, build)
+    return cache.build("evaluate", [settings, prompts], sources, build)
 
 
 def _reloaded(job: Job, reference: Reference, path: Path) -> tuple[dict[str, Any], Divergence, Any]:

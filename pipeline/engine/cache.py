@@ -30,8 +30,8 @@ VERSIONS = {
     "corrected": 4,
     "quantize": 9,
     "proofs": 1,
-    "scores": 9,
-    "evaluate": 9,
+    "scores": 10,
+    "evaluate": 10,
 }
 
 

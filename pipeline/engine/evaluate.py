@@ -11,12 +11,12 @@ from torch import Tensor, nn
 
 from pipeline.algorithms.linalg import row_squares
 from pipeline.data.mixed import first_tokens
-from pipeline.data.prompts import asking
+from pipeline.data.requests import as_prompt
 from pipeline.engine.reference import Reference, network_of
 from pipeline.engine.splits import batches_digest
 from pipeline.engine.sweep import Sweep, loading_blocks
 from pipeline.models.divergence import Divergence
-from pipeline.models.generation import answers, whole_network, write_rows
+from pipeline.models.generation import answers, token_ids, whole_network, write_rows
 from pipeline.models.layers import Block
 from pipeline.models.model import Model, Weights
 from pipeline.models.network import Network
@@ -24,9 +24,10 @@ from pipeline.models.routing import routing_metrics
 from pipeline.models.taps import Product
 from pipeline.models.tasks import (
     Loss,
-    is_predicted,
     moved,
     picture_token,
+    predict,
+    roles_of,
     shows_pictures,
     split,
     values_of,
@@ -38,6 +39,7 @@ from pipeline.support.tensorfiles import TensorCache
 
 _WORST_TOKENS, _CONTEXT_TOKENS = 10, 16
 _PROMPTS, _PROMPT_TOKENS, _NEW_TOKENS = 3, 16, 32
+_ASKED_TOKENS = 256  # of an answer to a prompt of the user's
 _QUESTIONS = ("Why is the sky blue?", "What is 17 times 3?", "How do I reverse a list in Python?")
 _OPENINGS = ("The capital of France is", "Water boils when", "def factorial(n):")
 _ERROR_STEP = 8  # a layer's output error is taken at one place in this many
@@ -55,6 +57,8 @@ def evaluate(
     metrics |= model.task.figures(measured)
     if "perplexity" in metrics and (heads := [layer for layer in model.layers if layer.head]):
         metrics["original_vocabulary"] = heads[0].rows
+    if any(roles_of(batch) is not None for batch in reference.batches):
+        metrics["assistant_tokens"] = len(measured.kl)
     metrics |= routing_metrics(reference.routes, routes)
     return metrics | _picture_metrics(reference, measured), measured
 
@@ -65,7 +69,7 @@ def _picture_metrics(reference: Reference, measured: Divergence) -> dict[str, fl
     chosen = shown.repeat_interleave(torch.tensor([len(p.values) for p in reference.predictions]))
     if not chosen.any():
         return {}
-    own = Divergence(**{name: values[chosen] for name, values in vars(measured).items()})
+    own = measured.part(chosen)
     return {"kl_pictures": float(own.kl.mean()), "kl_pictures_stderr": own.standard_error(own.kl)}
 
 
@@ -139,15 +143,23 @@ def _root_ratio(noise: Tensor, signal: Tensor) -> float:
     return float((noise / signal.clamp(min=1e-30)).sqrt())
 
 
+def predicted_places(model: Model, batch: Any) -> Tensor:
+    """[predictions, 2]: the row and the place of each token that a language model is scored on."""
+    rows, length = token_ids(batch).shape
+    places = torch.arange(1.0, 1 + length).expand(rows, -1)[..., None]
+    chosen, _ = predict(model.module, model.task, batch, lambda *_, **__: places)
+    return torch.stack([chosen.rows, chosen.values[:, 0].long()], 1)
+
+
 def worst_tokens(
     model: Model, batches: Sequence[Any], measured: Divergence
 ) -> list[dict[str, Any]]:
-    """For a language model, on rows with no padding."""
-    targets = []  # the row and the place of each token that is predicted
-    for batch in batches:
-        for row in batch["input_ids"]:
-            places = is_predicted(model.module, batch, row).nonzero()[:, 0].tolist()
-            targets += [(row, at) for at in places if at]
+    """For a language model."""
+    targets = [
+        (token_ids(batch)[row], at)
+        for batch in batches
+        for row, at in predicted_places(model, batch).tolist()
+    ]
     worst = []
     for place in measured.kl.argsort(descending=True, stable=True)[:_WORST_TOKENS].tolist():
         row, at = targets[place]
@@ -164,48 +176,72 @@ def worst_tokens(
 
 
 def generations(
-    model: Model, placement: Placement, weights: Weights, batches: Sequence[Any], cache: TensorCache
-) -> list[dict[str, str]]:
+    model: Model,
+    placement: Placement,
+    weights: Weights,
+    batches: Sequence[Any],
+    cache: TensorCache,
+    given: Sequence[tuple[str, list[int]]] = (),
+) -> list[dict[str, Any]]:
     """A few prompts, and what the original and the compressed model write after them.
 
-    They are those of the `batches` that have pictures, if any do. Otherwise a chat model is asked
-    questions, and any other is given openings. The `cache` keeps what the original writes.
+    They are the `given` ones, or else those of the `batches` that have pictures. With neither, a
+    chat model is asked questions, and any other is given openings. The `cache` keeps what the
+    original writes.
     """
     tokenizer = model.tokenizer
     write: Callable[[Network], list[Tensor]]
-    if pictured := [batch for batch in batches if shows_pictures(batch)][:_PROMPTS]:
+    if not given and (pictured := [each for each in batches if shows_pictures(each)][:_PROMPTS]):
         inputs = [_prompt(model, batch) for batch in pictured]
         prompts = [_text(model, prompt["input_ids"][0]) for prompt in inputs]
         write, name = partial(answers, prompts=inputs, count=_NEW_TOKENS), batches_digest(inputs)
     else:
-        prompts = list(_QUESTIONS if tokenizer.chat_template else _OPENINGS)
-        ids = [
-            asking(tokenizer, text) if tokenizer.chat_template else tokenizer(text).input_ids
-            for text in prompts
-        ]
-        write, name = partial(_continued, prompts=ids), digest(ids)
+        usual = _QUESTIONS if tokenizer.chat_template else _OPENINGS
+        asked = given or [(text, as_prompt(tokenizer, text)) for text in usual]
+        prompts, ids = [text for text, _ in asked], [own for _, own in asked]
+        count = _ASKED_TOKENS if given else _NEW_TOKENS
+        write = partial(continued, prompts=ids, count=count, what="evaluate, samples")
+        name = digest(ids, count)
 
     def written(own: Weights) -> list[Tensor]:
+        if placement.streamed:
+            return write(Network(model, placement, own, placement.precision))
         return write(whole_network(model, placement, own, placement.precision))
 
     if name not in cache:
         cache[name] = {str(number): row.clone() for number, row in enumerate(written(model))}
-    originals = [row for _, row in sorted(cache[name].items())]
+    originals = [cache[name][str(number)] for number in range(len(prompts))]
     return [
-        {"prompt": prompt, "original": _text(model, old), "compressed": _text(model, new)}
+        {
+            "prompt": prompt,
+            "original": answer_text(model, old),
+            "compressed": answer_text(model, new),
+        }
         for prompt, old, new in zip(prompts, originals, written(weights), strict=True)
     ]
 
 
-def _continued(network: Network, prompts: list[list[int]]) -> list[Tensor]:
-    """Each up to its first stop token."""
-    model, length = network.model, max(map(len, prompts)) + _NEW_TOKENS
-    length = min(
-        length, getattr(model.config.get_text_config(), "max_position_embeddings", 0) or length
-    )
-    rows = write_rows(network, [iter([ids]) for ids in prompts], length, None, "evaluate, samples")
-    written = [row[len(ids) :] for row, ids in zip(rows, prompts, strict=True)]
-    return [ids[torch.isin(ids, torch.tensor(model.stop_tokens)).cumsum(0) == 0] for ids in written]
+def continued(
+    network: Network, prompts: Sequence[list[int]], count: int, what: str
+) -> list[Tensor]:
+    """At most `count` greedy tokens after each prompt, up to and with its first stop token."""
+    model, length = network.model, max(map(len, prompts)) + count
+    with loading_blocks(network):
+        scripts = [iter([ids]) for ids in prompts]
+        rows = write_rows(network, scripts, min(length, positions_of(model) or length), None, what)
+    written = [row[len(ids) :][:count] for row, ids in zip(rows, prompts, strict=True)]
+    stops = [torch.isin(ids, torch.tensor(model.stop_tokens)).long() for ids in written]
+    return [ids[own.cumsum(0) - own == 0] for ids, own in zip(written, stops, strict=True)]
+
+
+def positions_of(model: Model) -> int | None:
+    """The most tokens that it takes."""
+    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    return positions if positions and positions > 0 else None
+
+
+def answer_text(model: Model, ids: Tensor) -> str:
+    return _text(model, ids[~torch.isin(ids, torch.tensor(model.stop_tokens))])
 
 
 def _prompt(model: Model, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pipeline.data.logs import conversation_batches, lengths
 from pipeline.data.mixed import PictureRow
 from pipeline.data.pictures import Vision
 from pipeline.data.splits import DataSpec, Rows, Splits, read_report_split, read_splits
@@ -21,6 +22,7 @@ from pipeline.models.model import Model
 from pipeline.models.tasks import IGNORED, picture_token, with_answers
 from pipeline.support.console import progress
 from pipeline.support.errors import UserError
+from pipeline.support.kinds import ROLES
 from pipeline.support.notes import Note
 from pipeline.support.placement import IN_MEMORY, Placement
 from pipeline.support.tensorfiles import TensorCache, tensors_digest
@@ -65,6 +67,8 @@ class FileData:
         length, batch = spec.length, max(spec.length, _BATCH_TOKENS)
         if "pixel_values" in (fit := self.splits.rows.get("fit", {})):
             length, batch = _IMAGE_USES, _BATCH_IMAGES * _IMAGE_USES
+        elif ROLES in fit:
+            length = math.ceil(int(lengths(fit).sum()) / spec.samples)
         elif fit:
             length = fit["input_ids"].shape[1]
         if pictures := self.splits.pictures.get("fit"):
@@ -72,6 +76,8 @@ class FileData:
             places = [max(len(row.ids), row.pixel_values // _PATCH_VALUES) for row in pictures]
             length = (fit["input_ids"].numel() + sum(places)) // spec.samples
             batch = max(batch, *places)
+        logs = [rows for rows in self.splits.rows.values() if ROLES in rows]
+        batch = max([batch, *(rows[ROLES].shape[1] for rows in logs)])
         first = min(self._gradient_rows, spec.samples)
         sampled = 0 if fit else spec.samples + spec.search_samples + spec.report_samples
         return Workload(batch, spec.samples * length, first * length, sampled=sampled * length)
@@ -91,6 +97,8 @@ class FileData:
     def batches(self, model: Model, placement: Placement, cache: TensorCache) -> Batches:
         spec, first = self.spec, self._gradient_rows
         rows, pictures = self._rows("fit", spec.samples, model, placement, cache)
+        if ROLES in rows:  # there are as many conversations as fill the rows that were asked for
+            first = math.ceil(len(rows[ROLES]) * first / spec.samples)
         # The backward pass gets rows with pictures and rows without them in the data's proportion.
         shown = math.ceil(len(pictures) * min(1, first / spec.samples))
         start, rest = (
@@ -175,6 +183,8 @@ def _picture_batches(rows: Sequence[PictureRow], placement: Placement) -> list[R
 
 
 def batches_of(rows: Mapping[str, Tensor], most: int) -> list[Rows]:
+    if ROLES in rows:
+        return conversation_batches(rows, most, _BATCH_TOKENS)
     first = rows["input_ids"] if "input_ids" in rows else rows["pixel_values"]
     size = min(most, max(1, _BATCH_TOKENS // first.shape[1]) if first.dim() == 2 else _BATCH_IMAGES)
     return [{k: v[i : i + size] for k, v in rows.items()} for i in range(0, len(first), size)]

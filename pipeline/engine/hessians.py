@@ -23,9 +23,10 @@ from pipeline.models.layers import Layer
 from pipeline.models.model import Model, by_parameter
 from pipeline.models.network import Network, spans
 from pipeline.models.taps import Product
-from pipeline.models.tasks import Predictions
+from pipeline.models.tasks import Predictions, roles_of
 from pipeline.support.console import progress
 from pipeline.support.errors import UserError
+from pipeline.support.kinds import Role
 from pipeline.support.placement import CPU, Placement
 
 _HEAD_CLUSTERS = 96
@@ -211,16 +212,22 @@ class _TokenWeights:
         self._sizes = GradientSizes({**factors, "sizes": mix * _shares(factors["sizes"])})
         self._live = GradientSizes({**factors, "sizes": (factors["sizes"] > 0).float()})
         tokens = int((factors["sizes"] > 0).sum()) * len(calibration.batches) / self._seen
-        self._even = (1 - mix) / max(tokens, 1)
+        # Of conversations, by batch: the places that count. A head or an expert sees only some.
+        roles = [] if layer.head or layer.expert is not None else map(roles_of, calibration.batches)
+        self._new = [(own >= Role.CONTEXT).flatten() for own in roles if own is not None]
+        self._even = (1 - mix) / max(sum(int(new.sum()) for new in self._new) or tokens, 1)
         self._coherence = float(factors.get("coherence", 0))
 
     def of(self, product: Product, places: int) -> Tensor:
         """[2, places]: for x xᵀ at each place, and for the square of each example's summed x."""
+        even = torch.full((places,), self._even)
+        if self._new and len(self._new[product.call[0]]) == places:
+            even *= self._new[product.call[0]]
         if product.call[0] >= self._seen:
-            return torch.stack([torch.full((places,), self._even), torch.zeros(places)])
+            return torch.stack([even, torch.zeros(places)])
         sizes = self._sizes.of(product, places)
         pooled = sizes * (self._coherence if product.examples else 0)
-        return torch.stack([sizes - pooled + self._even * self._live.of(product, places), pooled])
+        return torch.stack([sizes - pooled + even * self._live.of(product, places), pooled])
 
 
 class _Sums:

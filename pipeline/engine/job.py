@@ -11,9 +11,10 @@ from pipeline.allocate.choices import Choices, Constraints, find_choices
 from pipeline.allocate.limits import Limits
 from pipeline.allocate.plan import Assignment
 from pipeline.allocate.table import Table
+from pipeline.data.requests import read_prompts
 from pipeline.engine import estimates, harness
 from pipeline.engine.cache import Cache
-from pipeline.engine.evaluate import outputs
+from pipeline.engine.evaluate import outputs, positions_of
 from pipeline.engine.objectives import limits_of, saved_plan, saved_table
 from pipeline.engine.options import Options
 from pipeline.engine.search import SearchSpec
@@ -221,8 +222,26 @@ def check_evaluation(job: Job) -> None:
     """Refuse now what would otherwise stop the last step."""
     if job.like:
         open_beside(job.model, job.like, template_options(job))
+    sample_prompts(job)
     harness.check(job.options.evaluate, job.model)
     job.target.try_out(partial(outputs, job.model, job.placement, job.model))
+
+
+def sample_prompts(job: Job) -> list[tuple[str, list[int]]]:
+    """The user's own, each as text and as ids."""
+    options, model = job.options.evaluate, job.model
+    if not options.prompts:
+        return []
+    if not model.task.continues_text:
+        raise UserError("evaluate.prompts needs a causal language model. Leave it out.")
+    if not options.quote:
+        raise UserError(
+            "evaluate.prompts puts your prompts into the report, and reports get shared. Add "
+            "evaluate.quote=true to allow that."
+        )
+    if not Path(options.prompts).is_file():
+        raise UserError("evaluate.prompts names no file. Save the prompts in one, a line each.")
+    return read_prompts(options.prompts, model.tokenizer, positions_of(model))
 
 
 def model_key(model: Model) -> str:

@@ -32,6 +32,7 @@ PATH_KEYS = (
     "target.converter",
     "sensitivity.table",
     "search.plan",
+    "evaluate.prompts",
     "evaluate.task_folder",
 )
 _MAY_BE_ON_THE_HUB = ("model.path", "data.path", "data.report_path")
@@ -138,6 +139,7 @@ class EvaluateOptions(Section):
     uniform: bool | Literal["auto"]
     speed: bool | Literal["auto"]
     quote: bool = False
+    prompts: str | None = None
     tasks: Names
     task_folder: str | None
     task_limit: PositiveInt | None

@@ -28,10 +28,15 @@ class Divergence:
     def standard_error(self, values: Tensor) -> float:
         """Of the mean of a field. The predictions of a row are correlated, so rows are samples."""
         rows, counts = self.row.unique(return_inverse=True, return_counts=True)[1:]
-        means = values.double()
-        if len(counts) > 1:
-            means = torch.zeros(len(counts)).double().index_add_(0, rows, means) / counts
-        return float(means.std() / math.sqrt(len(means))) if len(means) > 1 else 0.0
+        excess = values.double() - values.double().mean()
+        if len(counts) > 1:  # a long row weighs more in the mean, and so in its error
+            excess = torch.zeros(len(counts)).double().index_add_(0, rows, excess)
+        return (
+            float(excess.std() * math.sqrt(len(excess)) / len(values)) if len(excess) > 1 else 0.0
+        )
+
+    def part(self, chosen: Tensor) -> "Divergence":
+        return Divergence(**{name: values[chosen] for name, values in vars(self).items()})
 
     def summary(self) -> dict[str, float]:
         return {

@@ -185,7 +185,8 @@ class CausalLanguageModel(_Writing):
     def select(self, values: Tensor, inputs: dict[str, Any], labels: Any) -> Predictions:
         ids, mask = inputs.get("input_ids"), inputs.get("attention_mask")
         real = torch.ones_like(values[..., 0], dtype=torch.bool) if mask is None else mask.bool()
-        has_next = nn.functional.pad(real[:, :-1] & real[:, 1:], (0, 1))
+        scored = inputs[kinds.ROLES] == kinds.Role.SCORED if kinds.ROLES in inputs else real
+        has_next = nn.functional.pad(real[:, :-1] & scored[:, 1:], (0, 1))
         return _unpadded(values, has_next, None if ids is None else ids.roll(-1, 1))
 
 
@@ -328,20 +329,20 @@ def predict(model: nn.Module, task: Task, batch: Any, call: Any = None) -> tuple
         kwargs = kwargs | {"labels": labels}  # the decoder's input is made from them
     output = (call or model)(*args, **{k: v for k, v in kwargs.items() if k != PROMPT_LENGTH})
     inputs = {"input_ids": args[0], **kwargs} if args else kwargs
+    if (roles := roles_of(batch)) is not None:
+        inputs = inputs | {kinds.ROLES: roles}
     predictions = task.select(values_of(output).float(), inputs, labels)
     if task.continues_text and shows_pictures(batch):
-        text = is_predicted(model, batch, predictions.labels)
+        # A picture is given to a model, and not predicted.
+        text = predictions.labels != (IGNORED if (token := picture_token(model)) is None else token)
         values, targets, rows = predictions.values, predictions.labels, predictions.rows
         predictions = Predictions(values[text], targets[text], rows[text], predictions.positions)
     return predictions, output
 
 
-def is_predicted(model: nn.Module, batch: Any, ids: Tensor) -> Tensor:
-    """For each of some of a batch's tokens. A picture is given to a model, and not predicted."""
-    placeholder = picture_token(model)
-    if placeholder is None or not shows_pictures(batch):
-        return torch.ones_like(ids, dtype=torch.bool)
-    return ids != placeholder
+def roles_of(batch: Any) -> Tensor | None:
+    """[rows, tokens], if the batch is of conversations."""
+    return batch.get(kinds.ROLES) if isinstance(batch, Mapping) else None
 
 
 def picture_token(model: nn.Module) -> int | None:
@@ -426,7 +427,8 @@ def split(model: nn.Module, batch: Any) -> tuple[tuple[Any, ...], dict[str, Any]
     """
     if isinstance(batch, Mapping):
         labels = next((batch[key] for key in _LABEL_KEYS if key in batch), None)
-        return (), {key: value for key, value in batch.items() if key not in _LABEL_KEYS}, labels
+        ours = (*_LABEL_KEYS, kinds.ROLES)
+        return (), {key: value for key, value in batch.items() if key not in ours}, labels
     if not isinstance(batch, tuple | list):
         return (batch,), {}, None
     required = sum(

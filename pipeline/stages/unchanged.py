@@ -42,6 +42,7 @@ class Memo:
             data.report_path,
             config.sensitivity.table,
             config.search.plan,
+            config.evaluate.prompts,
             config.evaluate.task_folder,
             config.objective.like,
         )

@@ -1,7 +1,18 @@
 """DataKind: what a task's examples are. A task names its kind, and the data is read by it."""
 
 from dataclasses import dataclass
-from enum import Enum, auto
+from enum import Enum, IntEnum, auto
+
+ROLES = "token_roles"  # in a batch of conversations: a `Role` for each token. No model is given it
+
+
+class Role(IntEnum):
+    """What a conversation's token counts towards."""
+
+    PADDING = 0  # nothing
+    REPEATED = 1  # nothing: an earlier conversation started alike
+    CONTEXT = 2  # the statistics of the layers' inputs
+    SCORED = 3  # those, and the loss
 
 
 class Pairs(Enum):
