@@ -57,6 +57,7 @@ quantize:
 evaluate:
   uniform: auto
   speed: auto
+  full: false
   quote: false
   prompts: null
   tasks: []

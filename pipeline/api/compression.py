@@ -88,7 +88,8 @@ def compress(
     chosen = _options(keys, options or {}, is_file)
     given = None if is_file else inputs.take_batches(data, max_batches)  # type: ignore[arg-type]
     source = inputs.open_model(model, chosen.model, given and given[0])
-    if chosen.target.name != "native" or tokenizer or is_file or chosen.evaluate.tasks:
+    reads_text = is_file or chosen.evaluate.tasks or chosen.evaluate.full
+    if chosen.target.name != "native" or tokenizer or reads_text:
         inputs.add_companions(source, tokenizer)
 
     with reporting_to(progress), scratch_cache() as cache:

@@ -9,6 +9,7 @@ from pipeline.engine.comparison import score_files
 from pipeline.models.checkpoint import find_checkpoint
 from pipeline.models.divergence import broken_warning
 from pipeline.report import comparison
+from pipeline.report.figures import broken_down
 from pipeline.report.proofs import proof_sentence
 from pipeline.report.tracking import Tracker
 from pipeline.stages.config import Config
@@ -48,7 +49,8 @@ def run_compare(config: Config, paths: Sequence[str]) -> None:
     html = comparison.render_files(title, table, named, divergence, notes, broken)
     manifest.write_text(page, html)
     table = comparison.files_table(scores, *original)
-    parts = [broken, table.to_string(index=False), "\n".join(_each(scores, proofs))]
+    tables = [own.to_string(index=False) for own in (table, broken_down(scores)) if not own.empty]
+    parts = [broken, *tables, "\n".join(_each(scores, proofs))]
     print("\n" + "\n\n".join([*filter(None, parts), f"Chart: {page}"]), flush=True)
     run_id = tracker.log_comparison(model.name, scores, config.model_dump(), page, started)
     print(f"MLflow run {run_id}. {tracker.how_to_open()}", flush=True)

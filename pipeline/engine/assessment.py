@@ -8,6 +8,7 @@ from torch import nn
 
 from pipeline.allocate.plan import Assignment, names
 from pipeline.engine import harness
+from pipeline.engine.breakdown import breakdown, breakdown_key
 from pipeline.engine.comparison import Original, score_file
 from pipeline.engine.evaluate import (
     evaluate,
@@ -17,7 +18,7 @@ from pipeline.engine.evaluate import (
     size_metrics,
     worst_tokens,
 )
-from pipeline.engine.job import Job, model_key, sample_prompts
+from pipeline.engine.job import Job, originals_of, sample_prompts
 from pipeline.engine.proof import TRANSFORMERS, kept_proof, prove
 from pipeline.engine.reference import Reference
 from pipeline.engine.splits import batches_digest
@@ -39,7 +40,7 @@ def evaluate_step(
 ) -> Path:
     cache, target, options = job.cache, job.target, job.options.evaluate
     model, placement, batches = calibrated.original, job.placement, calibrated.batches.report
-    kept = cache.tensors(cache.place("originals", placement.precision, model_key(model)))
+    kept = originals_of(job)
     original = functools.cache(lambda: Reference.measure(model, placement, batches, cache=kept))
     speaks, quotes = model.task.continues_text, options.quote or not job.data.is_private
     prompts = sample_prompts(job)
@@ -48,7 +49,9 @@ def evaluate_step(
     proved_by = kept_proof(
         cache, sources, lambda: prove(model, placement, target.read(path), batches)
     )
-    like = job.like and {"name": job.like.name} | score_file(job, batches, original, job.like)
+    like = job.like and {"name": job.like.name} | score_file(
+        job, model, batches, original, job.like
+    )
 
     def build(folder: Path) -> None:
         summary = dict[str, Any](like=like, runtime=None)
@@ -71,6 +74,9 @@ def evaluate_step(
             summary["worst_tokens"] = worst_tokens(model, batches, measured)
         del weights
         memory.trim()
+        if speaks and (details or options.full):
+            tables = breakdown(job, model, batches, measured, lambda: target.read(path))
+            summary["metrics"]["breakdown"] = tables
         if details and speaks and (prompts or not placement.streamed):
             quoted, stored = batches if quotes else [], target.read(path)
             summary["generations"] = generations(model, placement, stored, quoted, kept, prompts)
@@ -86,7 +92,7 @@ def evaluate_step(
 
     tasks, baseline = harness.key(options, cache), uniform and names(uniform)
     settings = [baseline, times, quotes, details, like, tasks, placement.streamed, proved_by]
-    return cache.build("evaluate", [settings, prompts], sources, build)
+    return cache.build("evaluate", [settings, prompts, breakdown_key(job)], sources, build)
 
 
 def _reloaded(job: Job, reference: Reference, path: Path) -> tuple[dict[str, Any], Divergence, Any]:

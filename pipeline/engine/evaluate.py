@@ -1,5 +1,6 @@
 """Step 5: measure a compressed model against the original, on rows that nothing else has seen."""
 
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -10,11 +11,13 @@ import torch
 from torch import Tensor, nn
 
 from pipeline.algorithms.linalg import row_squares
+from pipeline.data.chats import common_length
 from pipeline.data.mixed import first_tokens
 from pipeline.data.requests import as_prompt
 from pipeline.engine.reference import Reference, network_of
 from pipeline.engine.splits import batches_digest
 from pipeline.engine.sweep import Sweep, loading_blocks
+from pipeline.models.cache import cache_bytes
 from pipeline.models.divergence import Divergence
 from pipeline.models.generation import answers, token_ids, whole_network, write_rows
 from pipeline.models.layers import Block
@@ -34,7 +37,7 @@ from pipeline.models.tasks import (
 )
 from pipeline.support.errors import UserError
 from pipeline.support.files import digest
-from pipeline.support.placement import Placement
+from pipeline.support.placement import CPU, Placement
 from pipeline.support.tensorfiles import TensorCache
 
 _WORST_TOKENS, _CONTEXT_TOKENS = 10, 16
@@ -42,6 +45,7 @@ _PROMPTS, _PROMPT_TOKENS, _NEW_TOKENS = 3, 16, 32
 _ASKED_TOKENS = 256  # of an answer to a prompt of the user's
 _QUESTIONS = ("Why is the sky blue?", "What is 17 times 3?", "How do I reverse a list in Python?")
 _OPENINGS = ("The capital of France is", "Water boils when", "def factorial(n):")
+_CACHE_PARTS = 8  # the attention cache of writing takes one of this many parts of the memory
 _ERROR_STEP = 8  # a layer's output error is taken at one place in this many
 
 
@@ -214,8 +218,10 @@ def generations(
     return [
         {
             "prompt": prompt,
-            "original": answer_text(model, old),
-            "compressed": answer_text(model, new),
+            "original": _answer_text(model, old),
+            "compressed": _answer_text(model, new),
+            "same_tokens": common_length(old.tolist(), new.tolist()),
+            "tokens": len(old),
         }
         for prompt, old, new in zip(prompts, originals, written(weights), strict=True)
     ]
@@ -225,13 +231,21 @@ def continued(
     network: Network, prompts: Sequence[list[int]], count: int, what: str
 ) -> list[Tensor]:
     """At most `count` greedy tokens after each prompt, up to and with its first stop token."""
-    model, length = network.model, max(map(len, prompts)) + count
+    model, placement, written = network.model, network.placement, dict[int, Tensor]()
+    stops, most = torch.tensor(model.stop_tokens), positions_of(model) or sys.maxsize
+    room = placement.memory_bytes if network.device == CPU else placement.device_bytes
+    row_bytes = cache_bytes(model, max(map(len, prompts)) + count, 4) + 8 * model.head.rows
+    # A wave's longer prompts are fed a token at a time, so it takes those of like length.
+    order = sorted(range(len(prompts)), key=lambda number: len(prompts[number]))
     with loading_blocks(network):
-        scripts = [iter([ids]) for ids in prompts]
-        rows = write_rows(network, scripts, min(length, positions_of(model) or length), None, what)
-    written = [row[len(ids) :][:count] for row, ids in zip(rows, prompts, strict=True)]
-    stops = [torch.isin(ids, torch.tensor(model.stop_tokens)).long() for ids in written]
-    return [ids[own.cumsum(0) - own == 0] for ids, own in zip(written, stops, strict=True)]
+        for wave in torch.tensor(order).split(max(1, room // _CACHE_PARTS // row_bytes)):
+            own = {number: prompts[number] for number in wave.tolist()}
+            length = min(max(map(len, own.values())) + count, most)
+            rows = write_rows(network, [iter([ids]) for ids in own.values()], length, None, what)
+            for (number, ids), row in zip(own.items(), rows, strict=True):
+                is_stop = torch.isin(answer := row[len(ids) :][:count], stops).long()
+                written[number] = answer[is_stop.cumsum(0) - is_stop == 0]
+    return [written[number] for number in range(len(prompts))]
 
 
 def positions_of(model: Model) -> int | None:
@@ -240,7 +254,7 @@ def positions_of(model: Model) -> int | None:
     return positions if positions and positions > 0 else None
 
 
-def answer_text(model: Model, ids: Tensor) -> str:
+def _answer_text(model: Model, ids: Tensor) -> str:
     return _text(model, ids[~torch.isin(ids, torch.tensor(model.stop_tokens))])
 
 

@@ -29,6 +29,7 @@ from pipeline.support.errors import UserError
 from pipeline.support.files import digest, file_digest
 from pipeline.support.notes import Note
 from pipeline.support.placement import CPU, Placement
+from pipeline.support.tensorfiles import TensorCache
 from pipeline.targets.base import Target
 from pipeline.targets.foreign import open_beside
 from pipeline.targets.llamacpp.options import LlamaCppOptions
@@ -222,9 +223,15 @@ def check_evaluation(job: Job) -> None:
     """Refuse now what would otherwise stop the last step."""
     if job.like:
         open_beside(job.model, job.like, template_options(job))
+    check_breakdown(job)
     sample_prompts(job)
     harness.check(job.options.evaluate, job.model)
     job.target.try_out(partial(outputs, job.model, job.placement, job.model))
+
+
+def check_breakdown(subject: Subject) -> None:
+    if subject.options.evaluate.full and not subject.model.task.continues_text:
+        raise UserError("evaluate.full needs a causal language model. Leave it out.")
 
 
 def sample_prompts(job: Job) -> list[tuple[str, list[int]]]:
@@ -253,6 +260,12 @@ def model_key(model: Model) -> str:
         contents = sorted((file.name, file_digest(file)) for file in files)  # small and fleeting
     task = [] if model.task.continues_text else [model.task.name]  # one class may serve several
     return digest(model.weights_id, type(model.module).__name__, contents, *task)
+
+
+def originals_of(subject: Subject) -> TensorCache:
+    """Keeps what the original predicts and writes, for all the files that are held to it."""
+    cache, precision = subject.cache, subject.placement.precision
+    return cache.tensors(cache.place("originals", precision, model_key(subject.model)))
 
 
 def _open_target(subject: Subject, dry_run: bool) -> Target:

@@ -138,6 +138,7 @@ class QuantizeOptions(Section):
 class EvaluateOptions(Section):
     uniform: bool | Literal["auto"]
     speed: bool | Literal["auto"]
+    full: bool = False
     quote: bool = False
     prompts: str | None = None
     tasks: Names

@@ -7,7 +7,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from pipeline.report import charts
-from pipeline.report.figures import side_by_side
+from pipeline.report.figures import broken_down, side_by_side
 from pipeline.report.page import fill
 
 _FIGURES = ("bytes", "ratio", "bits", "kl", "top1", "perplexity")
@@ -69,4 +69,6 @@ def render_files(
         axes.legend(bars, list(scores))
 
     values = {"model": model, "files": files, "divergence": divergence, "notes": notes}
+    is_full = any("kind" in own.get("breakdown", {}) for own in scores.values())
+    values |= {"breakdown": broken_down(scores), "full": is_full}
     return fill("files.html.j2", chart=charts.svg(draw), broken=broken, **values)

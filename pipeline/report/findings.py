@@ -14,7 +14,7 @@ import pandas as pd
 from pipeline.models.checkpoint import Checkpoint
 from pipeline.models.divergence import broken_warning, useless_warning
 from pipeline.models.tasks import Task
-from pipeline.report.figures import side_by_side
+from pipeline.report.figures import broken_down, side_by_side, size_caveat
 from pipeline.report.proofs import proof_sentence
 from pipeline.support.console import megabytes, shell_command
 from pipeline.targets.base import Target
@@ -40,7 +40,7 @@ class Findings:
     layers: pd.DataFrame  # one row a layer: scheme, bits, sensitivity, errors, scales, inputs
     search: dict[str, Any]  # trials, frontier and the predicted curve
     worst_tokens: list[dict[str, Any]]
-    generations: list[dict[str, str]]
+    generations: list[dict[str, Any]]
     config: dict[str, Any]
     command: str
     snippet: str  # see `Target.snippet`
@@ -75,12 +75,18 @@ class Findings:
 
     def comparison(self) -> pd.DataFrame:
         """The result beside the uniform plan, any other tool's file and the original, as text."""
+        return side_by_side(self._measured(), self.original(), self.metrics["divergence"])
+
+    def breakdown(self) -> pd.DataFrame:
+        return broken_down(self._measured())
+
+    def _measured(self) -> dict[str, Any]:
         metrics, measured = self.metrics, {"bitbudget": self.metrics}
         if uniform := metrics["uniform"]:
             measured[f"uniform {uniform['scheme']}"] = uniform
         if like := metrics.get("like"):
             measured[f"like {like['name']}"] = like
-        return side_by_side(measured, self.original(), metrics["divergence"])
+        return measured
 
     def original(self) -> dict[str, Any]:
         original = self.metrics["original"]
@@ -147,11 +153,14 @@ class Findings:
         else:
             text += f"a loss of {m['kl']:.3g}, which for this model is {m['divergence']}."
         if (like := m.get("like")) and like["kl"] > 0:
-            return f"{text} That is {m['kl'] / like['kl']:.0%} of the loss of {like['name']}."
+            share, size = m["kl"] / like["kl"], size_caveat(m["bytes"], like["bytes"])
+            return f"{text} That is {share:.0%} of the loss of {like['name']}{size}"
         if (uniform := m["uniform"]) and uniform["kl"] > 0:
-            share = m["kl"] / uniform["kl"]
+            share, size = m["kl"] / uniform["kl"], size_caveat(m["bytes"], uniform["bytes"])
             loss = "predicted loss" if uniform.get("predicted") else "loss"
-            return f"{text} That is {share:.0%} of the {loss} of the best uniform plan that fits."
+            return (
+                f"{text} That is {share:.0%} of the {loss} of the best uniform plan that fits{size}"
+            )
         return text if self.search["uniform"] else f"{text} No uniform plan fits this size."
 
 

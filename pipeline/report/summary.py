@@ -13,6 +13,8 @@ from pipeline.support.console import shell_command
 
 def render(findings: Findings, model: Path, report: Path) -> str:
     lines = [*_first(findings), "", findings.comparison().to_string(index=False), ""]
+    if findings.config["evaluate"]["full"]:
+        lines += [findings.breakdown().to_string(index=False), ""]
     for name, scores in findings.metrics["tasks"].items():
         lines.append(f"{name}: {scores['compressed']:.4g} (original {scores['original']:.4g})")
     lines += filter(None, (findings.routing(), findings.speed(), findings.proof()))

@@ -158,7 +158,7 @@ class Tracker:
         started: float,
     ) -> str:
         """A file's step is its place in the table."""
-        table = pd.DataFrame([{"file": name, **own} for name, own in scores.items()])
+        table = pd.DataFrame([{"file": name, **flatten(own)} for name, own in scores.items()])
         numbers = table.select_dtypes("number").to_dict("records")
         series = [(k, float(v), step) for step, row in enumerate(numbers) for k, v in row.items()]
         name = f"{Path(model).name}: {len(scores)} files compared"
