@@ -50,7 +50,7 @@ search:
   protect_above: null # a layer of higher sensitivity keeps 8 bits or more
   trials: 3 # at most, besides the two baselines; 0 takes the knapsack's plan
   stop_early: true # leave out the trials that are unlikely to pay
-  setting_trials: 0 # of damping, mix and train_rate, on the plan's first blocks
+  setting_trials: 0 # of damping and mix, on the plan's first blocks
   frontier: 0 # trials of the size and quality frontier
   plan: null # a saved or edited plan.json, in place of searching
 
@@ -61,7 +61,11 @@ quantize:
   mix: 0.5 # the gradient-weighted Hessian's share beside the plain one
   groups: static # dynamic fits each group's range after the feedback from earlier groups
   correction: false # refit each block's last layer to cancel the errors before it
-  train_steps: 0 # of learning from the original: for each block, and then end to end
+  train_tokens: 0 # to learn from the original on, such as 2M
+  train_minutes: 0 # or for so long; learning ends with the first limit that is set
+  train_steps: 0 # or on so many batches
+  train_data_share: 0.5 # of the batches that come from the fit split; the model writes the others
+  train_compression: null # on several GPUs, send gradients in so many times fewer bytes
   train_rate: 1.0 # multiplies the learning rates
   activations: none # or dynamic, static: 8-bit inputs for every layer that can have them
   smoothing: true # move outliers into the weights where activations are quantized

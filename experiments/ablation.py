@@ -61,7 +61,7 @@ def measure(
     if without:
         rounder = rounder_without(rounder, plan, without)
     refinement = Refinement(job.options.quantize.correction)
-    weights = quantize(rounder, plan, job.target, refinement, [], {})
+    weights = quantize(rounder, plan, job.target, refinement, {})
     return {name: float(text.compare(weights, name).kl.mean()) for name, text in texts.items()}
 
 

@@ -1,6 +1,6 @@
 """Refiner: improves one block's codes, given the block's inputs and the original's outputs."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -20,16 +20,11 @@ class BlockProblem:
     # From other roundings for some layers, and perhaps a layer to watch: the block's outputs
     # [tokens, width], and that layer's inputs [tokens, cols].
     run: Callable[[Mapping[str, Encoded], str | None], tuple[Tensor, Tensor]]
-    # From other float weights for some layers: one batch's outputs, with their gradient.
-    forward: Callable[[Mapping[str, Tensor], int], Tensor]
     expected: Tensor  # [tokens, width]: what the original's block gives on its own inputs
-    spans: Sequence[slice]  # each batch's tokens
     weight: Callable[[str], Tensor]  # the original's
     curvatures: Mapping[str, Curvature]
     last_layer: str
     options: SolverOptions
-    steps: int = 0  # of gradient descent, a batch each
-    rate: float = 1.0  # multiplies its learning rate
 
 
 # From the block's quantized layers, those that it has improved, each in the scheme that it had.

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pipeline.algorithms.rounding import typical
-from pipeline.algorithms.solver import Solver, SolverOptions, row_ridge
+from pipeline.algorithms.solver import Solver, SolverOptions
 from pipeline.formats.kernels import beside
 from pipeline.formats.schemes import Encoded, Scheme
 from pipeline.support import memory
@@ -25,13 +25,6 @@ class Curvature:
 
     def solve(self, weight: Tensor, scheme: Scheme, options: SolverOptions) -> Encoded:
         return Solver(self.hessian, options).solve(weight, scheme, self.outputs)
-
-    def output_metric(self) -> Tensor:
-        """[rows, rows]: what an error in the layer's output costs, damped as the solver does."""
-        if self.outputs is None:
-            return self.rows.diag()
-        damped = self.outputs + row_ridge(self.outputs.diagonal()).diag()
-        return damped / damped.trace()
 
 
 def input_rounding_kl(

@@ -56,8 +56,8 @@ class Simulated(Scales):
     @torch.no_grad()
     def encoded(self, matrix: Tensor) -> Encoded:
         """Exactly what `forward` computes with."""
-        codes = self.scheme.nearest(matrix.float(), self.qparams()).cpu()
-        return Encoded(self.scheme, codes, self.stored(), self.inputs)
+        codes = self.scheme.nearest(matrix.float(), self.qparams())
+        return Encoded(self.scheme, codes, self.stored(), self.inputs).map(Tensor.cpu)
 
     @torch.no_grad()
     def step(self) -> float:

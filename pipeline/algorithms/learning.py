@@ -1,85 +1,67 @@
-"""Learn a block's later layers by gradient, so that they cancel the errors made before them.
+"""A quantized matrix that follows a gradient, and stays in its format.
 
-The block's parts, such as attention and the MLP, are rounded in turn. Before its turn a part learns
-in floating point, behind the parts that are already rounded (as in QuIP#, arXiv:2402.04396). The
-solver then finds codes and scales for what was learnt, so every format is served alike.
+Its scales and offsets take Adam's steps. A code cannot take a small step, so its gradients add up
+as a *pressure*, in units of the distance between two levels. Once that passes a half, the code
+moves one level and its pressure starts again from 0. With straight-through rounding it would stay
+at the edge between the two levels, and flip back and forth.
 """
 
-from collections.abc import Callable, Mapping
-from itertools import groupby
-
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from pipeline.algorithms.blocks import BlockProblem
-from pipeline.algorithms.scales import learning_rate
-from pipeline.formats.schemes import Encoded
+from pipeline.algorithms.scales import Scales
+from pipeline.formats.schemes import Encoded, GridScheme, ScaledScheme
 
-_STEP = 0.02  # Adam's at rate 1, as a share of the error that rounding leaves in a weight
-_CHECKED_SHARE = 4  # one batch in this many decides whether the result is kept
-
-Loss = Callable[[Mapping[str, Tensor], int], Tensor]  # from some layers' weights, on one batch
-
-
-def learn(block: BlockProblem, rounded: Mapping[str, Encoded]) -> dict[str, Encoded]:
-    parts = [list(names) for _, names in groupby(rounded, _part_of)]
-    if not (block.steps and parts):
-        return {}
-    loss, learnt = _fisher_loss(block), dict[str, Encoded]()
-    # The first part would only have earlier blocks' errors to cancel, which the others do too.
-    for part in parts[1:] or parts:
-        fixed = _decoded(learnt)
-        for name, weight in _descend(block, loss, fixed, {k: rounded[k] for k in part}).items():
-            learnt[name] = block.curvatures[name].solve(weight, rounded[name].scheme, block.options)
-    with torch.no_grad():
-        batches, weights = range(0, len(block.spans), _CHECKED_SHARE), _decoded(learnt)
-        gain = sum(loss({}, batch) - loss(weights, batch) for batch in batches)
-    return learnt if gain > 0 else {}
+STATE_BYTES = 16  # for each weight: its pressure, code and gradient, and that gradient's copy
+# Pressure leaks at the rate that keeps mere noise this many deviations from moving a code.
+_DEVIATIONS = 3.5
+_FLOOR = 0.1  # of the mean square gradient: a row that the text hardly uses learns slowly
 
 
-def _part_of(layer: str) -> str:
-    return layer.partition(".experts.")[0] if ".experts." in layer else layer.rpartition(".")[0]
+class Learner(Scales):
+    codes: Tensor
+
+    def __init__(self, start: Encoded) -> None:
+        super().__init__(start)
+        self.inputs = start.inputs
+        self.register_buffer("codes", start.codes.clone())
+        is_scalar = isinstance(start.scheme, GridScheme)  # a codebook's points have no order
+        self.pressure = nn.Parameter(torch.zeros(start.shape)) if is_scalar else None
+
+    def encoded(self) -> Encoded:
+        return Encoded(self.scheme, self.codes, self.stored(), self.inputs)
+
+    def forward(self, gradient: Tensor) -> Tensor:
+        """A number with the gradients that follow from this one of the decoded matrix."""
+        assert isinstance(self.scheme, ScaledScheme)
+        scale, offset = self.scheme.grid(self.qparams())
+        by_group = gradient.view(*scale.shape, -1)
+        slopes = self.scheme.points(self.codes).view_as(by_group).mul_(by_group).sum(2)
+        total = (slopes * scale + by_group.sum(2) * offset).sum()
+        if self.pressure is None:
+            return total
+        return total + self.pressure.flatten().dot(gradient.flatten())
+
+    @torch.no_grad()
+    def move_codes(self, rate: float) -> None:
+        """One step, of about `rate` levels. It uses up the pressure's gradient."""
+        if self.pressure is None or self.pressure.grad is None:
+            return
+        assert isinstance(self.scheme, GridScheme)
+        push, self.pressure.grad = whitened(self.pressure.grad), None
+        signs = self.scheme.grid(self.qparams())[0].sign()  # a scale may be negative
+        push.view(*signs.shape, -1).mul_(signs[..., None])
+        kept = max(0.0, 1 - 2 * (_DEVIATIONS * rate) ** 2)
+        moves = self.pressure.mul_(kept).sub_(push, alpha=rate).round().clamp_(-1, 1)
+        self.pressure.masked_fill_(moves != 0, 0)
+        self.codes.copy_(moves.add_(self.codes).clamp_(0, len(self.scheme.levels) - 1))
 
 
-def _decoded(encodings: Mapping[str, Encoded]) -> dict[str, Tensor]:
-    return {name: encoded.decode() for name, encoded in encodings.items()}
-
-
-@torch.enable_grad()
-def _descend(
-    block: BlockProblem, loss: Loss, fixed: Mapping[str, Tensor], rounded: Mapping[str, Encoded]
-) -> dict[str, Tensor]:
-    """From the original's weights. If the descent diverges, they stay."""
-    weights, groups = {}, []
-    for name, encoded in rounded.items():
-        error = float((encoded.decode() - block.weight(name)).square().mean().sqrt())
-        weights[name] = block.weight(name).clone().requires_grad_()
-        groups.append({"params": [weights[name]], "lr": block.rate * _STEP * error})
-    optimizer = torch.optim.Adam(groups, eps=1e-16)
-    peaks = [group["lr"] for group in optimizer.param_groups]
-    for step in range(block.steps):
-        if (value := loss({**fixed, **weights}, step % len(block.spans))).requires_grad:
-            value.backward()
-        for group, peak in zip(optimizer.param_groups, peaks, strict=True):
-            group["lr"] = peak * learning_rate(step, block.steps)
-        optimizer.step()
-        optimizer.zero_grad()
-    return {name: w.detach() for name, w in weights.items() if w.isfinite().all()}
-
-
-def _fisher_loss(block: BlockProblem) -> Loss:
-    """The block's output has the gradient of any layer that is added to it, at every token."""
-    tokens, width = block.expected.shape
-    metric, weights = block.expected.new_ones(width).diag(), block.expected.new_ones(tokens)
-    for curvature in block.curvatures.values():
-        if (len(curvature.token_weights), len(curvature.rows)) == (tokens, width):
-            metric, weights = curvature.output_metric(), curvature.token_weights
-    weights = weights / weights.mean().clamp(min=1e-30)
-
-    def loss(changed: Mapping[str, Tensor], batch: int) -> Tensor:
-        span, outputs = block.spans[batch], block.forward(changed, batch)
-        misses = outputs - block.expected[span]
-        costs = ((misses @ metric) * misses).sum(1)
-        return costs @ weights[span] / len(costs)
-
-    return loss
+def whitened(gradient: Tensor) -> Tensor:
+    """Divided in place by its size in each row and column, as in Adafactor (arXiv:1804.04235)."""
+    rows, cols = (torch.linalg.vector_norm(gradient, dim=axis).square() for axis in (1, 0))
+    rows, cols = (side + _FLOOR * side.mean() for side in (rows, cols))
+    scale = rows.sum().clamp(min=1e-30).sqrt()
+    return gradient.div_(rows.sqrt().clamp(min=1e-30)[:, None]).mul_(
+        scale / cols.sqrt().clamp(min=1e-30)
+    )

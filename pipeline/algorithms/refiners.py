@@ -2,6 +2,5 @@
 
 from pipeline.algorithms.blocks import Refiner
 from pipeline.algorithms.correction import correct
-from pipeline.algorithms.learning import learn
 
-REFINERS: dict[str, Refiner] = {"learning": learn, "correction": correct}
+REFINERS: dict[str, Refiner] = {"correction": correct}

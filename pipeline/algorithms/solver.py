@@ -125,11 +125,6 @@ class Solver:
         return joined(parts)
 
 
-def row_ridge(diagonals: Tensor) -> Tensor:
-    """What is added to the diagonal of g gᵀ."""
-    return _ROW_DAMPING * diagonals + 1e-3 * diagonals.mean(-1, keepdim=True)
-
-
 def row_gain(weight: Tensor, outputs: Tensor) -> float:
     """The share of the loss of independent rows that feedback between rows should leave."""
     if len(weight) < 2 * _ROW_STEPS:
@@ -146,7 +141,7 @@ def _row_factors(weights: Tensor, outputs: Tensor) -> tuple[Tensor, Tensor]:
     order = costs.argsort(dim=1, descending=True, stable=True)
     damped = reordered(outputs, order.flip(1))
     diagonals = damped.diagonal(dim1=1, dim2=2)
-    diagonals.add_(row_ridge(diagonals))
+    diagonals.add_(_ROW_DAMPING * diagonals + 1e-3 * diagonals.mean(-1, keepdim=True))
     return order, factorize(damped)[0].flip(1, 2)
 
 

@@ -9,7 +9,7 @@ from pipeline.allocate.journals import Journal
 from pipeline.allocate.study import WAVE, Outcome, Parameters, run_study
 from pipeline.models.divergence import Divergence
 
-_RANGES = {"damping": (0.02, 2.0, True), "mix": (0.1, 0.9, False), "rate": (0.25, 4.0, True)}
+_RANGES = {"damping": (0.02, 2.0, True), "mix": (0.1, 0.9, False)}
 
 
 def best_settings(

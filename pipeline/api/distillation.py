@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -50,7 +49,9 @@ def distil(
     if ranks > 1:
         call = DistributedDataParallel(model, broadcast_buffers=False, find_unused_parameters=True)
         attach(call, **({"ratio": 10} if compression is None else compression))
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, partial(learning_rate, steps=steps))
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda step: learning_rate(step / steps)
+    )
     order, losses = _shuffled(len(batches), seed), []
     for _ in progress(range(steps), "training"):
         batch = batches[[next(order) for _ in range(ranks)][rank]]

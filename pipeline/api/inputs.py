@@ -85,7 +85,7 @@ def with_answers(model: Model, batches: list[Any]) -> list[Any]:
 class GivenBatches:
     """Every fifth is for the report and, if plans are to be scored, as many for the search."""
 
-    is_private, lacks_answers = True, False
+    is_private, lacks_answers, writes_text = True, False, False
 
     def __init__(self, model: Model, batches: list[Any], searches: bool) -> None:
         if searches and len(batches) < 2:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pipeline.algorithms.clusters import CLUSTER_TOKENS
+from pipeline.algorithms.learning import STATE_BYTES
 from pipeline.algorithms.prediction import block_shape
 from pipeline.algorithms.solver import MOST_VALUES
 from pipeline.engine.calibrate import coupled_layers, sum_bytes
@@ -32,7 +33,9 @@ class Workload:
     predictions: int = 0  # rows of a matrix that are rounded for the table, over all schemes
     dynamic_groups: bool = False
     refines: bool = False
-    trained: int = 0  # in the steps of learning, for each block and again end to end
+    learns: bool = False
+    trained: int = 0  # the most that learning sees, if that is limited
+    training_seconds: float = 0  # the longest that it takes, if that is
 
 
 def memory_bytes(model: Model, work: Workload, streamed: bool) -> int:
@@ -54,15 +57,20 @@ def memory_bytes(model: Model, work: Workload, streamed: bool) -> int:
         weights + squares + 24 * min(largest, MOST_VALUES),  # rounding, inside a sweep
         3 * vocabulary * width + 6000 * vocabulary + 12 * work.gradient * width,  # the head
         12 * work.gradient * widest + 32 * widest**2 if work.refines else 0,
-        16 * sum(x.parameters for x in block) + activations if work.trained else 0,  # Adam
+        weights + activations + 2 * states + least_state_bytes(model) if work.learns else 0,
     )
-    peak += model.parameters // 2 if work.trained else 0  # the scales' own
     if streamed:
         return _LIBRARY_BYTES + peak
     backward = 4 * model.parameters + sum_bytes(model)
     sweep = _hessian_bytes(block) + 12 * work.fit * width
     evaluate = 7 * model.parameters  # the stock runtime expands the file, and then widens it
     return _LIBRARY_BYTES + peak + max(backward, sweep, evaluate)
+
+
+def least_state_bytes(model: Model) -> int:
+    """Of learning: for one block, or one layer outside them."""
+    block = sum(layer.parameters for layer in _largest_block(model))
+    return STATE_BYTES * max(block, *(layer.parameters for layer in model.layers))
 
 
 def kept_bytes(model: Model, work: Workload) -> int:
@@ -73,16 +81,17 @@ def kept_bytes(model: Model, work: Workload) -> int:
 
 
 def disk_bytes(model: Model, work: Workload, streamed: bool, file_bytes: int) -> int:
-    """At most, kept Hessians aside. The file is in the store and in the output folder."""
+    """At most, without kept Hessians or the state of learning. The file is written twice."""
     calibration = sum(x.rows**2 for x in coupled_layers(model)) + sum(
         8 * x.rows + 12 * x.cols + 4 * work.gradient * _share(model, x) + 4 * x.lookup * x.cols**2
         for x in model.layers
     )
-    roundings = work.most_roundings + work.refines
+    roundings = work.most_roundings + work.refines + work.learns
     files = _FILE_BYTES * len(model.layers) * (2 + roundings)
     originals = 4 * _width(model) * work.measured
     rounded = roundings * min(file_bytes, 9 / 8 * model.parameters)  # float layers are not kept
-    stored = calibration + rounded + 2 * file_bytes + files + originals + _RECORD_BYTES
+    text = 8 * (work.sampled + work.trained)
+    stored = calibration + rounded + 2 * file_bytes + files + originals + text + _RECORD_BYTES
     return round(stored) + (_mapped_bytes(model, work) if streamed else 0)
 
 
@@ -121,7 +130,9 @@ def seconds(model: Model, work: Workload, costs: Costs, keeps_hessians: bool) ->
     total += sweeps * work.fit * (fast + grams)
     total += work.measured * (exact + exact_head + logits / 2)
     total += 6 * work.gradient * exact if work.refines else 0
-    total += work.trained * (6 * fast + 4 * exact_head)
+    # A token is written, run through the original, and then three and a half times more.
+    learning = work.trained * (7 * fast + 3 * values + 5 * fast_head + 2 * logits)
+    total += min((limit for limit in (learning, work.training_seconds) if limit), default=0)
     total += work.sweeps * sum(x.cols**3 for x in _first_readers(model)) * costs.factorization
     return total + sum(_solving_seconds(layer, work, costs) for layer in model.layers)
 

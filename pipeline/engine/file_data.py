@@ -15,7 +15,7 @@ from pipeline.data.pictures import Vision
 from pipeline.data.splits import DataSpec, Rows, Splits, read_report_split, read_splits
 from pipeline.engine.estimates import Workload
 from pipeline.engine.options import Options
-from pipeline.engine.own_text import own_text
+from pipeline.engine.own_text import own_text, start_tokens
 from pipeline.engine.splits import Batches
 from pipeline.models.checkpoint import load_image_processor
 from pipeline.models.model import Model
@@ -46,6 +46,7 @@ class FileData:
         self.work = self._workload()
         self.is_private = bool(spec.path or spec.report_path)
         self.shows_pictures = bool(splits.pictures.get("fit"))
+        self.writes_text = task.continues_text and bool(start_tokens(model))
         self.lacks_answers = task.needs_answers and any(
             "labels" not in rows for rows in splits.rows.values()
         )

@@ -17,6 +17,7 @@ from pipeline.engine.cache import Cache
 from pipeline.engine.evaluate import outputs, positions_of
 from pipeline.engine.objectives import limits_of, saved_plan, saved_table
 from pipeline.engine.options import Options
+from pipeline.engine.replicas import Hook
 from pipeline.engine.search import SearchSpec
 from pipeline.engine.splits import Data
 from pipeline.formats.kernels import triton_problem
@@ -69,6 +70,7 @@ class Job(Subject):
     loss: Loss | None = None  # the caller's own measure of what matters
     hessian_bytes: int = 0  # the most that the cache may keep of them
     spread: Spread | None = None
+    gradient_hook: Hook | None = None  # for learning on several GPUs
 
     def sizes(self) -> list["Job"]:
         """One for each size in `objective.bits`, from the smallest; or this one."""
@@ -120,6 +122,8 @@ def _with_search(work: estimates.Workload, options: Options) -> estimates.Worklo
     # A limit on quality is met by trying one size after another.
     limit = options.objective.max_kl or options.objective.max_perplexity_rise
     further = _TRIAL_ROUNDINGS * (bool(search.trials) + 2 * bool(limit))
+    settings = options.quantize
+    limits = [settings.train_tokens, settings.train_steps * work.batch]
     return replace(
         work,
         measured=round(rows * work.fit / data.samples),
@@ -127,8 +131,10 @@ def _with_search(work: estimates.Workload, options: Options) -> estimates.Worklo
         most_roundings=roundings + further,
         sweeps=sweeps,
         dynamic_groups=options.quantize.groups == "dynamic",
-        refines=options.quantize.correction or bool(options.quantize.train_steps),
-        trained=options.quantize.train_steps * work.batch,
+        refines=settings.correction,
+        learns=settings.learns,
+        trained=min((count for count in limits if count), default=0),
+        training_seconds=60 * settings.train_minutes,
     )
 
 

@@ -127,12 +127,20 @@ class QuantizeOptions(Section):
     mix: Annotated[float, Field(ge=0, le=1)] = 0.5
     groups: Literal["static", "dynamic"]
     correction: bool
+    train_tokens: Annotated[NonNegativeInt, with_units({"k": 1e3, "m": 1e6, "b": 1e9})] = 0
+    train_minutes: Annotated[NonNegativeFloat, with_units({"min": 1, "m": 1, "h": 60})] = 0
     train_steps: NonNegativeInt
+    train_data_share: Annotated[float, Field(ge=0, le=1)] = 0.5
+    train_compression: Annotated[float, Field(gt=1)] | None = None
     train_rate: Annotated[PositiveFloat, Field(le=MAX_TRAIN_RATE)]
     activations: Literal["none", "dynamic", "static"]
     smoothing: bool
     bias: Literal["none", "int8"]
     kv_cache: Literal["none", "fp8"]
+
+    @property
+    def learns(self) -> bool:
+        return bool(self.train_tokens or self.train_minutes or self.train_steps)
 
 
 class EvaluateOptions(Section):
@@ -185,7 +193,7 @@ class Options(Section):
         search, objective = self.search, self.objective
         trials = search.trials + search.frontier + search.setting_trials
         limit = objective.max_kl or objective.max_perplexity_rise
-        return bool(trials or limit or self.quantize.train_steps)
+        return bool(trials or limit or self.quantize.learns)
 
     def with_paths_from(self, folder: Path, keys: Iterable[str] = PATH_KEYS) -> Self:
         """With its paths made absolute."""

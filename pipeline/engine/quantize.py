@@ -1,19 +1,18 @@
 """Step 4: round each layer as the plan says, refine the result, and hand it to the target."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor
 
 from pipeline.algorithms.biases import rounded_bias
 from pipeline.allocate.plan import Assignment, Plan
 from pipeline.engine.activations import cache_scales
+from pipeline.engine.learning import Curve, Learning, learn, windows_of
 from pipeline.engine.reference import Reference
 from pipeline.engine.refine import Refinement, refine_blocks
 from pipeline.engine.rounder import Rounded, Rounder
-from pipeline.engine.tuning import tune
 from pipeline.formats.schemes import Encoded
 from pipeline.models.layers import Layer
 from pipeline.models.model import Weights
@@ -34,6 +33,7 @@ class Export:
     weights: Weights
     notes: list[Note] = field(default_factory=list)
     added: Mapping[str, Tensor] = field(default_factory=dict)  # tensors that the source lacks
+    curve: Curve = field(default_factory=list)  # of learning
 
     def encoded(self, layer: Layer) -> Encoded:
         return self.weights.encoded(layer)
@@ -63,52 +63,36 @@ def quantize(
     schemes: Assignment,
     target: Target,
     refinement: Refinement,
-    held_out: Sequence[Any],
     cache: TensorCache,
 ) -> Export:
-    """`held_out` are the batches on which training must prove itself."""
     model, rounded = rounder.model, rounder.weights(schemes)
     notes = [*rounder.calibration.notes, *target.caveats(schemes)]
     notes += [
         caveat(f"{x.name} {fallback}.") for x in model.layers if (fallback := rounded.fallback(x))
     ]
-    weights: Weights = rounded
     if refinement.refiners:
-        weights, said = _refined(rounder, rounded, target, refinement, held_out, cache)
+        rounded, said = refine_blocks(rounder, rounded, refinement, cache)
         notes += said
     scales = cache_scales(
         model, rounder.placement, rounder.calibration.batches, target.cache_scales
     )
-    return Export(target, plan_for(target, schemes), weights, notes, scales)
+    return Export(target, plan_for(target, schemes), rounded, notes, scales)
 
 
-def _refined(
-    rounder: Rounder,
-    rounded: Rounded,
-    target: Target,
-    refinement: Refinement,
-    held_out: Sequence[Any],
-    cache: TensorCache,
-) -> tuple[Weights, list[Note]]:
-    """Block by block and then end to end. What is learnt is kept only if the held-out KL falls."""
-    by_block, notes = refine_blocks(rounder, rounded, refinement, cache)
-    if not (steps := refinement.train_steps):
-        return by_block, notes
-    arithmetic, calibration = target.reader.input_rounding, rounder.calibration
-    reference = Reference.measure(rounder.model, rounder.placement, held_out, arithmetic)
-
-    def kl(weights: Weights) -> float:
-        return float(reference.compare(weights, "quantize, checking").kl.mean())
-
-    def falls(stage: str, before: float, after: float) -> bool:
-        change = f"Learning {stage} took KL on the search split from {before:.4g} to {after:.4g}"
-        log.info(f"quantize: {change}")
-        if not after < before:
-            notes.append(Note(f"{change}, so it is left out. Try a lower quantize.train_rate."))
-        return after < before
-
-    first, second = kl(rounded), kl(by_block)
-    start, least = (by_block, second) if falls("by block", first, second) else (rounded, first)
-    vectors, rate = target.learnable(), refinement.train_rate
-    tuned = tune(start, rounder.placement, vectors, calibration.batches, steps, rate, cache)
-    return tuned if falls("end to end", least, kl(tuned)) else start, notes
+def trained(export: Export, learning: Learning, held_out: Reference, cache: TensorCache) -> Export:
+    """What is learnt is kept only if the held-out KL falls."""
+    rounded, placement = export.weights, held_out.network.placement
+    assert isinstance(rounded, Rounded)
+    learnt = learn(rounded, placement, export.target.learnable(), learning, cache)
+    before, after = (
+        float(held_out.compare(each, "quantize, checking").kl.mean()) for each in (rounded, learnt)
+    )
+    change = f"Learning took KL on the search split from {before:.4g} to {after:.4g}"
+    log.info(f"quantize: {change}")
+    notes = [*export.notes]
+    if (windows := len(windows_of(rounded, learning.room_bytes))) > 1:
+        notes.append(Note(f"For lack of memory, the layers learnt in {windows} turns.", "info"))
+    if not after < before:
+        notes.append(Note(f"{change}, so it is left out. Try a lower quantize.train_rate."))
+    weights = learnt if after < before else rounded
+    return replace(export, weights=weights, notes=notes, curve=learnt.curve)

@@ -20,7 +20,7 @@ from pipeline.models.taps import Product
 from pipeline.models.tasks import Predictions, moved, predict
 from pipeline.support.console import progress
 from pipeline.support.errors import UserError
-from pipeline.support.placement import Placement
+from pipeline.support.placement import Placement, Precision
 from pipeline.support.tensorfiles import TensorCache
 from pipeline.targets.stored import Stored
 
@@ -74,9 +74,10 @@ class Reference:
         batches: Sequence[Any],
         arithmetic: Arithmetic = exact,
         cache: TensorCache | None = None,
+        precision: Precision = "fp32",
     ) -> "Reference":
         """The `cache` is this model's. It keeps no logits, which are too large."""
-        network, routes = Network(model, placement), list[Tensor]()
+        network, routes = Network(model, placement, precision=precision), list[Tensor]()
         keeps, name = cache if model.tail else None, f"original-{batches_digest(batches)}"
         if keeps is not None and name in keeps:
             return cls(network, batches, *_unpacked(keeps[name]), arithmetic)

@@ -4,7 +4,6 @@ from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -29,13 +28,10 @@ from pipeline.support.tensorfiles import TensorCache
 @dataclass(frozen=True)
 class Refinement:
     correction: bool = False
-    train_steps: int = 0  # for each block, and then end to end
-    train_rate: float = 1.0
 
     @property
     def refiners(self) -> list[str]:
-        asked = {"learning": self.train_steps, "correction": self.correction}
-        return [name for name in REFINERS if asked[name]]
+        return [name for name in REFINERS if getattr(self, name)]
 
 
 def refine_blocks(
@@ -72,15 +68,11 @@ def refine_blocks(
         expected = [_tokens(output) for output in original.run()]
         problem = BlockProblem(
             run=partial(_run, quantized, block),
-            forward=partial(_forward, quantized, block),
             expected=torch.cat(expected),
-            spans=[slice(*ends) for ends in pairwise(accumulate(map(len, expected), initial=0))],
             weight=partial(_weight, original.network, by_name),
             curvatures={name: known.pop(name) for name in by_name},
             last_layer=block.layers[-1].name,
             options=rounder.options,
-            steps=refinement.train_steps,
-            rate=refinement.train_rate,
         )
         current = {
             name: rounded.encoded(x).map(quantized.network.moved) for name, x in by_name.items()
@@ -122,11 +114,6 @@ def _run(
     with sweep.network.replaced(_parameters(sweep, block, _decoded(changed))):
         outputs = torch.cat([_tokens(output) for output in sweep.run(visit)])
     return outputs, torch.cat(inputs) if inputs else torch.zeros(0)
-
-
-def _forward(sweep: Sweep, block: Block, changed: Mapping[str, Tensor], batch: int) -> Tensor:
-    with sweep.network.replaced(_parameters(sweep, block, changed)):
-        return _tokens(sweep.run_one(batch))
 
 
 def _parameters(sweep: Sweep, block: Block, changed: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -1,4 +1,4 @@
-"""Let Optuna choose the solver's and the refiner's settings, on a plan's first few blocks."""
+"""Let Optuna choose the solver's settings, on a plan's first few blocks."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -23,7 +23,7 @@ def choose_settings(
     held_out: Sequence[Any],
     trials: int,
     journal: Journal,
-) -> tuple[SolverOptions, Refinement]:
+) -> SolverOptions:
     """The given ones, unless a trial is clearly better on the `held_out` batches."""
     # A Hessian depends on the mix, so a trial's would serve no other.
     model, calibration = rounder.model, replace(rounder.calibration, hessians=None)
@@ -32,19 +32,15 @@ def choose_settings(
     few = {x.name: x.original for x in model.layers} | {x.name: plan[x.name] for x in layers}
     reference = Reference.measure(model, rounder.placement, held_out)
 
-    def applied(point: dict[str, float]) -> tuple[SolverOptions, Refinement]:
-        options = replace(rounder.options, damping=point["damping"], mix=point["mix"])
-        return options, replace(refinement, train_rate=point.get("rate", refinement.train_rate))
+    def applied(point: dict[str, float]) -> SolverOptions:
+        return replace(rounder.options, damping=point["damping"], mix=point["mix"])
 
     def measure(point: dict[str, float]) -> Divergence:
-        options, own = applied(point)
-        trial = replace(rounder, calibration=calibration, options=options, cache={})
+        trial = replace(rounder, calibration=calibration, options=applied(point), cache={})
         weights = trial.weights(few)
-        if own.refiners:
-            weights = refine_blocks(trial, weights, own, {})[0]
+        if refinement.refiners:
+            weights = refine_blocks(trial, weights, refinement, {})[0]
         return reference.compare(weights, "search, measuring settings")
 
     given = {"damping": rounder.options.damping, "mix": rounder.options.mix}
-    if refinement.train_steps:
-        given["rate"] = refinement.train_rate
     return applied(best_settings(given, measure, trials, calibration.spec.seed, journal))

@@ -29,6 +29,7 @@ class Data(Protocol):
     notes: list[Note]
     is_private: bool  # whether any of it is the user's
     shows_pictures: bool  # in the fit split
+    writes_text: bool  # whether the model can write more of it, to learn from
     lacks_answers: bool  # so that the model must write some, for which all of it is held
 
     def examples(self) -> list[Any]:

@@ -13,7 +13,8 @@ from pipeline.engine.calibrate import Calibration, CalibrationSpec, calibrate, c
 from pipeline.engine.estimates import kept_bytes
 from pipeline.engine.job import Job, model_key
 from pipeline.engine.outliers import smoothed_outliers
-from pipeline.engine.quantize import Export, plan_for, quantize
+from pipeline.engine.quantize import Export, plan_for, quantize, trained
+from pipeline.engine.reference import Reference
 from pipeline.engine.refine import Refinement
 from pipeline.engine.rounder import Rounder
 from pipeline.engine.search import PlanScorer, SearchResult, search
@@ -21,6 +22,7 @@ from pipeline.engine.sensitivity import candidates, predict_layers, sensitivity
 from pipeline.engine.settings import choose_settings
 from pipeline.engine.smoothing import Factors, rescaled
 from pipeline.engine.splits import Batches, batches_digest, count_tokens
+from pipeline.engine.training import learning_key, learning_of
 from pipeline.engine.verify import verified
 from pipeline.models.model import Model
 from pipeline.support import memory
@@ -192,7 +194,7 @@ def _journal(job: Job, study: Any, *sources: str) -> Journal:
 
 
 def with_chosen_settings(job: Job, calibrated: Calibrated, plan: Assignment) -> Calibrated:
-    """With the solver's and the refiner's settings that trials on this plan prefer."""
+    """With the solver's settings that trials on this plan prefer."""
     cache, rounder, batches = job.cache, calibrated.rounder, calibrated.batches.search
     trials, given = job.options.search.setting_trials, [names(plan), calibrated.refinement]
     sources = [calibrated.rounding_key, batches_digest(batches)]
@@ -200,17 +202,14 @@ def with_chosen_settings(job: Job, calibrated: Calibrated, plan: Assignment) -> 
     def build(folder: Path) -> None:
         journal = _journal(job, ["settings", given], *sources)
         chosen = choose_settings(rounder, plan, calibrated.refinement, batches, trials, journal)
-        write_json(folder / SUMMARY, list(map(vars, chosen)))
+        write_json(folder / SUMMARY, vars(chosen))
 
     chosen = read_json(cache.build("search", [trials, given], sources, build) / SUMMARY)
-    solving, refinement = SolverOptions(**chosen[0]), Refinement(**chosen[1])
-    log.info(
-        f"search: the settings are damping {solving.damping:.3g}, mix {solving.mix:.2g}, "
-        f"rate {refinement.train_rate:.2g}"
-    )
+    solving = SolverOptions(**chosen)
+    log.info(f"search: the settings are damping {solving.damping:.3g} and mix {solving.mix:.2g}")
     roundings = cache.place("rounded", solving, calibrated.folder)
     rounder = replace(rounder, options=solving, cache=cache.tensors(roundings))
-    return replace(calibrated, rounder=rounder, rounding_key=roundings.name, refinement=refinement)
+    return replace(calibrated, rounder=rounder, rounding_key=roundings.name)
 
 
 def quantize_step(
@@ -225,9 +224,8 @@ def quantize_step(
             job.spread(_round_share, plans, "rounding", len(calibrated.rounder.model.blocks) + 1)
         calibrated.rounder.round(*plans)
         made.append(write_export(job, calibrated, plan, folder))
-        write_json(
-            folder / SUMMARY, {"notes": notes_to_json(made[0].notes), "digests": digests(folder)}
-        )
+        summary = {"notes": notes_to_json(made[0].notes), "curve": made[0].curve}
+        write_json(folder / SUMMARY, summary | {"digests": digests(folder)})
 
     def digests(folder: Path) -> dict[str, str]:
         files = [file for file in folder.rglob("*") if file.is_file() and file.name != SUMMARY]
@@ -244,17 +242,31 @@ def _round_share(job: Job, calibrated: Calibrated, plans: list[Assignment], shar
 
 
 def export_key(job: Job, calibrated: Calibrated, plan: Assignment) -> tuple[Any, list[str]]:
-    refinement, sources = calibrated.refinement, [calibrated.rounding_key]
-    if refinement.train_steps:
+    settings, sources = _refined_key(job, calibrated, plan)
+    if job.options.quantize.learns:
+        settings.append(learning_key(job, calibrated.rounder.model))
         sources.append(batches_digest(calibrated.batches.search))
-    return [plan_for(job.target, plan).to_json(), refinement, job.target.identity()], sources
+    return settings, sources
+
+
+def _refined_key(job: Job, calibrated: Calibrated, plan: Assignment) -> tuple[Any, list[str]]:
+    settings = [plan_for(job.target, plan).to_json(), calibrated.refinement, job.target.identity()]
+    return settings, [calibrated.rounding_key]
 
 
 def write_export(job: Job, calibrated: Calibrated, plan: Assignment, folder: Path) -> Export:
-    settings, sources = export_key(job, calibrated, plan)
-    refined = job.cache.tensors(job.cache.place("corrected", settings, *sources))
-    rounder, held_out = calibrated.rounder, calibrated.batches.search
-    export = quantize(rounder, plan, job.target, calibrated.refinement, held_out, refined)
+    cache, rounder = job.cache, calibrated.rounder
+    settings, sources = _refined_key(job, calibrated, plan)
+    refined = cache.tensors(cache.place("corrected", settings, *sources))
+    export = quantize(rounder, plan, job.target, calibrated.refinement, refined)
+    if job.options.quantize.learns:
+        settings, sources = export_key(job, calibrated, plan)
+        model, batches = calibrated.original, calibrated.batches
+        held_out = Reference.measure(
+            model, job.placement, batches.search, job.target.reader.input_rounding
+        )
+        learnt = cache.tensors(cache.place("learnt", settings, *sources))
+        export = trained(export, learning_of(job, model, batches.fit), held_out, learnt)
     remove_export(job, folder)  # what a killed run left
     export.write(folder / job.target.file)
     return export

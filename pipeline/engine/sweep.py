@@ -80,12 +80,12 @@ class Sweep:
     def run(self, visit: Visit | None = None) -> list[Any]:
         """The current block's outputs. It may be run again, and the last outputs are passed on."""
         self._outputs = [
-            self._spilled(self.run_one(place, visit)) for place in range(len(self._current))
+            self._spilled(self._run_one(place, visit)) for place in range(len(self._current))
         ]
         return self._outputs
 
-    def run_one(self, place: int, visit: Visit | None = None) -> Any:
-        """The current block's output for one of the batches at it. It is not passed on."""
+    def _run_one(self, place: int, visit: Visit | None = None) -> Any:
+        """The current block's output for one of the batches at it."""
         call = self._waiting[number := self._current[place]]
         args = tree_map_only(Tensor, Tensor.clone, call.args)  # a block may work in place
         with self.network.running(visit and Tap(self.network, number, visit)):

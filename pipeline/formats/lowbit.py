@@ -26,7 +26,7 @@ def lowbit_warning(schemes: Iterable[Scheme], kl: float) -> list[Note]:
         caveat(
             f"{count} layers are binary or ternary, and the measured KL is {kl:.3g}. Rounding "
             "alone ruins a model that was not trained for these: train it under the plan with "
-            "quantize.train_steps or pipeline.distil."
+            "quantize.train_tokens or pipeline.distil."
         )
     ]
 

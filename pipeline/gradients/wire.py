@@ -18,7 +18,9 @@ _RIDING_BYTES = 2**15
 class Wire:
     def __init__(self, group: Any, timeout_s: float | None) -> None:
         self.group, self.timeout_s = group, timeout_s
-        self.rank, self.ranks = dist.get_rank(group), dist.get_world_size(group)
+        own = group or dist.group.WORLD
+        assert own, "DDP has a process group"
+        self.rank, self.ranks = own.rank(), own.size()
         self.sent_bytes = 0  # all that this rank has handed to a collective
 
     def run(self, exchanges: Sequence[Generator[Tensor | Parts, Any, T]], varies: bool) -> list[T]:

@@ -6,7 +6,7 @@ a module of their own.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -73,19 +73,19 @@ class Product:
             return matmul(x[:, 0], matrix.T)
         return torch.einsum("pgc,grc->pgr", x, matrix.unflatten(0, (x.shape[1], -1))).flatten(1)
 
-    def weight_gradients(self) -> Iterator[tuple[slice | Tensor, Tensor]]:
-        """This call's part of the matrix's gradient: some rows at a time, with their numbers."""
-        g, layer = self.gradient, self.layer
+    def add_weight_gradient(self, total: Tensor, dtype: torch.dtype) -> None:
+        """This call's part of the matrix's gradient, multiplied in `dtype`, to float32 `total`."""
+        g = self.gradient
         assert g is not None
         if self.lookup:
-            rows, places = self.input.flatten().unique(return_inverse=True)
-            yield rows.cpu(), g.new_zeros(len(rows), layer.cols).index_add_(0, places, g)
-        elif (x := self.columns()).shape[1] > 1:
-            by_group = g.unflatten(1, (x.shape[1], -1))
-            yield slice(None), torch.einsum("pgr,pgc->grc", by_group, x).flatten(0, 1)
+            total.index_add_(0, self.input.flatten(), g)
+        elif (x := self.columns(dtype=dtype)).shape[1] > 1:
+            by_group = g.to(dtype).unflatten(1, (x.shape[1], -1))
+            total += torch.einsum("pgr,pgc->grc", by_group, x).flatten(0, 1)
         else:
-            for chunk in memory.chunks((layer.rows, layer.cols)):
-                yield chunk, matmul(g[:, chunk].T, x[:, 0])
+            multiply = matmul if dtype == torch.float32 else torch.mm
+            for rows in memory.chunks(total.shape):
+                total[rows].add_(multiply(g[:, rows].to(dtype).T, x[:, 0]))
 
 
 def _pair(value: Any) -> tuple[int, int]:

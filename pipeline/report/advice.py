@@ -40,7 +40,7 @@ def next_steps(findings: Findings) -> list[str]:
             )
     elif sizes := [p["bytes"] for p in curve if p["kl"] <= metrics["kl"] / 2]:
         steps.append(f"A larger file, {_budget(min(sizes))}, should at least halve the loss.")
-    if level != 0 and not config["quantize"]["train_steps"]:
+    if level != 0 and not findings.curve:
         steps.append("+experiment=best comes closer at the same size, in a much longer run.")
     if not config["data"]["path"]:
         steps.append("With data.path, both the rounding and these figures suit your own inputs.")

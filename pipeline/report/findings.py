@@ -4,6 +4,7 @@ import copy
 import functools
 import operator
 import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -47,6 +48,7 @@ class Findings:
     provenance: dict[str, str]
     seconds: dict[str, float]  # by stage
     export: Written
+    curve: Sequence[tuple[int, float]] = ()  # of learning: tokens seen, and KL
 
     def public(self) -> "Findings":
         """For what gets shared. A setting that names a place or the data is shown by its key."""

@@ -375,6 +375,8 @@ def _series(findings: Findings) -> Iterator[Point]:
         yield name, float(value), 0
     for stage, seconds in findings.seconds.items():
         yield f"seconds/{stage}", seconds, 0
+    for tokens, kl in findings.curve:
+        yield "learning/kl", kl, tokens
     layers = findings.layers
     for row in pd.concat([findings.by_block(), layers[layers.block.isna()]]).to_dict("records"):
         for column in _LAYER_METRICS:

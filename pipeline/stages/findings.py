@@ -69,6 +69,7 @@ def gather_findings(config: Config, results: Results, command_for: CommandFor) -
             **{name: importlib.metadata.version(name) for name in _LIBRARIES},
         },
         seconds=results.seconds,
+        curve=results.summary("quantize")["curve"],
         export=Written(
             files=[export]
             if export.is_dir()

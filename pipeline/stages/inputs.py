@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.algorithms.linalg import using_threads
+from pipeline.api.compression import gradient_hook
 from pipeline.data.places import data_digest
 from pipeline.engine.cache import Cache
 from pipeline.engine.file_data import FileData
@@ -36,7 +37,12 @@ def open_subject(config: Config, checkpoint: Checkpoint, sharers: int = 1) -> Su
 def job_of(config: Config, checkpoint: Checkpoint, sharers: int = 1) -> Job:
     job = open_job(open_subject(config, checkpoint, sharers), config.dry_run)
     spread = partial(_spread, config, job.placement.threads) if config.cluster.address else None
-    return replace(job, hessian_bytes=hessian_limit(config, job), spread=spread)
+    return replace(
+        job,
+        hessian_bytes=hessian_limit(config, job),
+        spread=spread,
+        gradient_hook=gradient_hook(config),
+    )
 
 
 def file_data(subject: Subject) -> FileData:

@@ -72,15 +72,20 @@ class _Lines:
         pass
 
 
-def progress(items: Iterable[T], what: str) -> Iterable[T]:
-    """A bar with the time left. Quick loops show none, and a log file gets few lines."""
+def progress(items: Iterable[T], what: str, status: Sequence[str] = ("",)) -> Iterable[T]:
+    """A bar with the time left. Quick loops show none, and a log file gets few lines.
+
+    It ends with the one text in `status`, which the loop may replace.
+    """
     if listener := _listener.get():
         return _reported(items, what, listener)
     options: dict[str, Any] = {"delay": 1}
     if not sys.stderr.isatty():
         options = {"file": _Lines(), "position": 0, "delay": 10, "mininterval": 10, "ascii": " #"}
-    layout = "{desc}: {percentage:3.0f}%|{bar:24}| {n}/{total}, {remaining} left"
-    return tqdm(items, desc=what, leave=False, maxinterval=60, bar_format=layout, **options)
+    layout = "{desc}: {percentage:3.0f}%|{bar:24}| {n}/{total}, {remaining} left{postfix[0]}"
+    return tqdm(
+        items, desc=what, leave=False, maxinterval=60, bar_format=layout, postfix=status, **options
+    )
 
 
 def _reported(items: Iterable[T], what: str, listener: Listener) -> Iterator[T]:
