@@ -37,36 +37,15 @@ def problem(scheme, squashed=False):
         for name, weight in weights.items()
     }
 
-    spans = [slice(start, start + 256) for start in range(0, TOKENS, 256)]
-
     def run(changed, watched):
         outputs, inputs = block(0.8 * x, {k: e.decode() for k, e in (rounded | changed).items()})
         return outputs, inputs.get(watched)
 
-    def forward(changed, batch):
-        return block(0.8 * x[spans[batch]], {k: e.decode() for k, e in rounded.items()} | changed)[
-            0
-        ]
-
     def error(changed):
         return float((run(changed, None)[0] - expected).square().mean())
 
-    return (
-        BlockProblem(
-            run,
-            forward,
-            expected,
-            spans,
-            weights.get,
-            curvatures,
-            "down",
-            SolverOptions(),
-            40,
-            20,
-        ),
-        rounded,
-        error,
-    )
+    problem = BlockProblem(run, expected, weights.get, curvatures, "down", SolverOptions())
+    return problem, rounded, error
 
 
 @pytest.mark.parametrize("scheme", ["int4-g32-asym", "Q4_1", "fp8-channel"])

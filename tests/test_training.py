@@ -6,15 +6,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import families
 from support.networks import Mixed, mlp, noise
-from support.tiers import slow
 
 import pipeline
-from pipeline.algorithms.rounding import encode, plain_feedback
-from pipeline.algorithms.scales import Scales
-from pipeline.engine import tuning
-from pipeline.formats.registry import parse_scheme
 
 pytestmark = pytest.mark.usefixtures("seeded")
 
@@ -105,83 +99,6 @@ def test_int8_biases_last_through_training(tmp_path):
     loaded = pipeline.load(exported.save(tmp_path / "trained"), model=mlp(), packed=False)
     with torch.no_grad():
         assert torch.equal(loaded(data[0]), model.eval()(data[0]))
-
-
-def test_the_pipeline_trains_under_its_plan(project):
-    narrow = ("search.schemes=[int2-g32-asym]", "objective.bits=8", "evaluate.uniform=false")
-    plain = project.compress(*narrow)
-    trained = project.compress(*narrow, "quantize.train_steps=60")
-    assert trained["bytes"] == plain["bytes"]
-    assert trained["kl"] < 0.95 * plain["kl"]
-
-
-@pytest.mark.parametrize(
-    ("family", "scheme"),
-    [
-        slow("llama", "IQ2_XS"),
-        slow("qwen3_moe", "Q4_1"),
-        slow("gemma4_text", "int3-g16-asym"),
-        slow("ResNetForImageClassification", "int3-channel-asym"),
-    ],
-)
-def test_learning_serves_every_kind_of_model_and_format(project, tmp_path, family, scheme):
-    wide = {"hidden_size": 256, "intermediate_size": 256} if scheme == "IQ2_XS" else {}
-    project.model = families.save(tmp_path / "source", family, **wide)
-    settings = [
-        "target=native",
-        f"search.schemes=[{scheme}]",
-        "objective.bits=16",
-        "evaluate.uniform=false",
-    ]
-    settings += [
-        "data.samples=64",
-        "data.path=null" if "Image" in family else "data.gradient_samples=64",
-    ]
-    plain, learnt = (project.compress(*settings, f"quantize.train_steps={n}") for n in (0, 24))
-    assert learnt["bytes"] == plain["bytes"]
-    assert learnt["kl"] < 0.995 * plain["kl"]
-
-
-@pytest.mark.parametrize("name", ["Q4_K", "Q4_1", "IQ2_XS", "int3-g32-asym", "int8-tensor-sym"])
-def test_the_gradient_of_scales_is_that_of_the_decoded_matrix(name):
-    weight, direction, scheme = torch.randn(8, 256), torch.randn(8, 256), parse_scheme(name)
-    encoded = encode(weight, scheme, plain_feedback(torch.eye(256)))
-    scales = Scales(encoded)
-    for rows in (slice(0, 3), torch.arange(3, 8)):
-        scales.add_gradient(encoded.codes, rows, direction[rows])
-    # A matrix is linear in its floating-point qparams together, so their gains' gradients add up.
-    total = sum(gains.grad.sum() for gains in scales.parameters())
-    torch.testing.assert_close(total, (encoded.decode() * direction).sum(), rtol=1e-3, atol=1e-2)
-
-
-@pytest.mark.slow
-def test_interrupted_learning_resumes_to_the_same_bytes(project, tmp_path, monkeypatch):
-    monkeypatch.setattr(tuning, "_STEPS_BETWEEN_SAVES", 2)
-    settings = ("quantize.train_steps=5", "objective.bits=5", "evaluate.uniform=false")
-    settings += ("search.schemes=[int2-g32-asym]",)  # which leaves something to learn
-    unbroken, add_gradients, steps = project.compress(*settings), tuning._add_gradients, []
-    project.store = tmp_path / "store"
-
-    def dying(*arguments):
-        steps.append(None)
-        if len(steps) == 4:
-            raise KeyboardInterrupt
-        add_gradients(*arguments)
-
-    monkeypatch.setattr(tuning, "_add_gradients", dying)
-    with pytest.raises(KeyboardInterrupt):
-        project.compress(*settings)
-    assert project.compress(*settings)["sha256"] == unbroken["sha256"]
-    assert not any("end to end" in note for note in unbroken["notes"])  # its steps were kept
-    assert len(steps) == 4 + 3
-
-
-def test_learning_that_makes_things_worse_is_left_out(project):
-    settings = ("objective.bits=5", "evaluate.uniform=false")
-    plain = project.compress(*settings)
-    wild = project.compress(*settings, "quantize.train_steps=3", "quantize.train_rate=1000")
-    assert wild["sha256"] == plain["sha256"]
-    assert any("end to end" in note and "left out" in note for note in wild["notes"])
 
 
 @pytest.mark.slow

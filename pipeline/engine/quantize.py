@@ -22,6 +22,7 @@ from pipeline.support.tensorfiles import TensorCache
 from pipeline.targets.base import Target
 
 RECORDED_PLAN = "bitbudget_plan.json"
+_NOISE = 0.1  # of the KL that is to be lowered: the most that the arithmetic may add
 
 
 @dataclass(frozen=True)
@@ -81,15 +82,22 @@ def quantize(
 
 def trained(export: Export, learning: Learning, held_out: Reference, cache: TensorCache) -> Export:
     """What is learnt is kept only if the held-out KL falls."""
-    rounded, placement = export.weights, held_out.network.placement
+    rounded, placement, notes = export.weights, held_out.network.placement, [*export.notes]
     assert isinstance(rounded, Rounded)
+
+    def kl(weights: Weights) -> float:
+        return float(held_out.compare(weights, "quantize, checking").kl.mean())
+
+    before = kl(rounded)
+    if placement.precision != "fp32" and held_out.noise(placement.precision) > _NOISE * before:
+        placement = replace(placement, precision="fp32")
+        notes.append(
+            Note("Learning ran in fp32, since bf16 alone moves this model too far.", "info")
+        )
     learnt = learn(rounded, placement, export.target.learnable(), learning, cache)
-    before, after = (
-        float(held_out.compare(each, "quantize, checking").kl.mean()) for each in (rounded, learnt)
-    )
+    after = kl(learnt)
     change = f"Learning took KL on the search split from {before:.4g} to {after:.4g}"
     log.info(f"quantize: {change}")
-    notes = [*export.notes]
     if (windows := len(windows_of(rounded, learning.room_bytes))) > 1:
         notes.append(Note(f"For lack of memory, the layers learnt in {windows} turns.", "info"))
     if not after < before:

@@ -116,6 +116,18 @@ class Reference:
 
         return self._compared(iter(predictions), head, what)
 
+    @torch.no_grad()
+    def noise(self, precision: Precision) -> float:
+        """How far the original moves on the first batch, if it merely computes in that type."""
+        model, placement, first = self.network.model, self.network.placement, self.batches[:1]
+        rough = Reference.measure(model, placement, first, precision=precision)
+        exact, changed = self.predictions[0], rough.predictions[0]
+        kls = [
+            model.task.divergence(self.logits(exact, span), rough.logits(changed, span))
+            for span in spans(len(exact.values))
+        ]
+        return float(torch.cat(kls).mean())
+
     def _compared(
         self, predictions: Iterator[Predictions], head: Callable[[Tensor], Tensor], what: str
     ) -> Divergence:

@@ -24,17 +24,17 @@ def learning_of(job: Job, model: Model, fit: Sequence[Any]) -> Learning:
     options = job.options.quantize
     budget = Budget(options.train_tokens, options.train_steps, options.train_minutes)
     text = _text(job, model, fit, budget)
-    return Learning(budget, text, options.train_rate, _room_bytes(job, model), job.gradient_hook)
+    return Learning(budget, text, options.train_rate, room_bytes(job, model), job.gradient_hook)
 
 
 def learning_key(job: Job, model: Model) -> list[Any]:
     """What decides the result, besides the roundings that it starts from."""
     settings = {k: v for k, v in job.options.quantize if k.startswith("train_")}
-    machine = [_room_bytes(job, model), len(job.placement.other_devices)]
+    machine = [room_bytes(job, model), len(job.placement.other_devices)]
     return [settings, machine, job.options.data.length, job.data.writes_text]
 
 
-def _room_bytes(job: Job, model: Model) -> int:
+def room_bytes(job: Job, model: Model) -> int:
     """All that the state needs, or else a half, a quarter and so on: free memory is never the same
     twice, and a run that resumes must find the same windows.
     """

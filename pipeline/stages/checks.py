@@ -11,6 +11,7 @@ from pipeline.algorithms.linalg import using_threads
 from pipeline.engine import estimates
 from pipeline.engine.job import Job
 from pipeline.engine.probe import measure_costs
+from pipeline.engine.training import room_bytes
 from pipeline.stages.config import Config
 from pipeline.support.console import log, megabytes
 from pipeline.support.errors import MachineError, UserError
@@ -51,7 +52,8 @@ def _free_bytes(folder: Path) -> int:
 def _disk_bytes(job: Job) -> int:
     largest = job.choices.reach()[1]
     file = min(job.limits.max_bytes or largest, largest)
-    return estimates.disk_bytes(job.model, job.work, job.placement.streamed, file)
+    state = room_bytes(job, job.model) * job.work.learns  # saved twice over, but without gradients
+    return estimates.disk_bytes(job.model, job.work, job.placement.streamed, file) + state
 
 
 def hessian_limit(config: Config, job: Job) -> int:
