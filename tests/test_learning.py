@@ -30,7 +30,9 @@ def learner_of(name):
     return Learner(encode(torch.randn(8, 256), parse_scheme(name), plain_feedback(torch.eye(256))))
 
 
-@pytest.mark.parametrize("name", ["Q4_K", "Q4_1", "IQ2_XS", "int3-g32-asym", "int8-tensor-sym"])
+@pytest.mark.parametrize(
+    "name", ["Q4_K", "Q4_1", slow("IQ2_XS"), "int3-g32-asym", "int8-tensor-sym"]
+)
 def test_the_gradient_of_scales_is_that_of_the_decoded_matrix(name):
     learner, direction = learner_of(name), torch.randn(8, 256)
     learner(direction).backward()
@@ -68,13 +70,13 @@ def test_a_whitened_gradient_has_one_size_in_every_row_and_column():
 
 def test_the_pipeline_trains_under_its_plan(project):
     plain = project.compress(*NARROW)
-    trained = project.compress(*OWN_DATA, "quantize.train_tokens=20k")
+    trained = project.compress(*OWN_DATA, "quantize.train_tokens=10k")
     assert trained["bytes"] == plain["bytes"]
     assert trained["kl"] < 0.95 * plain["kl"]
     client = MlflowClient(f"sqlite:///{project.store}/mlflow.db")
     run = client.search_runs([client.get_experiment_by_name("bitbudget").experiment_id])[0]
     curve = client.get_metric_history(run.info.run_id, "learning/kl")
-    assert 19_000 < max(point.step for point in curve) < 20_000
+    assert 9000 < max(point.step for point in curve) < 10_000
     assert curve[-1].value < curve[0].value
 
 
@@ -178,7 +180,7 @@ def test_a_time_limit_ends_learning(start, monkeypatch):
     assert len(start[1]({}, budget=learning.Budget(tokens=10**9, minutes=3)).curve) == 3
 
 
-@pytest.mark.parametrize("ratio", [None, 8])
+@pytest.mark.parametrize("ratio", [None, slow(8)])
 def test_replicas_stay_alike_under_ddp(start, monkeypatch, ratio):
     def recorded(students, hook):
         made.extend(students)
@@ -229,7 +231,7 @@ def test_the_fit_split_has_its_share_of_the_text_and_the_rest_is_kept(project, m
 
 
 TEMPLATES = {
-    "any role": "{% for m in messages %}<s>{{ m.role }}: {{ m.content }}</s>{% endfor %}<s>assistant: ",
+    "any role": tiny.TEMPLATE + "<s>assistant: ",
     "two roles": (
         "{% for m in messages %}{% if m.role not in ('user', 'assistant') %}"
         "{{ raise_exception('no') }}{% endif %}<s>{{ m.role }}: {{ m.content }}</s>{% endfor %}"
@@ -247,6 +249,14 @@ def test_conversations_go_on_in_the_models_own_template(name):
     assert all(text.startswith("<s>") and text.endswith("</s><s>assistant: ") for text in texts)
     assert all("@@" not in text for text in texts)
     whole, has_roles = "".join(texts), name == "any role"
-    for words in ("patient tutor", "run_sql", "Solve", "Python", "请用中文", "Sum that up", '"ok"'):
+    for words in (
+        "patient tutor",
+        "run_sql",
+        "Solve",
+        "Python",
+        "auf Deutsch",
+        "Sum that up",
+        '"ok"',
+    ):
         assert words in whole
     assert ("<s>system: " in whole, "<s>tool: " in whole) == (has_roles, has_roles)

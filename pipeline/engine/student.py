@@ -20,10 +20,11 @@ from pipeline.models.taps import Product
 from pipeline.models.tasks import Predictions
 from pipeline.support.placement import Placement
 
-# Of a step on one batch at rate 1. Adam's are a share of the relative error that rounding has left.
-# Millions of scales step in concert, so it is far smaller than one scale alone could bear.
-_SCALE_STEP, _VECTOR_STEP = 0.001, 0.002
-_CODE_STEP = 0.02  # levels
+# Of a step on one batch at rate 1. Adam's are a share of the relative error that rounding has left,
+# and a code's is in levels. What a token tells of one weight is the less, the more weights share its
+# loss, so those of scales and codes are for a million weights, and fall with the root of their count.
+_SCALE_STEP, _CODE_STEP, _VECTOR_STEP = 0.007, 0.033, 0.002
+_FEWEST_MILLIONS = 0.5
 
 
 class _Learning(nn.Module):
@@ -57,6 +58,8 @@ class Student:
         self.vectors = dict(zip(vectors, self.module.vectors, strict=True))
         state_bytes = STATE_BYTES * sum(layer.parameters for layer in layers)
         self.placement = replace(placement, device_bytes=placement.device_bytes - state_bytes)
+        quantized = [x for x in rounded.model.layers if not rounded.plan[x.name].is_float]
+        self._pace = max(sum(x.parameters for x in quantized) / 1e6, _FEWEST_MILLIONS) ** -0.5
         self.optimizer = torch.optim.Adam(self._groups(), eps=1e-16)
 
     def _groups(self) -> list[dict[str, Any]]:
@@ -67,7 +70,10 @@ class Student:
             noise = row_squares(learner.encoded().decode(self.placement).sub_(weight)).sum()
             errors.append(float(noise / row_squares(weight).sum().clamp(min=1e-30)) ** 0.5)
             groups.append(
-                {"params": [*learner.log_gains.values()], "peak": _SCALE_STEP * errors[-1]}
+                {
+                    "params": [*learner.log_gains.values()],
+                    "peak": self._pace * _SCALE_STEP * errors[-1],
+                }
             )
         typical = float(torch.tensor(errors).median())
         for vector in self.vectors.values():
@@ -93,7 +99,7 @@ class Student:
             group["lr"] = rate * group["peak"]
         self.optimizer.step()
         for learner in self._learners.values():
-            learner.move_codes(rate * _CODE_STEP)
+            learner.move_codes(rate * self._pace * _CODE_STEP)
         self.module.zero_grad()
         return kl
 

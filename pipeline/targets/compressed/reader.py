@@ -16,7 +16,7 @@ from pipeline.models.layers import Layer
 from pipeline.support.errors import MismatchError, UserError, gist
 from pipeline.support.files import read_json
 from pipeline.support.notes import caveat
-from pipeline.support.tensorfiles import load_tensor
+from pipeline.support.tensorfiles import load_tensor, load_tensors
 from pipeline.targets.compressed.groups import group_scheme
 from pipeline.targets.compressed.layout import TENSORS, module_encoded
 from pipeline.targets.names import Names, Part
@@ -102,7 +102,13 @@ class CompressedFolder(Stored):
         if keys["weight_scale"] not in self._index:
             weight = self._load(keys["weight"])
             return Encoded(FLOAT_SCHEMES[weight.dtype], weight, {})
-        tensors = {name: self._load(key) for name, key in keys.items() if key in self._index}
+        present = {name: key for name, key in keys.items() if key in self._index}
+        loaded = {}
+        for file in {self._index[key].file for key in present.values()}:  # opening one is slow
+            loaded |= load_tensors(
+                file, *(k for k in present.values() if self._index[k].file == file)
+            )
+        tensors = {name: loaded[key] for name, key in present.items()}
         rows = part.rows.stop - part.rows.start
         try:
             return module_encoded(self.scheme(part.module), tensors, rows, cols)
