@@ -49,8 +49,8 @@ quantize:
   groups: static
   correction: false
   train_tokens: 0
-  train_minutes: 0
   train_steps: 0
+  train_minutes: 0
   train_data_share: 0.5
   train_compression: null
   train_rate: 1.0

@@ -62,8 +62,8 @@ quantize:
   groups: static # dynamic fits each group's range after the feedback from earlier groups
   correction: false # refit each block's last layer to cancel the errors before it
   train_tokens: 0 # to learn from the original on, such as 2M
-  train_minutes: 0 # or for so long; learning ends with the first limit that is set
-  train_steps: 0 # or on so many batches
+  train_steps: 0 # or so many batches; auto is about a token for every 8 weights, and 16M at most
+  train_minutes: 0 # a limit on its time, or a budget by itself
   train_data_share: 0.5 # of the batches that come from the fit split; the model writes the others
   train_compression: null # on several GPUs, send gradients in so many times fewer bytes
   train_rate: 1.0 # multiplies the learning rates

@@ -1,5 +1,5 @@
 # @package _global_
-# Slower, and closer to the original.
+# Closer to the original, in hours: quantize.train_minutes sets a limit.
 data:
   gradient_samples: ${data.samples}
 sensitivity:
@@ -7,4 +7,4 @@ sensitivity:
 quantize:
   groups: dynamic
   correction: true
-  train_steps: 32
+  train_steps: auto

@@ -92,7 +92,7 @@ def place(
     options: Options, model: Model, data: Data, cache: Cache, spill_folder: Path, sharers: int = 1
 ) -> Subject:
     """The one place that asks the machine what it has. `sharers` jobs share its memory."""
-    work, device = _with_search(data.work, options), devices.choose(options.device)
+    work, device = _with_search(data.work, options, model), devices.choose(options.device)
     budget = (options.memory.limit or machine.available_bytes()) // sharers
     asked, fits = options.calibrate.precision, estimates.memory_bytes(model, work, False) <= budget
     others = devices.others(options.device)
@@ -108,7 +108,7 @@ def place(
     return Subject(options, cache, model, data, work, placement)
 
 
-def _with_search(work: estimates.Workload, options: Options) -> estimates.Workload:
+def _with_search(work: estimates.Workload, options: Options, model: Model) -> estimates.Workload:
     search, data = options.search, options.data
     plans, roundings, sweeps = float(search.frontier), 1 + min(search.frontier, 8) / 2, 1
     if search.trials:  # the original and the knapsack's plan, on the first rows
@@ -123,7 +123,6 @@ def _with_search(work: estimates.Workload, options: Options) -> estimates.Worklo
     limit = options.objective.max_kl or options.objective.max_perplexity_rise
     further = _TRIAL_ROUNDINGS * (bool(search.trials) + 2 * bool(limit))
     settings = options.quantize
-    limits = [settings.train_tokens, settings.train_steps * work.batch]
     return replace(
         work,
         measured=round(rows * work.fit / data.samples),
@@ -133,7 +132,7 @@ def _with_search(work: estimates.Workload, options: Options) -> estimates.Worklo
         dynamic_groups=options.quantize.groups == "dynamic",
         refines=settings.correction,
         learns=settings.learns,
-        trained=min((count for count in limits if count), default=0),
+        trained=settings.train_tokens or settings.train_batches(model.parameters) * work.batch,
         training_seconds=60 * settings.train_minutes,
     )
 

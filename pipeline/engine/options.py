@@ -36,6 +36,7 @@ PATH_KEYS = (
     "evaluate.task_folder",
 )
 _MAY_BE_ON_THE_HUB = ("model.path", "data.path", "data.report_path")
+_WEIGHTS_FOR_EACH_BATCH, _FEWEST_BATCHES, _MOST_BATCHES = 8192, 32, 16_384  # of learning
 
 
 def _listed(value: Any) -> Any:
@@ -129,7 +130,7 @@ class QuantizeOptions(Section):
     correction: bool
     train_tokens: Annotated[NonNegativeInt, with_units({"k": 1e3, "m": 1e6, "b": 1e9})] = 0
     train_minutes: Annotated[NonNegativeFloat, with_units({"min": 1, "m": 1, "h": 60})] = 0
-    train_steps: NonNegativeInt
+    train_steps: NonNegativeInt | Literal["auto"]
     train_data_share: Annotated[float, Field(ge=0, le=1)] = 0.5
     train_compression: Annotated[float, Field(gt=1)] | None = None
     train_rate: Annotated[PositiveFloat, Field(le=MAX_TRAIN_RATE)]
@@ -141,6 +142,14 @@ class QuantizeOptions(Section):
     @property
     def learns(self) -> bool:
         return bool(self.train_tokens or self.train_minutes or self.train_steps)
+
+    def train_batches(self, parameters: int) -> int:
+        """The limit in batches, if there is one. A number of tokens takes its place."""
+        if self.train_tokens:
+            return 0
+        if self.train_steps != "auto":
+            return self.train_steps
+        return min(max(parameters // _WEIGHTS_FOR_EACH_BATCH, _FEWEST_BATCHES), _MOST_BATCHES)
 
 
 class EvaluateOptions(Section):

@@ -22,7 +22,9 @@ _MOST_EPOCHS = 4  # over the fit split, where the model can write more
 
 def learning_of(job: Job, model: Model, fit: Sequence[Any]) -> Learning:
     options = job.options.quantize
-    budget = Budget(options.train_tokens, options.train_steps, options.train_minutes)
+    budget = Budget(
+        options.train_tokens, options.train_batches(model.parameters), options.train_minutes
+    )
     text = _text(job, model, fit, budget)
     return Learning(budget, text, options.train_rate, room_bytes(job, model), job.gradient_hook)
 
@@ -56,8 +58,7 @@ def _text(job: Job, model: Model, fit: Sequence[Any], budget: Budget) -> Callabl
     rows, length = training_shape(model, options.data.length, count_tokens(fit[0]))
     cache = job.cache.tensors(job.cache.place("splits", {}, model_key(model)))
     most = math.inf if share == 1 else _MOST_EPOCHS * len(fit)
-    counts = [budget.batches, math.ceil(budget.tokens / (rows * length))]
-    wanted = min((count for count in counts if count), default=None)
+    wanted = budget.batches or math.ceil(budget.tokens / (rows * length))  # 0 under a time limit
     if wanted and wanted * share > most:
         log.info(
             f"quantize: the fit split is used {_MOST_EPOCHS} times, which is less than "
@@ -71,7 +72,7 @@ def _text(job: Job, model: Model, fit: Sequence[Any], budget: Budget) -> Callabl
 
     @functools.lru_cache(1)
     def wave(number: int) -> Sequence[Tensor]:
-        needed = wanted and max(1, wanted - given(wanted))
+        needed = max(1, wanted - given(wanted)) if wanted else None
         return training_rows(model, placement, number, rows, needed, length, options.seed, cache)
 
     size = functools.cache(lambda: len(wave(0)))
