@@ -115,6 +115,7 @@ def test_devices_and_workers_take_whole_blocks(project):
             "data.path=null",
             "search.trials=1",
             "+experiment=best",
+            "quantize.train_data_share=1",
             "quantize.train_steps=3",
             "target=llamacpp",
             "search.schemes=[Q4_1,Q8_0]",

@@ -59,13 +59,12 @@ class Replicas:
 def _group(store: dist.Store, rank: int, size: int, device: torch.device) -> dist.ProcessGroup:
     """`init_process_group` gives a process one rank, and here each thread has its own."""
     types, group = dist.ProcessGroup.BackendType, dist.ProcessGroup(store, rank, size)
-    backend: Any
+    backend: Any = dist.ProcessGroupNCCL if device.type == "cuda" else dist.ProcessGroupGloo
     if device.type == "cuda":
-        kind, backend = types.NCCL, dist.ProcessGroupNCCL(store, rank, size)
+        kind, options = types.NCCL, backend.Options()
     else:
-        options = dist.ProcessGroupGloo._Options()
-        options._devices = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
-        kind, backend = types.GLOO, dist.ProcessGroupGloo(store, rank, size, options)
-    group._register_backend(torch.device(device.type), kind, backend)
+        kind, options = types.GLOO, backend._Options()
+        options._devices = [backend.create_device(hostname="127.0.0.1")]
+    group._register_backend(torch.device(device.type), kind, backend(store, rank, size, options))
     group._set_default_backend(kind)
     return group

@@ -103,7 +103,7 @@ class CompressedFolder(Stored):
             weight = self._load(keys["weight"])
             return Encoded(FLOAT_SCHEMES[weight.dtype], weight, {})
         present = {name: key for name, key in keys.items() if key in self._index}
-        loaded = {}
+        loaded: dict[str, Tensor] = {}
         for file in {self._index[key].file for key in present.values()}:  # opening one is slow
             loaded |= load_tensors(
                 file, *(k for k in present.values() if self._index[k].file == file)
