@@ -70,7 +70,7 @@ def test_experts_load_in_any_scheme_that_they_may_have(tmp_path, scheme):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_export_for_vllm_reads_back(tmp_path, family, options):
     source = open_model(families.save(tmp_path / "source", family))
-    if family in REFUSED_BY_VLLM and (options.version or family in REFUSED):
+    if family in REFUSED_BY_VLLM:
         with pytest.raises(UserError, match=REFUSED_BY_VLLM[family]):
             TARGETS["vllm"](source, options)
         return

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 from unittest import mock
 
 import pytest
@@ -15,6 +16,7 @@ from pipeline.support.errors import UserError
 from pipeline.targets.registry import TARGETS
 from pipeline.targets.vllm.families import FAMILIES as RULES
 from pipeline.targets.vllm.families import Demands
+from pipeline.targets.vllm.layers import tower_patterns
 from pipeline.targets.vllm.options import VllmOptions
 
 VERSION = servers.RELEASES["vllm"]
@@ -204,7 +206,27 @@ def test_sglang_gets_fused_names_and_shared_experts_like_the_routed(tmp_path, ve
     assert any(layer.expert is not None for layer in unit) == (version is None)
     write(target, tmp_path / "export", schemes("int4-g32-sym", "F32"))
     config = json.loads((tmp_path / "export/config.json").read_text())["quantization_config"]
-    assert all(name in str(config) for name in ("qkv_proj$", "gate_up_proj$"))
+    targets = [x for group in config["config_groups"].values() for x in group["targets"]]
+    patterns = [x[3:] for x in (*targets, *config["ignore"]) if x.startswith("re:")]
+
+    def matches(name):
+        return sum(bool(re.match(pattern, name)) for pattern in patterns)
+
+    for prefix in ("", "model.", "model.language_model.", "language_model.model."):
+        assert matches(f"{prefix}layers.0.self_attn.qkv_proj") == 1
+        assert matches(f"{prefix}layers.0.mlp.gate_up_proj") == 1
+    assert not matches("vision_tower.encoder.layers.0.self_attn.qkv_proj")
+
+
+def test_a_towers_pattern_spares_the_blocks_that_text_reaches():
+    tower = ["model.visual.blocks.0.attn.qkv", "model.language_model.layers.3.cross_attn.q_proj"]
+    (pattern,) = tower_patterns(tower, ["model.language_model.layers.0.mlp.up_proj"])
+    assert re.match(pattern[3:], "visual.blocks.0.attn.qkv_proj")
+    assert not re.match(pattern[3:], "model.layers.0.mlp.up_proj")
+
+
+def test_every_family_of_the_other_tests_is_proved_or_known_to_fail():
+    assert set(families.DECODERS) - RULES.keys() == REFUSED_BY_VLLM.keys()
 
 
 def test_a_familys_rules_are_kept(tmp_path):
@@ -219,11 +241,16 @@ def test_a_familys_rules_are_kept(tmp_path):
     packed = {layer.kind for layer in source.layers if target.allows(layer, scheme)}
     assert "mlp.up_proj" in packed and not packed & {"mlp.down_proj", "lm_head"}
     assert any("mlp.down_proj" in note for note in target.notes)
-    assert any("No test has loaded" in note for note in under(None).notes)
+    with pytest.raises(UserError, match=r"not known to load a quantized llama.*target=native"):
+        under(None)
     with pytest.raises(UserError, match="no place for this model's own lm_head"):
         under(Demands(tied=True))
     with pytest.raises(UserError, match="hidden_size=256"):
         under(Demands(fixed="hidden_size"))
+    options = VllmOptions()
+    for only, noted in ((False, False), (True, True)):
+        notes = under(Demands(sglang="", sglang_tied=only)).notes
+        assert any("SGLang is not known" in note for note in notes) == noted
 
 
 @pytest.fixture(scope="module")

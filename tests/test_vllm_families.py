@@ -1,7 +1,7 @@
-"""Each entry in the list of families is what vLLM's and SGLang's own loaders ask."""
+"""The list holds each family that vLLM loads, with what its and SGLang's own loaders ask."""
 
 import pytest
-from support import servers
+from support import decoders, servers
 from support.derivation import derive
 
 from pipeline.targets.vllm.families import FAMILIES
@@ -15,7 +15,7 @@ def judges(tmp_path_factory):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", decoders.CLASSES)
 def test_the_entry_is_what_the_servers_ask(judges, tmp_path, name):
     family, errors = derive(name, tmp_path, *judges)
-    assert family == FAMILIES[name], errors
+    assert family == FAMILIES.get(name), errors

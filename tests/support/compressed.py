@@ -13,10 +13,9 @@ REFUSED = {
     "granitemoe": "transformers cannot load this model's experts once they are quantized",
     "gpt_oss": "transformers cannot load this model's experts once they are quantized",
 }
-# By target=vllm target.version=0.35.
+# By target=vllm.
 REFUSED_BY_VLLM = {
-    "gpt_oss": "vLLM cannot load model.layers.0.mlp.experts.gate_up_proj",
-    "mamba": "vLLM cannot load MambaForCausalLM after release 0.34",
+    name: f"not known to load a quantized {name} model" for name in ("gpt_oss", "mamba")
 }
 
 

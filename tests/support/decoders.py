@@ -20,6 +20,7 @@ CLASSES = {
     for family, name in names.items()
 }
 CLASSES |= {f"llava+{tower}": CLASSES["llava"] for tower in ("pixtral", "siglip_vision_model")}
+CLASSES["granitemoehybrid+dense"] = CLASSES["granitemoehybrid"]
 _MOST_WEIGHTS = 50_000_000
 _VOCABULARY = 384
 _DEPTHS = "num_hidden_layers n_layer n_layers num_layers depth decoder_layers encoder_layers"
@@ -45,7 +46,7 @@ _KEYS_BY_SIZE = {
 }
 _SIZES = {key: size for size, keys in _KEYS_BY_SIZE.items() for key in keys.split()}
 _ROUTED = {"num_experts_per_tok": 2, "moe_intermediate_size": 128}
-_BIASED = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+_BIASED = {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "moe_layer_freq": 1}
 _MAMBA = {"mamba_d_head": 64, "mamba_d_state": 16}
 _INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 256}
 _INDEXER |= {"indexer_budget": 512, "indexer_compress_ratio": 4}
@@ -53,27 +54,39 @@ _INDEXER |= {"indexer_budget": 512, "indexer_compress_ratio": 4}
 # keys of its published configs that vLLM reads and transformers does not.
 _SETTINGS = {
     "afmoe": {"score_func": "sigmoid", "route_norm": True, "n_group": 1, "topk_group": 1},
-    "deepseek_v2": {"n_group": 1, "topk_group": 1, "num_experts_per_tok": 2},
+    "deepseek_v2": {"n_group": 1, "topk_group": 1, "num_experts_per_tok": 2, "moe_layer_freq": 1}
+    | {"scoring_func": "softmax"},
     "deepseek_v3": _BIASED,
-    "deepseek_v32": _BIASED,
-    "glm_moe_dsa": _BIASED,
+    "deepseek_v32": _BIASED | {"first_k_dense_replace": 2},
+    "glm_moe_dsa": _BIASED | {"first_k_dense_replace": 2},
     "axk1": _BIASED,
     "axk2": _BIASED,
     "youtu": _BIASED,
     "mistral4": _BIASED,
     "sarvam_mla": _BIASED,
     "glm4_moe": {"head_dim": 128},
-    "glm4v_moe_text": {"head_dim": 128},
+    "glm4v_moe_text": {"head_dim": 128, "use_qk_norm": False},
     "glm4_moe_lite": _BIASED | {"first_k_dense_replace": 1},
-    "hy_v3": {"first_k_dense_replace": 1, "route_norm": True, "expert_hidden_dim": 128},
+    "hy_v3": {"first_k_dense_replace": 1, "route_norm": True, "expert_hidden_dim": 128}
+    | {"qk_norm": True},
     "longcat_flash": {"zero_expert_num": 8, "zero_expert_type": "identity"}
     | {"mla_scale_q_lora": True, "mla_scale_kv_lora": True},
-    "minimax_m2": {"rotary_dim": 64, "scoring_func": "sigmoid"},
+    "minimax_m2": {"rotary_dim": 64, "scoring_func": "sigmoid", "use_routing_bias": True},
     "mimo_v2_flash": {"layernorm_epsilon": 1e-5, "sliding_window_size": 128, "swa_head_dim": 192}
     | {"swa_num_key_value_heads": 4, "swa_v_head_dim": 128}
     | {"num_attention_heads": 4, "swa_num_attention_heads": 4}
     | {"hybrid_layer_pattern": [0, 1, 0], "moe_layer_freq": [0, 1, 1]},
-    "falcon": {"num_kv_heads": 1},
+    "falcon": {"num_kv_heads": 1, "ffn_hidden_size": 1024},
+    "gemma2": {"hidden_act": "gelu_pytorch_tanh"},
+    "exaone4": {"sliding_window_pattern": "LG"},
+    "exaone_moe": {"is_moe_layer": [False, True, True]},
+    "llama4_text": {"intermediate_size": 384},
+    "qwen3_vl_moe_text": {"norm_topk_prob": True},
+    "muse_glimmer": {"out_hidden_size": 1024},
+    **{f"{name}_vision_model": {"vision_use_head": False} for name in ("siglip", "siglip2")},
+    "qwen2_vl_vision": {"in_chans": 3},
+    **{f"qwen3_{name}_vision": {"deepstack_visual_indexes": []} for name in ("5", "5_moe")},
+    **{f"qwen3_{name}_vision": {"deepstack_visual_indexes": [0]} for name in ("vl", "vl_moe")},
     "diffusion_gemma_text": _ROUTED | {"num_experts": 8, "top_k_experts": 2},
     "bamba": _MAMBA | {"attn_layer_indices": [1]},
     "dory": {"layer_types": ["sliding_attention", "mlp"] * 3, "num_hidden_layers": 6}
@@ -92,7 +105,8 @@ _SETTINGS = {
     "mamba2": {"num_heads": 8},
     "ministral": {"head_dim": 128},
     "nemotron": {"num_key_value_heads": 2},
-    "qwen4_exp_text": _INDEXER | {"ple_embed_dim": 256},
+    "qwen4_exp_text": _INDEXER | {"ple_embed_dim": 256, "output_gate_type": "sigmoid"},
+    "qwen4_exp_vision": {"deepstack_visual_indexes": []},
     "zamba2": {"n_mamba_heads": 8},
     **{
         f"qwen3_{name}": {"full_attention_interval": 3} for name in ("5_text", "5_moe_text", "next")
@@ -104,6 +118,11 @@ _SETTINGS = {
     "chameleon": {"vocabulary_map": {"<image>": 3}},
     "emu3": {"vocabulary_map": {"<image>": 3}},
 }
+# Those that the default config leaves out.
+_PARTS = {
+    name: {f"{part}_config": f"{name}_{part}" for part in ("vision", "audio")}
+    for name in ("gemma4", "gemma4_unified")
+}
 
 
 def _shrunk(config):
@@ -113,6 +132,8 @@ def _shrunk(config):
     for key, value in own.items():
         if key.endswith(("token_id", "token_index")) and isinstance(value, int | list):
             settings[key] = 3 + len(settings) if "image" in key or "video" in key else 2
+    if isinstance(own.get("vision_feature_layer"), int):
+        settings["vision_feature_layer"] = -1  # vLLM does not build the tower's blocks past it
     # One block of each kind.
     depth = next((own[key] for key in _DEPTHS.split() if key in own), None)
     lists = {k: v for k, v in own.items() if isinstance(v, list) and len(v) == depth and depth > 3}
@@ -137,10 +158,14 @@ def _merged(settings, changes):
 
 
 def config_of(family, tied):
-    wrapper, _, tower = family.partition("+")
+    wrapper, _, tower = family.removesuffix("+dense").partition("+")
     kind = transformers.CONFIG_MAPPING[wrapper]
     parts = {"vision_config": transformers.CONFIG_MAPPING[tower]()} if tower else {}
-    config = kind(**_shrunk(kind(**parts)))
+    parts |= {
+        key: transformers.CONFIG_MAPPING[own]() for key, own in _PARTS.get(family, {}).items()
+    }
+    dense = {"num_local_experts": 0, "num_experts_per_tok": 0} if "+dense" in family else {}
+    config = kind(**_shrunk(kind(**parts)) | dense)
     for part in (config, config.get_text_config()):
         part.tie_word_embeddings = tied
     return config

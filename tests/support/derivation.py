@@ -23,8 +23,9 @@ _SCHEMES = [parse_scheme(name) for name in ("int4-g32-sym", "int8-g32-sym")]
 _INERT = re.compile(
     r"drop|_token_(id|index)$|init|use_cache|loss|output_router|jitter|pretraining_tp|^time_step"
     r"|use_(mamba|associative)|rescale_prenorm|chunk_size|tie_word|classifier|^summary_|noise"
+    r"|output_hidden_states|return_dict|problem_type"
 )
-_MOST_FOR_SGLANG = 2  # kinds of layer. More would cost vLLM's users too much
+_MOST_FOR_SGLANG = 0.25  # of the language blocks' weights. More would cost vLLM's users too much
 
 
 class NotLoadedError(Exception):
@@ -58,6 +59,14 @@ class Trials:
 
     def floats(self):
         """The kinds that fail when they alone are packed, and the verdict on all the others."""
+        floats, verdict = self._floats()
+        if "tower" in self.roles and "tower" not in floats:  # by default it is not packed
+            usual = self.verdict(set(self.roles) - {"tower", *floats})
+            if "error" in usual:
+                raise NotLoadedError(usual["error"])
+        return floats, verdict
+
+    def _floats(self):
         if "error" not in (verdict := self.verdict(self.roles)):
             return [], verdict
         if "error" in (verdict := self.verdict([])):
@@ -102,7 +111,10 @@ def derive(name, folder, vllm, sglang):
         try:
             model = open_model(decoders.save(folder / f"source-{tied}", name, tied))
         except Exception as error:  # transformers raises any kind, as when a tower needs timm
-            return None, {"building": f"{type(error).__name__}: {error}"}
+            errors[f"building, tied={tied}"] = f"{type(error).__name__}: {error}"
+            continue
+        if any(x.expert is not None and x.modules[1:] for x in model.layers):
+            return None, {"writing": "the format has no place for tied experts"}
         try:
             rules = Demands(" ".join(floats))
             more, verdict = Trials(name, model, vllm, folder, rules, recent).floats()
@@ -115,14 +127,28 @@ def derive(name, folder, vllm, sglang):
     tied = None if len(loaded) == 2 else model.head.lookup
     family = Demands(" ".join(sorted(floats)), " ".join(_unread_keys(model, keys)), tied)
 
-    def in_sglang(rules):
-        return Trials(name, model, sglang, folder, rules, VllmOptions())
+    return _with_sglang(name, family, loaded, sglang, folder, errors), errors
 
-    try:
-        # Which holds whether it fuses them or not.
-        more, verdict = in_sglang(family._replace(sglang="", fuses_shared=True)).floats()
-    except NotLoadedError as error:
-        return family, errors | {"sglang": str(error)}
-    if len(more) > _MOST_FOR_SGLANG:
-        return family, errors | {"sglang": f"it loads only with {more} in floating point"}
-    return family._replace(sglang=" ".join(more), fuses_shared=verdict["fuses_shared"]), errors
+
+def _with_sglang(name, family, models, sglang, folder, errors):
+    loaded, floats = [], []
+    for tied, model in models.items():
+        # These rules hold whether it fuses shared experts or not.
+        rules = family._replace(sglang=" ".join(floats), fuses_shared=True)
+        try:
+            more, verdict = Trials(name, model, sglang, folder, rules, VllmOptions()).floats()
+            if _share(model, more) > _MOST_FOR_SGLANG:
+                raise NotLoadedError(f"it loads only with {more} in floating point")
+            loaded, floats, fuses = [*loaded, tied], floats + more, verdict["fuses_shared"]
+        except NotLoadedError as error:
+            errors[f"sglang, tied={tied}"] = str(error)
+    if not loaded:
+        return family
+    only = None if len(loaded) == len(models) else loaded[0]
+    return family._replace(sglang=" ".join(floats), fuses_shared=fuses, sglang_tied=only)
+
+
+def _share(model, roles):
+    inner = [x for x in model.layers if x.block is not None and not x.vision]
+    sizes = [(role(layer), layer.rows * layer.cols) for layer in inner]
+    return sum(size for own, size in sizes if own in roles) / sum(size for _, size in sizes)

@@ -31,8 +31,9 @@ def table():
         "llamacpp": _in_llama_cpp(),
         "mlx": dict.fromkeys(IN_MLX, "yes"),
         "transformers": _tested(families.DECODERS, compressed.REFUSED),
-        "vllm": _tested(families.DECODERS, compressed.REFUSED_BY_VLLM)
-        | {name: "yes" if own.sglang is None else "yes, SGLang" for name, own in IN_VLLM.items()},
+        "vllm": {
+            name: "yes" if own.sglang is None else "yes, SGLang" for name, own in IN_VLLM.items()
+        },
     }
     rows = [["Family", *(f"`{target}`" for target in columns)], ["---"] * (1 + len(columns))]
     for name in sorted(set().union(*columns.values())):

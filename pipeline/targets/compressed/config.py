@@ -1,7 +1,7 @@
 """The `quantization_config` of an export, in names that transformers and vLLM both match."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from pipeline.formats.fp8 import Fp8Scheme
@@ -14,30 +14,35 @@ from pipeline.targets.names import Names
 
 
 def quantization_config(
-    layers: Mapping[Layer, str | None],
+    layers: Sequence[Layer],
     schemes: Schemes,
     names: Names,
     carried: Sequence[str],
     fp8_cache: bool,
+    other_names: Callable[[Sequence[Layer]], list[str]],
 ) -> dict[str, Any]:
-    """`layers` gives each one's name once it is fused, if any.
+    """`carried` names the stored tensors that are no part of the model.
 
-    `carried` names the stored tensors that are no part of the model.
+    `other_names` gives further targets for some layers, where a server has names of its own.
     """
-    groups: dict[tuple[Scheme, bool], list[str]] = {}
+    groups: dict[tuple[Scheme, bool], list[Layer]] = {}
     experts: dict[Scheme, list[str]] = {}
-    ignored: list[str] = []
+    floats: list[Layer] = []
     has_tower = any(layer.vision for layer in layers)
-    for layer, fused in layers.items():
+
+    def targets(own: Sequence[Layer]) -> list[str]:
+        return [*(x for layer in own for x in _targets(layer, names, has_tower)), *other_names(own)]
+
+    for layer in layers:
         if layer.expert:  # the first of a block's experts stands for them all
             continue
-        scheme, targets = schemes[layer.name], _targets(layer, names, has_tower, fused)
+        scheme = schemes[layer.name]
         if scheme.is_float:
-            ignored += targets
+            floats.append(layer)
         elif layer.expert is None:
-            groups.setdefault((scheme, layer.lookup), []).extend(targets)
+            groups.setdefault((scheme, layer.lookup), []).append(layer)
         else:
-            experts.setdefault(scheme, []).extend(targets)
+            experts.setdefault(scheme, []).extend(_targets(layer, names, has_tower))
     stacked = [x for x in layers if x.expert == 0 and names.stacked_from(x.parameter)]
     if stacked and not experts:
         # transformers drops experts that are not packed, unless their group says FP8. `ignore`
@@ -45,13 +50,13 @@ def quantization_config(
         experts[Fp8Scheme("channel")] = [_targets(x, names, has_tower)[0] for x in stacked]
     # transformers decodes every expert by the first group that has a pattern for experts.
     listed = [config_group(s, False, list(dict.fromkeys(own))) for s, own in experts.items()]
-    listed += [config_group(s, lookup, targets) for (s, lookup), targets in groups.items()]
+    listed += [config_group(s, lookup, targets(own)) for (s, lookup), own in groups.items()]
     formats = {group["format"] for group in listed} or {"dense"}
     config: dict[str, Any] = {
         "quant_method": "compressed-tensors",
         "quantization_status": "compressed",
         "format": formats.pop() if len(formats) == 1 else "mixed-precision",
-        "ignore": list(dict.fromkeys([*ignored, *map(_carried_module, carried)])),
+        "ignore": list(dict.fromkeys([*targets(floats), *map(_carried_module, carried)])),
         "config_groups": {f"group_{number}": group for number, group in enumerate(listed)},
     }
     if fp8_cache:
@@ -59,7 +64,7 @@ def quantization_config(
     return config
 
 
-def _targets(layer: Layer, names: Names, has_tower: bool, fused: str | None = None) -> list[str]:
+def _targets(layer: Layer, names: Names, has_tower: bool) -> list[str]:
     """transformers matches the model's names, and vLLM names of its own, near the stored ones.
 
     A pattern takes both, since transformers warns of any target that matches no module.
@@ -73,7 +78,7 @@ def _targets(layer: Layer, names: Names, has_tower: bool, fused: str | None = No
         targets.append(module)
         if module == layer.head and has_tower:  # vLLM nests the head in its language model
             targets.append(rf"re:(.*\.)?{re.escape(module)}$")
-        elif len(known := dict.fromkeys([names.module(module), fused or module, module])) > 1:
+        elif len(known := dict.fromkeys([names.module(module), module])) > 1:
             targets.append("re:" + "|".join(f"{re.escape(name)}$" for name in known))
     return targets
 

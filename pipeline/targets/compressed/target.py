@@ -1,7 +1,7 @@
 """`target=transformers`: a compressed-tensors folder that a plain `from_pretrained` loads."""
 
 import copy
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -266,17 +266,18 @@ class Transformers(Sharded):
             config = _in_bfloat16(config)
         if self.cache_scales or not all(scheme.is_float for scheme in schemes.values()):
             config["quantization_config"] = quantization_config(
-                {layer: self._fused_name(layer) for layer in source.layers},
+                source.layers,
                 schemes,
                 self._names,
                 sorted(self.carried),
                 bool(self.cache_scales),
+                self._other_names,
             )
         write_json(path / "config.json", config)
 
-    def _fused_name(self, layer: Layer) -> str | None:
-        """Of the module that a server would make from this layer and its like."""
-        return None
+    def _other_names(self, layers: Sequence[Layer]) -> list[str]:
+        """Patterns for what a server calls these layers."""
+        return []
 
     def load(self, path: Path) -> nn.Module | None:
         try:

@@ -7,12 +7,13 @@ from pipeline.models.model import Model
 from pipeline.support.errors import UserError
 from pipeline.targets.vllm.families import FAMILIES, Demands
 
-_REMEDY = "Use target=transformers, which writes the same format, or target=llamacpp or native."
-UNPROVED = Demands(floats="head")  # which many of vLLM's classes build in floating point
+_REMEDY = "Try target=transformers or llamacpp, or use target=native, which takes any model."
 
 
 def family_name(config: Any) -> str:
-    """Its model type, and its tower's if that is not the usual one, as in `llava+pixtral`."""
+    """Its model type, and what is unusual in it, as in `llava+pixtral`."""
+    if getattr(type(config), "num_local_experts", 0) and not config.num_local_experts:
+        return f"{config.model_type}+dense"
     tower = getattr(getattr(config, "vision_config", None), "model_type", None)
     if tower and tower != getattr(type(config)().vision_config, "model_type", tower):
         return f"{config.model_type}+{tower}"
@@ -30,7 +31,7 @@ def family_of(model: Model) -> Demands:
     """A wrapper such as LLaVA may hold any language model, whose own rules then count too."""
     config, text = model.config, model.config.get_text_config()
     family = _checked(family_name(config), text, model)
-    if family is UNPROVED or text is config or type(text) is type(type(config)().get_text_config()):
+    if text is config or type(text) is type(type(config)().get_text_config()):
         return family
     inner = _checked(text.model_type, text, model)
     both = None if None in (family.sglang, inner.sglang) else f"{family.sglang} {inner.sglang}"
@@ -39,7 +40,10 @@ def family_of(model: Model) -> Demands:
 
 def _checked(name: str, text: Any, model: Model) -> Demands:
     if name not in FAMILIES:
-        return UNPROVED
+        raise UserError(
+            f"vLLM 0.35 is not known to load a quantized {name} model: docs/targets.md lists the "
+            f"families that it does. {_REMEDY}"
+        )
     family = FAMILIES[name]
     if family.tied not in (None, model.head.lookup):
         clash = "no place for this model's own lm_head" if family.tied else "no tied embeddings"

@@ -1,7 +1,7 @@
 """What vLLM does to a model's layers: which it may fuse, and which side it splits among ranks."""
 
 import re
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from functools import partial
 from typing import Any
 
@@ -20,13 +20,31 @@ _FUSED = {
     "q_a_proj": "fused_qkv_a_proj_with_mqa",
     "in_proj_qkv": "in_proj_qkvz",
     "in_proj_b": "in_proj_ba",
+    "w1": "gate_up_proj",
 }
+_NESTING = r"(model\.|language_model\.)*"
 
 
-def fused_name(module: str) -> str | None:
-    """SGLang looks for this name in the config, unless the family's class lists its parts."""
-    parent, _, own = module.rpartition(".")
-    return f"{parent}.{_FUSED[own]}" if own in _FUSED else None
+def server_pattern(modules: Iterable[str]) -> str:
+    """Matches these modules of a language model's blocks, fused or not, and none of a tower's.
+
+    SGLang nests the blocks in its own way for each family, and looks for a fused module's name
+    unless the family's class lists its parts.
+    """
+    stems = []
+    for module in modules:
+        parent, dot, own = re.sub(f"^{_NESTING}", "", module).rpartition(".")
+        stems += [parent + dot + name for name in (own, _FUSED.get(own, own))]
+    return f"re:{_NESTING}({'|'.join(map(re.escape, dict.fromkeys(stems)))})$"
+
+
+def tower_patterns(tower: Iterable[str], others: Iterable[str]) -> list[str]:
+    """They match all that is in the model's parts that hold the first modules and no others."""
+
+    def parts(modules: Iterable[str]) -> set[str]:
+        return {re.sub(f"^{_NESTING}", "", module).partition(".")[0] for module in modules}
+
+    return [rf"re:{_NESTING}{part}(\.|$)" for part in sorted(parts(tower) - parts(others))]
 
 
 def experts_of(layer: Layer) -> str | None:

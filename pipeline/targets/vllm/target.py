@@ -1,7 +1,7 @@
 """`target=vllm`: the compressed-tensors folders that vLLM's loaders and kernels accept."""
 
 import re
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable, Sequence
 from pathlib import Path
 
 from torch import nn
@@ -18,13 +18,14 @@ from pipeline.support.notes import Note, caveat
 from pipeline.targets.base import Schemes
 from pipeline.targets.compressed.layout import MICROSCALED, is_storable
 from pipeline.targets.compressed.target import ANY_MODEL, Transformers
-from pipeline.targets.vllm.checks import UNPROVED, family_of, role
+from pipeline.targets.vllm.checks import family_of, role
 from pipeline.targets.vllm.layers import (
     experts_of,
-    fused_name,
     head_counts,
     layer_inputs,
     rank_shape,
+    server_pattern,
+    tower_patterns,
 )
 from pipeline.targets.vllm.options import VllmOptions
 
@@ -42,12 +43,6 @@ _GROUPS = (32, 64, 128, "channel")
 _RECENT = (0, 35)  # the release whose rules are known
 _LEAST_CAPABILITY, _MXFP4_CAPABILITY, _FP8_CAPABILITY, _FP4_CAPABILITY = 7.5, 8.0, 8.9, 10.0
 _INT8_PRODUCTS = "int8-channel-sym+int8"
-# The last release to run each of these. Its transformers back end does not take them either.
-_DROPPED = {
-    "FalconMambaForCausalLM": (0, 34),
-    "JambaForCausalLM": (0, 34),
-    "MambaForCausalLM": (0, 34),
-}
 
 
 class Vllm(Transformers):
@@ -64,15 +59,12 @@ class Vllm(Transformers):
         self._family = family_of(source)
         # To name a release of vLLM, or its CPU, is to ask for vLLM alone.
         either = self._on_gpu and not self._version
-        self._for_sglang = either and self._family.sglang is not None
-        if self._family is UNPROVED:
-            name = source.config.model_type
-            self.notes.append(caveat(f"No test has loaded a {name} model in vLLM or SGLang."))
-        elif either and not self._for_sglang:
-            self.notes.append(caveat("SGLang is not known to load this family once it is packed."))
+        self._for_sglang = either and self._family.suits_sglang(source.head.lookup)
+        if either and not self._for_sglang:
+            self.notes.append(caveat("SGLang is not known to load this model once it is packed."))
         super().prepare()
         self.cache_value_bytes = 1 if self.options.fp8_cache else 2
-        self._check_architecture()
+        self._note_rebuilt()
         self._shapes = {layer.name: rank_shape(source, layer, ranks) for layer in source.layers}
         split = [x for x in source.layers if x.block is not None and not (x.router or x.vision)]
         uneven = any(side % 1 for layer in split for side in self._shapes[layer.name])
@@ -114,15 +106,8 @@ class Vllm(Transformers):
                 )
             )
 
-    def _check_architecture(self) -> None:
-        source = self.source
-        architecture = type(source.module).__name__
-        if last := _DROPPED.get(architecture):
-            dropped = f"vLLM cannot load {architecture} after release {last[0]}.{last[1]}."
-            if self._version and self._version > last:
-                raise UserError(f"{dropped} Use target=transformers or llamacpp.")
-            self.notes.append(caveat(dropped))
-        parameters = [layer.parameter for layer in source.layers if layer.expert is None]
+    def _note_rebuilt(self) -> None:
+        parameters = [layer.parameter for layer in self.source.layers if layer.expert is None]
         if rebuilt := next((x for x in parameters if self._names.is_rebuilt(x)), None):
             self.notes.append(
                 caveat(
@@ -299,8 +284,16 @@ class Vllm(Transformers):
             return f"{shared[1]}.experts"
         return experts_of(layer)
 
-    def _fused_name(self, layer: Layer) -> str | None:
-        return fused_name(self._names.module(layer.name))
+    def _other_names(self, layers: Sequence[Layer]) -> list[str]:
+        def modules(own: Iterable[Layer]) -> list[str]:
+            return [name for layer in own for name in (self._names.module(layer.name), layer.name)]
+
+        inner = [x for x in layers if x.block is not None and x.expert is None and not x.vision]
+        patterns = [server_pattern(modules(inner))] if inner else []
+        tower = {layer for layer in self.source.layers if layer.vision}
+        if tower <= set(layers):  # as when it stays in floating point
+            patterns += tower_patterns(modules(tower), modules(set(self.source.layers) - tower))
+        return patterns
 
     def load(self, path: Path) -> nn.Module | None:
         return None if self._only_vllm else super().load(path)

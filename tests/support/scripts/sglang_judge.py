@@ -43,8 +43,12 @@ def pretend_server():
     from sglang.srt import runtime_context
 
     runtime_context.get_context().override_server_args(device="cpu").install()
+    from sglang.srt.layers.rotary_embedding import factory
+
+    factory.get_rope_cpu = lambda *args: factory.get_rope(*args[:-1])  # the last is the device
     ends = {"is_first_rank": True, "is_last_rank": True}
-    group = SimpleNamespace(**ends, rank=0, rank_in_group=0, world_size=1, device_group=None)
+    processes = mock.Mock(size=lambda: 1, rank=lambda: 0)
+    group = SimpleNamespace(**ends, rank=0, rank_in_group=0, world_size=1, device_group=processes)
     fields = runtime_context._parallel_fields()
     runtime_context.get_parallel().override_permanently(
         **{name: 0 for name in fields if name.endswith("_rank")},

@@ -16,7 +16,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import torch
-from judging import contents, isolate, serve
+from judging import StandIn, contents, isolate, serve
 from transformers import PreTrainedConfig
 
 # Compiled, or needed only to serve.
@@ -26,6 +26,8 @@ ABSENT = (
     "vllm.compilation.backends",
     "humming",
     "deep_gemm",
+    "cutlass",
+    "quack",
     "xgrammar",
     "cv2",
     "torchvision",
@@ -75,17 +77,44 @@ def pretend_gpu(capability):
         num_compute_units = answering(64)
         is_pin_memory_available = answering(False)
 
+        @classmethod
+        def get_attn_backend_cls(cls, selected_backend, attn_selector_config, **kwargs):
+            if attn_selector_config.use_sparse:  # its kernels need a later GPU, and hold no weights
+                return f"{flashmla_sparse.__name__}.FlashMLASparseBackend"
+            return super().get_attn_backend_cls(selected_backend, attn_selector_config, **kwargs)
+
     vllm.platforms._current_platform = Pretended()
     torch.cuda.Stream = torch.cuda.Event = mock.Mock
     # What the compiled library would answer.
     torch.ops._C.cutlass_scaled_mm_supports_fp8 = lambda own: own >= 89
     torch.ops._C.cutlass_scaled_mm_supports_block_fp8 = lambda own: own >= 90
     torch.ops._C.cutlass_scaled_mm_supports_fp4 = lambda own: own >= 100
+    from vllm.model_executor.layers import activation
     from vllm.model_executor.models import registry
+    from vllm.v1.attention.backends.mla import flashmla_sparse
 
     registry._run_in_subprocess = lambda call: call()
-    for name in ("silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul", "gelu_new", "gelu_quick"):
+    attention = StandIn(use_shardq=False, dcp_world_size=1, supports_dense_mha_prefill=False)
+    flashmla_sparse.FlashMLASparseImpl = StandIn(return_value=attention)
+    vllm.config.model.processor_has_attr = lambda *args, **kwargs: False  # some need torchvision
+    for name in re.findall(r"torch\.ops\._C\.(\w+)", inspect.getsource(activation)):
         setattr(torch.ops._C, name, None)
+
+
+def track_by_parameter():
+    """A router or a shared expert has two names, and vLLM's check may look for the other one."""
+    from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+
+    track = DefaultModelLoader.track_weights_loading
+
+    def by_parameter(loader, model, loaded, **kwargs):
+        if loaded is not None:
+            named = dict(model.named_parameters(remove_duplicate=False))
+            filled = {id(named[name]) for name in loaded if name in named}
+            loaded = {*loaded, *(name for name, own in named.items() if id(own) in filled)}
+        track(loader, model, loaded, **kwargs)
+
+    DefaultModelLoader.track_weights_loading = by_parameter
 
 
 def pretend_rank(rank, ranks):
@@ -95,7 +124,7 @@ def pretend_rank(rank, ranks):
         ends = {"is_first_rank": rank == 0, "is_last_rank": rank == size - 1}
         place = {"rank": rank, "rank_in_group": rank, "local_rank": rank, "world_size": size}
         processes = mock.Mock(size=lambda: size, rank=lambda: rank)
-        return SimpleNamespace(**ends, **place, device_group=processes)
+        return SimpleNamespace(**ends, **place, device_group=processes, cpu_group=processes)
 
     for name in ("_WORLD", "_TP", "_EP", "_ETP"):
         setattr(parallel_state, name, group(rank, ranks))
@@ -159,4 +188,5 @@ if __name__ == "__main__":
     answers = isolate(ABSENT)
     pretend_gpu(round(10 * float(sys.argv[1])))
     watch_configs()
+    track_by_parameter()
     serve(load, answers)
