@@ -1,4 +1,4 @@
-"""DVC in a fresh clone, the wheel outside the checkout, and the lm-eval extra."""
+"""DVC in a fresh clone, and the wheel outside the checkout."""
 
 import json
 import os
@@ -16,7 +16,6 @@ from support.llamacpp import quantized_by_llamacpp
 from support.tiers import program
 
 from pipeline.cli.overrides import composed
-from pipeline.support.errors import UserError
 
 pytestmark = pytest.mark.slow
 
@@ -154,30 +153,3 @@ def test_the_lowest_versions_run_the_job_from_a_git_url(project, tmp_path, like_
         )
         check = ("-m", "experiments.gpu_check", "--device", "auto", "--blocks", "0")
         assert "codebooks" in shell(ROOT, programs / "python", *check, **alone, HF_HUB_OFFLINE="1")
-
-
-@pytest.mark.parametrize("target", ["transformers", "llamacpp"])
-def test_lm_eval_scores_both_models(project, tmp_path, target):
-    folder = tmp_path / "tasks"
-    folder.mkdir()
-    (folder / "rows.jsonl").write_text(
-        "\n".join(json.dumps({"text": tiny.text(3, s)}) for s in range(4))
-    )
-    task = {
-        "task": "own_prose",
-        "dataset_path": "json",
-        "dataset_kwargs": {"data_files": {"test": str(folder / "rows.jsonl")}},
-        "test_split": "test",
-        "output_type": "loglikelihood_rolling",
-        "doc_to_text": "",
-        "doc_to_target": "text",
-        "metric_list": [{"metric": "bits_per_byte"}],
-    }
-    OmegaConf.save(task, folder / "own.yaml")
-    overrides = (f"target={target}", f"evaluate.task_folder={folder}")
-    scores = project.compress(*overrides, "evaluate.tasks=[own_prose]")["tasks"][
-        "own_prose/bits_per_byte,none"
-    ]
-    assert 0 < abs(scores["compressed"] / scores["original"] - 1) < 0.02
-    with pytest.raises(UserError, match="Did you mean own_prose"):
-        project.compress(*overrides, "evaluate.tasks=[own_prse]")

@@ -1,6 +1,8 @@
 """The last step of a job: reload the written file, measure it, and hold it to the limits."""
 
 import functools
+import json
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -15,21 +17,25 @@ from pipeline.engine.evaluate import (
     generations,
     layer_figures,
     mean_loss,
+    positions_of,
     size_metrics,
     worst_tokens,
 )
-from pipeline.engine.job import Job, originals_of, sample_prompts
+from pipeline.engine.job import Job, model_key, originals_of, sample_prompts
 from pipeline.engine.proof import TRANSFORMERS, kept_proof, prove
-from pipeline.engine.reference import Reference
+from pipeline.engine.reference import Reference, network_of
+from pipeline.engine.served import ServedNetwork
 from pipeline.engine.splits import batches_digest
 from pipeline.engine.steps import SUMMARY, Calibrated, export_key, remove_export, write_export
 from pipeline.models.divergence import Divergence, broken_warning
 from pipeline.models.generation import token_ids
+from pipeline.models.model import Model
+from pipeline.models.network import Network
 from pipeline.runtime import speed
 from pipeline.support import memory
 from pipeline.support.console import log
 from pipeline.support.errors import UserError
-from pipeline.support.files import read_json, write_json
+from pipeline.support.files import digest, read_json, write_json
 from pipeline.support.notes import Note, notes_to_json
 from pipeline.support.placement import CPU
 from pipeline.targets.compressed.target import Transformers
@@ -65,7 +71,10 @@ def evaluate_step(
             notes.insert(0, Note(broken))
         original.cache_clear()
         summary["sha256"] = {f.name: cache.content_digest(f) for f in target.weight_files(path)}
-        summary["tasks"] = harness.scores(options, model, weights)
+        summary |= {"tasks": {}, "tasks_runtime": None}
+        if options.tasks:
+            scored, remarks = _task_scores(job, model, path, weights)
+            summary, notes = summary | scored, notes + remarks
         summary |= {"layers": {}, "worst_tokens": [], "generations": []}
         if details:
             smoothed = calibrated.rounder.model
@@ -91,6 +100,8 @@ def evaluate_step(
         write_json(folder / SUMMARY, summary | {"notes": notes_to_json(notes)})
 
     tasks, baseline = harness.key(options, cache), uniform and names(uniform)
+    if tasks:  # a runtime that is installed later changes `proved_by`, and so gets its turn
+        tasks = digest(tasks, job.options.objective.context)
     settings = [baseline, times, quotes, details, like, tasks, placement.streamed, proved_by]
     return cache.build("evaluate", [settings, prompts, breakdown_key(job)], sources, build)
 
@@ -110,6 +121,32 @@ def _reloaded(job: Job, reference: Reference, path: Path) -> tuple[dict[str, Any
         metrics["loss"] = mean_loss(reference, weights, job.loss)
         metrics["original_loss"] = mean_loss(reference, reference.network.model, job.loss)
     return metrics, measured, weights
+
+
+def _task_scores(
+    job: Job, model: Model, path: Path, weights: Any
+) -> tuple[dict[str, Any], list[Note]]:
+    """The file runs in its own runtime if that is installed, and otherwise as the `weights`."""
+    options, placement, notes = job.options.evaluate, job.placement, []
+    context = min(job.options.objective.context, positions_of(model) or sys.maxsize)
+
+    def build(folder: Path) -> None:
+        served = ServedNetwork(TRANSFORMERS, Network(model, placement))
+        scores, _ = harness.scores(options, served, model.tokenizer, context)
+        (folder / SUMMARY).write_text(json.dumps(scores), "utf-8")  # a score may be infinite
+
+    key = [harness.key(options, job.cache), context]
+    folder = job.cache.build("scores", key, [model_key(model)], build)
+    with job.target.read(path).serve(context, model.tokenizer) as runtime:
+        name = TRANSFORMERS if isinstance(weights, nn.Module) else "our reading of the file"
+        served = runtime or ServedNetwork(name, network_of(model, placement, weights))
+        scores, cut = harness.scores(options, served, model.tokenizer, context)
+    if cut:
+        notes.append(
+            Note(f"{cut:,} of lm-eval's requests were cut to their last {context:,} tokens.")
+        )
+    tasks = harness.paired(json.loads((folder / SUMMARY).read_bytes()), scores)
+    return {"tasks": tasks, "tasks_runtime": served.name}, notes
 
 
 def _score_uniform(
@@ -160,6 +197,7 @@ def metrics_of(job: Job, searched: dict[str, Any], evaluated: dict[str, Any]) ->
         "budget_bytes": job.limits.max_bytes,
         "gate": {"passed": not breaches, "breaches": breaches},
         "tasks": evaluated["tasks"],
+        "tasks_runtime": evaluated["tasks_runtime"],
         "runtime": evaluated["runtime"],
         "proved_by": evaluated["proved_by"],
         "task": model.task.reported_name,

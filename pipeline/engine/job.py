@@ -216,12 +216,10 @@ def check_reach(job: Job) -> None:
             "The model is streamed, so it cannot write its own answers. Give data.path with "
             f"answers, {remedy}."
         )
-    for key, asked in (
-        ("quantize.kv_cache", options.quantize.kv_cache != "none"),
-        ("evaluate.tasks", options.evaluate.tasks),
-    ):
-        if asked:
-            raise UserError(f"{key} needs the whole model in memory. Leave it out, {remedy}.")
+    if options.quantize.kv_cache != "none":
+        raise UserError(
+            f"quantize.kv_cache needs the whole model in memory. Leave it out, {remedy}."
+        )
 
 
 def check_evaluation(job: Job) -> None:

@@ -72,6 +72,17 @@ def broken_down(measured: Mapping[str, Mapping[str, Any]]) -> pd.DataFrame:
     return table.fillna("").reset_index(names="")
 
 
+def task_table(tasks: Mapping[str, Mapping[str, float]]) -> pd.DataFrame:
+    """As text."""
+    rows = []
+    for name, own in tasks.items():
+        row = {"task": name} | {key: f"{own[key]:.4g}" for key in ("original", "compressed")}
+        error = f" ± {own['stderr']:.2g}" if "stderr" in own else ""
+        row |= {"difference": f"{own['difference']:+.3g}{error}"}
+        rows.append(row | {k: f"{own[k]:,}" for k in ("examples", "lost", "gained") if k in own})
+    return pd.DataFrame(rows).fillna("")
+
+
 def _figure(figure: Mapping[str, float], is_share: bool) -> str:
     value, error = figure["value"], figure["stderr"]
     return f"{value:.0%} ± {error:.0%}" if is_share else f"{value:.3g} ± {error:.2g}"

@@ -11,6 +11,7 @@ from matplotlib import colormaps
 from matplotlib.colors import to_hex
 
 from pipeline.report import advice, charts
+from pipeline.report.figures import task_table
 from pipeline.report.findings import Findings
 from pipeline.support.notes import Note
 
@@ -46,7 +47,6 @@ def render(findings: Findings, with_paths: bool = False) -> str:
         {"bytes": p["bytes"], "KL": p["kl"], "export it with": f"search.plan=OUTPUT/{p['plan']}"}
         for p in search["frontier"]
     ]
-    tasks = [{"task": name, **scores} for name, scores in findings.metrics["tasks"].items()]
     risk = {
         "sensitivity": "sensitivity (KL at 4 bits)",
         "predicted_kl": "predicted KL in this plan",
@@ -63,7 +63,7 @@ def render(findings: Findings, with_paths: bool = False) -> str:
         frontier=charts.frontier(findings),
         points=pd.DataFrame(points),
         trials=pd.DataFrame(trials),
-        tasks=pd.DataFrame(tasks),
+        tasks=task_table(findings.metrics["tasks"]),
         bit_map=_bit_map(blocks),
         experts=findings.expert_tokens(),
         ends=[_tile(row) for row in layers[layers.block.isna()].itertuples()],

@@ -6,7 +6,7 @@ from pathlib import Path
 import pandas as pd
 
 from pipeline.report import advice
-from pipeline.report.figures import side_by_side
+from pipeline.report.figures import side_by_side, task_table
 from pipeline.report.findings import Findings
 from pipeline.support.console import shell_command
 
@@ -15,8 +15,9 @@ def render(findings: Findings, model: Path, report: Path) -> str:
     lines = [*_first(findings), "", findings.comparison().to_string(index=False), ""]
     if findings.config["evaluate"]["full"]:
         lines += [findings.breakdown().to_string(index=False), ""]
-    for name, scores in findings.metrics["tasks"].items():
-        lines.append(f"{name}: {scores['compressed']:.4g} (original {scores['original']:.4g})")
+    if tasks := findings.metrics["tasks"]:
+        runtime = findings.metrics["tasks_runtime"]
+        lines += [task_table(tasks).to_string(index=False), f"The tasks ran in {runtime}.", ""]
     lines += filter(None, (findings.routing(), findings.speed(), findings.proof()))
     lines += [advice.grade(findings), f"Model:  {model}", f"Report: {report}"]
     if warning := findings.warning():

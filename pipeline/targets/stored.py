@@ -2,8 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import transformers
 from torch import Tensor, nn
@@ -19,6 +20,23 @@ from pipeline.support.notes import Note
 
 # From a batch, the logits or states that the model's `forward` gives with the file as we read it.
 Outputs = Callable[[Any], Tensor]
+Pair = tuple[list[int], list[int]]  # the ids of a context, and of what follows it
+
+
+class Responder(Protocol):
+    """A language model in some runtime."""
+
+    @property
+    def name(self) -> str:
+        """Of the runtime, with its version."""
+
+    def log_likelihoods(self, pairs: Sequence[Pair]) -> list[tuple[float, bool]]:
+        """Of what follows each context, and whether greedy decoding would write that."""
+
+    def continued(
+        self, prompts: Sequence[list[int]], count: int, until: Sequence[str]
+    ) -> list[list[int]]:
+        """At most `count` greedy tokens after each. It may stop at one of the texts in `until`."""
 
 
 def saved_architecture(folder: Path) -> str | None:
@@ -61,6 +79,10 @@ class Stored(ABC):
         `MismatchError`. `batches` are held-out ones, which it may use.
         """
         return None
+
+    def serve(self, context: int, tokenizer: Any) -> AbstractContextManager[Responder | None]:
+        """The file in this format's runtime, for `context` tokens. None where that is absent."""
+        return nullcontext()
 
     def own_head(self) -> Encoded | None:
         """For a model whose table is tied: the head, if the file holds it a second time."""

@@ -16,6 +16,7 @@ from pipeline.targets.gguf_container import Container
 
 INSTALL = "conda install -c conda-forge llama.cpp"
 PREDICTS, EMBEDS = "llama-perplexity", "llama-debug"  # both save their outputs in binary files
+SERVES = "llama-server"
 LOG_RANGE = 16  # the first holds log-probabilities to this far below the greatest
 
 
@@ -27,15 +28,24 @@ def version(program: str) -> str | None:
     return f"llama.cpp {number[1].strip()}" if number else "llama.cpp"
 
 
+def environment() -> dict[str, str]:
+    """Without the arguments that the user's may hold for a server."""
+    return {key: text for key, text in os.environ.items() if not key.startswith("LLAMA_ARG_")}
+
+
+def cause(printed: str, exit_code: int) -> str:
+    errors = re.findall(r"(?:error|GGML_ASSERT|what\(\)|unknown).*", printed)
+    return errors[0][:300] if errors else f"exit code {exit_code}"
+
+
 def _run(*command: object) -> "subprocess.CompletedProcess[str]":
-    """Without the arguments that the user's environment may hold for a server."""
     return subprocess.run(
         list(map(str, command)),
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,
         errors="replace",
-        env={key: text for key, text in os.environ.items() if not key.startswith("LLAMA_ARG_")},
+        env=environment(),
     )
 
 
@@ -43,8 +53,7 @@ def call(program: str, model: Path, *arguments: object) -> str:
     """What it prints."""
     done = _run(program, "-m", model, *arguments)
     if done.returncode:
-        errors = re.findall(r"(?:error|GGML_ASSERT|what\(\)|unknown).*", done.stderr)
-        said = errors[0][:300] if errors else f"exit code {done.returncode}"
+        said = cause(done.stderr, done.returncode)
         raise MismatchError(
             f"{version(program)} cannot run {model.name} ({said}). If the model's family is newer "
             "than that release, install a later one. Otherwise use target=native."

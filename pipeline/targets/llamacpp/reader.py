@@ -5,6 +5,7 @@ import re
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -45,7 +46,8 @@ from pipeline.targets.llamacpp.pieces import (
     parse_trace,
 )
 from pipeline.targets.llamacpp.proof import prove
-from pipeline.targets.stored import Outputs, Stored
+from pipeline.targets.llamacpp.server import serving
+from pipeline.targets.stored import Outputs, Responder, Stored
 
 _HEAD = "output.weight"
 # The architectures whose tensors lie in another tool's file as their names say.
@@ -105,6 +107,9 @@ class GgufFile(Stored):
     def prove(self, ours: Outputs, batches: Sequence[Any]) -> str | None:
         """On a text of its own, since llama.cpp's programs take no token ids."""
         return prove(self.path, self._facts.get("class"), ours)
+
+    def serve(self, context: int, tokenizer: Any) -> AbstractContextManager[Responder | None]:
+        return serving(parts_of(self.path)[0], context, tokenizer)
 
     def schemes(self) -> dict[str, str]:
         return {k: v for f in self._files for k, v in f.types.items() if len(f.shapes[k]) > 1}

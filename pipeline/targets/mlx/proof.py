@@ -48,7 +48,7 @@ def _logits_in_mlx(folder: Path, ids: Tensor, runtime: str) -> Tensor | None:
         return None
     with tempfile.TemporaryDirectory() as scratch:
         output = Path(scratch, "logits.npy")
-        words = [runner.__file__, str(folder), str(output), *map(str, ids.tolist())]
+        words = [runner.__file__, "logits", str(folder), str(output), *map(str, ids.tolist())]
         run = subprocess.run([sys.executable, "-P", *words], capture_output=True, text=True)
         if run.returncode < 0 or run.returncode == runner.UNAVAILABLE:
             return None

@@ -1,6 +1,7 @@
 """An MLX folder, read for its codes or run in mlx-lm."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,8 @@ from pipeline.support.errors import UserError
 from pipeline.support.tensorfiles import load_tensor
 from pipeline.targets.mlx.names import MlxNames, array_key
 from pipeline.targets.mlx.proof import prove_in_mlx
-from pipeline.targets.stored import Outputs, Stored, saved_architecture
+from pipeline.targets.mlx.served import served_folder
+from pipeline.targets.stored import Outputs, Responder, Stored, saved_architecture
 
 
 class MlxFolder(Stored):
@@ -91,6 +93,9 @@ class MlxFolder(Stored):
 
     def prove(self, ours: Outputs, batches: Sequence[Any]) -> str | None:
         return prove_in_mlx(self.path, ours, token_ids(batches[0])[0])
+
+    def serve(self, context: int, tokenizer: Any) -> AbstractContextManager[Responder | None]:
+        return nullcontext(served_folder(self.path))
 
     def _load(self, key: str) -> Tensor:
         if key not in self._index:
