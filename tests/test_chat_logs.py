@@ -9,6 +9,7 @@ import torch
 import transformers
 from support import tiny
 
+from pipeline.cli.compare import run_compare
 from pipeline.data import documents
 from pipeline.data.logs import lengths
 from pipeline.data.splits import DataSpec, read_splits
@@ -162,6 +163,17 @@ def test_a_job_measures_the_assistant_and_counts_the_system_prompt_once(project,
 
     assert torch.allclose(hessian(-1), hessian(Role.REPEATED))
     assert not torch.allclose(hessian(-1), hessian(Role.CONTEXT))
+
+
+def test_the_report_and_compare_say_whose_tokens_were_scored(project, tmp_path):
+    project.text = save(tmp_path / "log.jsonl", map(chat, range(99)))
+    count = project.compress("target=native", "quantize.activations=static")["assistant_tokens"]
+    run_compare(project.config(), [str(project.output / "model")])
+    report, page = (
+        (project.output / f"{x}.html").read_text("utf-8") for x in ("report", "compare")
+    )
+    assert "On the assistant&#39;s tokens it has KL" in report
+    assert f"the assistant&#39;s {count} tokens" in page
 
 
 def test_the_users_prompts_are_answered_only_where_quoting_is_allowed(

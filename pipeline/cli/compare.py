@@ -37,7 +37,9 @@ def run_compare(config: Config, paths: Sequence[str]) -> None:
     log.info(data.splits.description)
     scores = dict(zip(places, score_files(subject, data, list(places.values())), strict=True))
     notes = [*model.notes, *map(Note, data.splits.notes)]
-    broken = broken_warning(next(iter(scores.values())))
+    broken = broken_warning(first := next(iter(scores.values())))
+    if count := first.get("assistant_tokens"):
+        notes.append(Note(f"The figures are those of the assistant's {count:,} tokens.", "info"))
     log_notes([*notes, *_notes_of(scores)])
     proofs = [proof_sentence(scores[path]["proved_by"], place) for path, place in places.items()]
     divergence = model.task.divergence_name

@@ -18,7 +18,9 @@ from pipeline.models.layers import Layer
 from pipeline.models.model import Model
 from pipeline.models.network import Network
 from pipeline.models.taps import Product
+from pipeline.models.tasks import roles_of
 from pipeline.support.console import progress
+from pipeline.support.kinds import Role
 from pipeline.support.placement import Placement
 from pipeline.support.tensorfiles import TensorCache
 
@@ -66,6 +68,8 @@ def static_scales(
     def observe(product: Product) -> None:
         x, batch = product.input, batches[product.call[0]]
         mask = batch.get("attention_mask") if isinstance(batch, Mapping) else None
+        if (roles := roles_of(batch)) is not None:
+            mask = roles >= Role.CONTEXT
         if mask is not None and mask.shape == x.shape[:-1]:
             x = x[mask.bool().to(x.device)]
         for observer in observers.get(product.layer.name, {}).values():

@@ -150,6 +150,8 @@ class Findings:
     def verdict(self) -> str:
         m = self.metrics
         text = f"{megabytes(m['bytes'])}, {m['ratio']:.2f} times smaller, with "
+        if "assistant_tokens" in m:
+            text = f"{text.removesuffix(', with ')}. On the assistant's tokens it has "
         if "top1" in m:
             text += f"KL {m['kl']:.3g} and the original's top choice {m['top1']:.1%} of the time."
         else:
