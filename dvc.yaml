@@ -55,7 +55,7 @@ stages:
       - manifests/saved.json
       - manifests/calibrate.json
       - manifests/sensitivity.json
-    params: [data, objective, search, hardware, quantize, target]
+    params: [model.name, data, objective, search, hardware, quantize, target]
     outs:
       - manifests/search.json: {cache: false}
   quantize:
@@ -64,7 +64,7 @@ stages:
       - manifests/inputs.json
       - manifests/calibrate.json
       - manifests/search.json
-    params: [data, quantize, target, search]
+    params: [model.name, data, quantize, target, search]
     outs:
       - manifests/quantize.json: {cache: false}
   evaluate:
@@ -74,7 +74,7 @@ stages:
       - manifests/saved.json
       - manifests/search.json
       - manifests/quantize.json
-    params: [data, evaluate, objective, memory, tracking]
+    params: [model.name, data, evaluate, objective, memory, tracking]
     outs:
       - ${output}: {persist: true}
       - manifests/sizes.json: {cache: false}

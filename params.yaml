@@ -2,6 +2,7 @@ model:
   path: HuggingFaceTB/SmolLM2-135M
   revision: null
   task: auto
+  name: null
 data:
   path: null
   report_path: null

@@ -8,6 +8,7 @@ model:
   path: null # a Hugging Face name or a folder; +model=llama sets it
   revision: null # a branch, tag or commit on the hub
   task: auto # or causal-lm, seq2seq, embedding, reranking, text-classification and others
+  name: null # to publish it under: NAME or OWNER/NAME
 
 data:
   path: null # a file, a folder or a data set's name; with none, the model writes its own text
@@ -20,7 +21,7 @@ data:
   report_samples: 8 # further rows, which only evaluate sees
   processor: null # settings for the pictures in chat rows, such as {do_image_splitting: false}
 
-objective: # all that are set must hold; with none set, bits is 6
+objective: # all that are set must hold; with none set, bits is 6. Any one size may be a list
   max_bytes: null # of the weight files: 91726592, 90MB or 1.5GiB
   ratio: null # at least this many times smaller than the source
   bits: null # 8 x bytes / parameters; a list such as [3,4,5] writes a family of sizes

@@ -61,7 +61,8 @@ def test_a_sweep_shares_stages_and_nests_its_runs(project, tmp_path, parallel):
     assert "Traceback" not in done.stderr
     assert len([path for path in (project.store / "calibrate").iterdir() if path.is_dir()]) == 1
     assert project.read("0/metrics.json")["bytes"] < project.read("2/metrics.json")["bytes"]
-    assert "objective.bits=5" in (project.output / "comparison.html").read_text()
+    page = (project.output / "comparison.html").read_text()
+    assert "objective.bits=5" in page and 'href="2/report.html"' in page
     runs = runs_in(project.store)
     (parent,) = [run for run in runs if "mlflow.parentRunId" not in run.data.tags]
     children = [

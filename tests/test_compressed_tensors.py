@@ -90,7 +90,7 @@ def test_the_main_job(project):
     ):
         assert (folder / name).read_bytes() == (project.model / name).read_bytes()
     assert Plan.load(folder / "bitbudget_plan.json") == Plan.load(project.output / "plan.json")
-    assert f"{size:,}" in (folder / "README.md").read_text()
+    assert f"{size / 1e3:,.1f} kB" in (folder / "README.md").read_text()
 
     ids = torch.cat([batch["input_ids"] for batch in project.calibrated().batches.report])
     with torch.no_grad():

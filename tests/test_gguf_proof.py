@@ -130,9 +130,9 @@ def test_the_modelfile_names_every_part_and_the_sampling(source, tmp_path, schem
     sampling = {"do_sample": True, "temperature": 0.6, "top_p": 0.9}
     edit_json(source.checkpoint.folder / "generation_config.json", **sampling)
     target = export(source, tmp_path / "model.gguf", scheme, split_bytes=400_000)
-    names = tuple(target.lineup_files(tmp_path, "4.5bpw", own_tower=False))
+    names = tuple(target.release_files(tmp_path, "4.5bpw", own_tower=False))
     assert names == tuple(f"tiny-4.5bpw-{label}-0000{n}-of-00002.gguf" for n in (1, 2))
-    lines = target.launch_files({("large.gguf",): 8.5, names: 4.6})["Modelfile"].splitlines()
+    lines = target.launch_files({("large.gguf",): 8.5, names: 4.6}, 64)["Modelfile"].splitlines()
     assert [line for line in lines if line.startswith("FROM")] == [f"FROM ./{n}" for n in names]
     expected = ["temperature 0.6", "top_k 50", "top_p 0.9", "min_p 0.0", "repeat_penalty 1.0"]
     assert {f"PARAMETER {setting}" for setting in expected} <= set(lines)

@@ -48,7 +48,8 @@ def said(project, capsys, card="model-card.md"):
 def test_a_runtime_that_is_installed_later_vouches_for_the_same_run(project, runtime, capsys):
     assert project.compress(*GGUF)["proved_by"] is None
     texts = said(project, capsys)
-    assert all("conda-forge llama.cpp" in text and "is broken" not in text for text in texts)
+    assert all("No runtime has vouched" in text and "is broken" not in text for text in texts)
+    assert ["conda-forge llama.cpp" in text for text in texts] == [True, True, False]
     runtime("differs")
     before = (project.output / "model.gguf").read_bytes()
     with pytest.raises(MismatchError):

@@ -131,9 +131,7 @@ def find_choices(target: Target, constraints: Constraints) -> Choices:
             "Use W8A8 or FP8 with target=transformers, vllm or native, or activations=none."
         )
     for (kind, name), count in replaced.items():
-        notes.append(
-            caveat(f"No candidate scheme can store {kind} ({count} of them): using {name}.")
-        )
+        notes.append(Note(f"No candidate scheme can store {kind} ({count} of them): using {name}."))
     choices = Choices(target, tuple(units), tuple(notes))
     if tower := choices.float_tower():
         size = megabytes(sum(choices.cost(unit.layers, unit.schemes[0]) for unit in tower))

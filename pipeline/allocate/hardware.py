@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from pydantic import BaseModel, ConfigDict, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from pipeline.support.sizes import Megabytes
+from pipeline.support.sizes import Memories
 
 if TYPE_CHECKING:  # the config imports this module, and must load without torch
     from pipeline.formats.schemes import Scheme
@@ -20,7 +20,7 @@ class Hardware(BaseModel):
     name: str = "the hardware profile"
     bits: list[PositiveInt] | None = None  # the widths that it runs; None for any
     formats: list[str] | None = None  # globs over scheme names; None for any
-    memory_mb: Megabytes | None = None
+    memory_mb: Memories | None = None
     bandwidth_gb_s: PositiveFloat | None = None
     # Arithmetic time for one weight, by a glob over scheme names. The first match counts.
     ns_per_weight: dict[str, PositiveFloat] | None = None

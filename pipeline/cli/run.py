@@ -8,6 +8,7 @@ from pipeline.cli.overrides import command_for
 from pipeline.models.checkpoint import Checkpoint, find_checkpoint
 from pipeline.stages.config import Config
 from pipeline.stages.multirun import Receipt
+from pipeline.stages.publication import REPORT
 from pipeline.stages.unchanged import Memo
 from pipeline.support.console import log
 from pipeline.support.errors import GateError, UserError
@@ -64,7 +65,9 @@ def run_job(config: Config, sharers: int = 1, receipt: Receipt | None = None) ->
         repeated = Repeat(config)
         config = repeated.config
     if receipt is not None and config.lists_sizes:
-        raise UserError("A sweep takes no list in objective.bits. Leave out -m, or the brackets.")
+        raise UserError(
+            f"A sweep takes no list in {config.listed_key}. Leave out -m, or the brackets."
+        )
     checkpoint = find_model(config)
     memo = Memo(config, checkpoint)
     if receipt is None and not repeated and (saved := memo.recall()):
@@ -89,9 +92,9 @@ def run_job(config: Config, sharers: int = 1, receipt: Receipt | None = None) ->
         folder = output.publish_unfinished(config, results[0])
         log.info(f"Stopped after {config.stop_after}. Results are in {folder}")
         return
-    everything, table = output.conclude(config, results, command_for)
+    everything, folder, table = output.conclude(config, results, command_for)
     metrics, receipt = [own.metrics for own in everything], {} if receipt is None else receipt
-    receipt["metrics"] = metrics[0]
+    receipt |= {"metrics": metrics[0], "report": str(folder / REPORT)}
     receipt["run_id"], pointer = output.track(config, everything, started)
     # Only now, so that a rerun can log it.
     memo.keep(f"{table}\n{pointer}", metrics, file_data(job).splits.picture_files)

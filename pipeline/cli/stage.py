@@ -39,6 +39,7 @@ def run_stage(name: Any) -> None:
     from pipeline.engine.chain import run_chain
     from pipeline.engine.job import model_key
     from pipeline.report import plots
+    from pipeline.report.findings import flatten
     from pipeline.stages import output
     from pipeline.stages.inputs import file_data
     from pipeline.targets.foreign import weight_files
@@ -55,9 +56,12 @@ def run_stage(name: Any) -> None:
     if name != "evaluate":
         _write(name, {"key": " ".join(dict.fromkeys(made.folders[name].name for made in results))})
         return
-    everything, _ = output.conclude(config, results, command_for)
-    by_size = {f"{own.config['objective']['bits']} bits": own.scalars() for own in everything}
-    _write("metrics", by_size if config.lists_sizes else everything[0].scalars())
+    everything, _, _ = output.conclude(config, results, command_for)
+    if key := config.listed_key:
+        unit = key.partition(".")[2]
+        _write("metrics", {f"{flatten(x.config)[key]} {unit}": x.scalars() for x in everything})
+    else:
+        _write("metrics", everything[0].scalars())
     _write("sizes", plots.sizes(everything))
     _write("blocks", plots.blocks(everything))
     output.track(config, everything, started)

@@ -73,11 +73,16 @@ class Job(Subject):
     gradient_hook: Hook | None = None  # for learning on several GPUs
 
     def sizes(self) -> list["Job"]:
-        """One for each size in `objective.bits`, from the smallest; or this one."""
+        """One for each listed size, from the smallest; or this one."""
         if not self.options.lists_sizes:
             return [self]
         return [
-            replace(self, options=options, limits=limits_of(options, self.choices, self.like))
+            replace(
+                self,
+                options=options,
+                limits=limits_of(options, self.choices, self.like),
+                search=replace(self.search, hardware=options.hardware),
+            )
             for options in self.options.sizes()
         ]
 
@@ -276,6 +281,7 @@ def _open_target(subject: Subject, dry_run: bool) -> Target:
     given = own_keys(kind.name, options.target.given) | {
         "cache": _target_cache(subject),
         "dry_run": dry_run,
+        "published_as": options.model.name,
         "fp8_cache": options.quantize.kv_cache == "fp8",
         "int8_biases": options.quantize.bias == "int8",
     }

@@ -20,10 +20,12 @@ from pipeline.targets.foreign import weight_files
 def limits_of(options: Options, choices: Choices, like: Path | None) -> Limits:
     objective, hardware, target = options.objective, options.hardware, choices.target
     model, bits = target.source, objective.bits
-    assert not isinstance(bits, list), "each size has its own limits"
+    max_bytes, ratio = objective.max_bytes, objective.ratio
+    # Each size has its own limits.
+    assert not (isinstance(bits, list) or isinstance(max_bytes, list) or isinstance(ratio, list))
     if not options.search.plan and not objective.is_set:
         bits = DEFAULT_BITS
-    sizes = size_limits(choices, objective.max_bytes, objective.ratio, bits)
+    sizes = size_limits(choices, max_bytes, ratio, bits)
     if like:
         sizes[f"objective.like={like.name}"] = sum(f.stat().st_size for f in weight_files(like))
     if objective.max_perplexity_rise and not model.task.writes_text:

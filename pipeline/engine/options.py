@@ -3,12 +3,14 @@
 It loads without torch, so that the command can refuse a mistake at once.
 """
 
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import yaml
 from pydantic import (
+    AfterValidator,
     BeforeValidator,
     ConfigDict,
     Field,
@@ -21,7 +23,7 @@ from pydantic import (
 from pipeline.allocate.hardware import Hardware
 from pipeline.support.errors import UserError
 from pipeline.support.settings import CONF, Section, Size, updated
-from pipeline.support.sizes import MAX_TRAIN_RATE, Megabytes, with_units
+from pipeline.support.sizes import MAX_TRAIN_RATE, Memories, Numbers, Sizes, with_units
 
 PATH_KEYS = (
     "model.path",
@@ -36,6 +38,10 @@ PATH_KEYS = (
     "evaluate.task_folder",
 )
 _MAY_BE_ON_THE_HUB = ("model.path", "data.path", "data.report_path")
+_SIZE_KEYS = (
+    *(("objective", name) for name in ("bits", "max_bytes", "ratio", "memory_mb")),
+    ("hardware", "memory_mb"),
+)
 _WEIGHTS_FOR_EACH_BATCH, _FEWEST_BATCHES, _MOST_BATCHES = 8192, 32, 16_384  # of learning
 
 
@@ -43,11 +49,14 @@ def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str | int) else value
 
 
+def _hub_name(name: str) -> str:
+    if not re.fullmatch(r"(\w[\w.-]*/)?\w([\w.-]{0,94}\w)?", name, re.ASCII):
+        raise UserError("write NAME or OWNER/NAME as the hub does, in letters, digits, -, _ and .")
+    return name
+
+
 Tokens = Annotated[PositiveInt, with_units({"k": 1024, "m": 1024**2})]
-Bits = Annotated[
-    PositiveFloat | Annotated[list[PositiveFloat], Field(min_length=1)],
-    with_units({"bit": 1, "bits": 1, "bpw": 1}),
-]
+Bits = Annotated[Numbers, with_units({"bit": 1, "bits": 1, "bpw": 1})]
 Names = Annotated[list[str], BeforeValidator(_listed)]
 Stage = Literal["calibrate", "sensitivity", "search", "quantize", "evaluate"]
 
@@ -56,6 +65,7 @@ class ModelOptions(Section):
     path: str | None
     revision: str | None
     task: str  # opening the model checks it, since a program can add tasks
+    name: Annotated[str, AfterValidator(_hub_name)] | None = None
 
 
 class DataOptions(Section):
@@ -71,11 +81,11 @@ class DataOptions(Section):
 
 
 class ObjectiveOptions(Section):
-    max_bytes: Size | None
-    ratio: Annotated[PositiveFloat, with_units({"x": 1})] | None
+    max_bytes: Sizes | None
+    ratio: Annotated[Numbers, with_units({"x": 1})] | None
     bits: Bits | None
     like: str | None = None
-    memory_mb: Megabytes | None
+    memory_mb: Memories | None
     context: Tokens
     max_kl: PositiveFloat | None
     max_perplexity_rise: Annotated[PositiveFloat, with_units({"%": 0.01})] | None
@@ -184,17 +194,33 @@ class Options(Section):
     device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")]
     threads: PositiveInt | None
 
+    def budgets(self) -> dict[str, Any]:
+        """Those of the keys that may list sizes which are set, and their values."""
+        values = self.model_dump(include={"objective", "hardware"})
+        found = {
+            f"{section}.{name}": (values[section] or {}).get(name) for section, name in _SIZE_KEYS
+        }
+        return {key: value for key, value in found.items() if value is not None}
+
+    @property
+    def listed_key(self) -> str | None:
+        listed = [key for key, value in self.budgets().items() if isinstance(value, list)]
+        if len(listed) > 1:
+            raise UserError(f"{' and '.join(listed)} are both lists. List the sizes in one key.")
+        return listed[0] if listed else None
+
     @property
     def lists_sizes(self) -> bool:
-        return isinstance(self.objective.bits, list)
+        return self.listed_key is not None
 
     def sizes(self) -> list[Self]:
-        """One for each size in `objective.bits`, from the smallest; or this one."""
-        if not isinstance(listed := self.objective.bits, list):
+        """One for each listed size, from the smallest; or this one."""
+        if not (key := self.listed_key):
             return [self]
         if self.search.plan:
-            raise UserError("A list in objective.bits takes no search.plan. Give one size.")
-        return [self.with_keys({"objective.bits": bits}) for bits in sorted(set(listed))]
+            raise UserError(f"A list in {key} takes no search.plan. Give one size.")
+        values = sorted(set(self.budgets()[key]), reverse=key == "objective.ratio")
+        return [self.with_keys({key: value}) for value in values]
 
     @property
     def scores_plans(self) -> bool:

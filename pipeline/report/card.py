@@ -1,6 +1,7 @@
-"""The model card that goes with each export. It is made to be shared, so it names no local path."""
+"""The model card of a release. It is for those who download it, and names no local path."""
 
 import json
+import math
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -8,44 +9,45 @@ from typing import Any
 import pandas as pd
 
 from pipeline.report.findings import Findings
-from pipeline.report.summary import lineup_proofs, lineup_table
+from pipeline.report.summary import lineup_table
+from pipeline.support.console import megabytes, shell_command
 from pipeline.targets.lineage import lineage_of
 from pipeline.targets.publishing import is_hub_name, public_name
 
+_SETTING = re.compile(
+    r"\b(model\.task|data|objective|target|hardware|search|quantize|evaluate)(\.\w|=)"
+)
+_MOST_NOTES = 8  # in plain view
 
-def render(findings: Findings) -> str:
-    counts = findings.layers.scheme.value_counts()
+
+def render(sizes: Mapping[str, Findings], inside: bool = False) -> str:
+    """`sizes` are by the name of each one's file or folder. The card may lie `inside` the one."""
+    last = list(sizes.values())[-1]
+    target, broken = last.export.target, last.broken()
+    title = target.chosen_name or public_name(last.provenance["model"])
+    front, terms = _origin(last)
     paragraphs = [
-        *_failures(findings),
-        _text(findings.verdict()),
-        _table(findings.comparison()),
-        _method(findings),
-        _text(findings.proof()),
-        "Layers by scheme: " + ", ".join(f"{n} {scheme}" for scheme, n in counts.items()) + ".",
-        *_notes(findings),
-        f"```{findings.snippet}\n```",
-    ]
-    return _card(findings, paragraphs)
-
-
-def render_lineup(sizes: Mapping[str, Findings]) -> str:
-    """`sizes` holds each size by the name of its file or folder."""
-    name, last = list(sizes.items())[-1]
-    file = re.escape(last.metrics["file"])  # as a quoted path, or as the value of an option
-    snippet = re.sub(rf'("|-m |--model ){file}', lambda match: match[1] + name, last.snippet)
-    paragraphs = [
-        "Each size has its own choice of bits for each layer.",
-        _table(lineup_table(sizes)),
-        _method(last),
-        *map(_text, lineup_proofs(sizes)),
+        front,
+        f"# {_text(title)}, compressed with bitbudget",
+        broken and f"**{broken}**",
         *(f"{_text(name)}: {failure}" for name, own in sizes.items() for failure in _failures(own)),
-        *dict.fromkeys(note for own in sizes.values() for note in _notes(own)),
-        f"```{snippet}\n```",
+        "## Which file fits",
+        _table(_choices(sizes)),
+        _memory(last),
+        "## How to run it",
+        *_commands(sizes, inside),
+        "## How it was made",
+        _text(last.verdict()) if len(sizes) == 1 else "",
+        f"Each layer has bits of its own. {_method(last)}",
+        _proofs(sizes),
+        _notes(sizes.values()),
+        terms,
     ]
-    return _card(last, paragraphs)
+    return "\n\n".join(filter(None, paragraphs)) + "\n"
 
 
-def _card(findings: Findings, paragraphs: list[str]) -> str:
+def _origin(findings: Findings) -> tuple[str, str]:
+    """The front matter, and a sentence on the licence."""
     model, target = findings.provenance["model"], findings.export.target
     checkpoint = findings.export.checkpoint
     lineage = lineage_of(checkpoint)
@@ -61,12 +63,62 @@ def _card(findings: Findings, paragraphs: list[str]) -> str:
     if tag := findings.export.task.hub_tag:
         header["pipeline_tag"] = tag
     header["tags"] = ["bitbudget", "quantized", target.hub_tag or target.name]
-    front = "\n".join(
-        ["---", *(f"{key}: {json.dumps(value)}" for key, value in header.items()), "---"]
-    )
-    title = f"# {_text(public_name(model))}, compressed with bitbudget"
-    first = [f"**{broken}**"] if (broken := findings.broken()) else []
-    return "\n\n".join([front, title, *first, *paragraphs, terms]) + "\n"
+    lines = [f"{key}: {json.dumps(value)}" for key, value in header.items()]
+    return "\n".join(["---", *lines, "---"]), terms
+
+
+def _choices(sizes: Mapping[str, Findings]) -> pd.DataFrame:
+    """The last row is the original's."""
+    table, everything = lineup_table(sizes), list(sizes.values())
+    measured = [*(own.metrics for own in everything), everything[0].original()]
+    columns = {"file": list(table[""]), "size": [_size(own["bytes"]) for own in measured]}
+    if all(needs := [own.metrics.get("memory_mb", 0) for own in everything]):
+        columns["memory needed"] = [*(_size(1e6 * need) for need in needs), ""]
+    if all(budgets := list(map(_memory_budget, everything))):
+        asked = [f"{mb / 1000:g} GB" if mb >= 1000 else f"{mb:g} MB" for mb in budgets]
+        columns["made for"] = [*asked, ""]
+    figures = [name for name in table if name not in ("", "bytes", "ratio") and "p99" not in name]
+    return pd.DataFrame(columns).join(table[figures])
+
+
+def _memory_budget(findings: Findings) -> float:
+    """In megabytes, or 0."""
+    sections = (findings.config["objective"], findings.config["hardware"] or {})
+    return min(filter(None, (section.get("memory_mb") for section in sections)), default=0)
+
+
+def _size(size_bytes: float) -> str:
+    """Gigabytes are rounded up, since the question is whether it fits."""
+    if size_bytes < 1e9:
+        return megabytes(size_bytes)
+    return f"{math.ceil(size_bytes / 1e7) / 100:,.2f} GB"
+
+
+def _memory(findings: Findings) -> str:
+    advice = "The lower the loss, the closer a file is to the original."
+    if not (findings.metrics.get("memory_mb") and findings.export.task.writes_text):
+        return advice
+    context = findings.config["objective"]["context"]
+    return f"Memory is counted for a context of {context:,} tokens. {advice}"
+
+
+def _commands(sizes: Mapping[str, Findings], inside: bool) -> list[str]:
+    paragraphs = []
+    for name, own in sizes.items():
+        target = own.export.target
+        if len(sizes) > 1:
+            paragraphs.append(f"**{_text(name)}**")
+        blocks = [own.snippet, target.import_snippet(name, alone=len(sizes) == 1)]
+        if target.repository:
+            others = [x for other in sizes if other != name for x in target.globs_of(other)]
+            folder = name if inside else target.chosen_name
+            words = ["hf", "download", target.repository, "--local-dir", str(folder)]
+            download = shell_command([*words, *(f"--exclude={x}" for x in others)])
+            blocks.insert(0, f"sh\n{download}" + ("" if inside else f"\ncd {folder}"))
+        paragraphs += [f"```{block}\n```" for block in blocks if block]
+    if inside and not target.repository:
+        paragraphs.insert(0, f"With these files in a folder named `{name}`:")
+    return paragraphs
 
 
 def _failures(findings: Findings) -> list[str]:
@@ -85,8 +137,25 @@ def _method(findings: Findings) -> str:
     )
 
 
-def _notes(findings: Findings) -> list[str]:
-    return [_text(note) for note in findings.metrics["notes"] if note.public]
+def _proofs(sizes: Mapping[str, Findings]) -> str:
+    """How to have a file proved is for its author."""
+    proofs = {
+        name: own.proof() if own.metrics["proved_by"] else "No runtime has vouched for the file."
+        for name, own in sizes.items()
+    }
+    if len(alike := set(proofs.values())) == 1:
+        return _text(alike.pop())
+    return _text(" ".join(f"{name}: {proof}" for name, proof in proofs.items()))
+
+
+def _notes(sizes: Iterable[Findings]) -> str:
+    """Without the sentences that tell the author which setting to change."""
+    notes = (note for own in sizes for note in own.metrics["notes"] if note.public)
+    parts = ([x for x in re.split(r"(?<=\.) ", note) if not _SETTING.search(x)] for note in notes)
+    items = dict.fromkeys(f"- {_text(' '.join(own))}" for own in parts if own)
+    if len(items) <= _MOST_NOTES:
+        return "\n".join(items)
+    return "\n".join([f"<details><summary>{len(items)} notes</summary>\n", *items, "\n</details>"])
 
 
 def _table(table: pd.DataFrame) -> str:

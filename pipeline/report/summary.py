@@ -8,7 +8,6 @@ import pandas as pd
 from pipeline.report import advice
 from pipeline.report.figures import side_by_side, task_table
 from pipeline.report.findings import Findings
-from pipeline.support.console import shell_command
 
 
 def render(findings: Findings, model: Path, report: Path) -> str:
@@ -34,7 +33,7 @@ def lineup_table(sizes: Mapping[str, Findings]) -> pd.DataFrame:
     return side_by_side(measured, first.original(), first.metrics["divergence"])
 
 
-def lineup_proofs(sizes: Mapping[str, Findings]) -> list[str]:
+def _proofs(sizes: Mapping[str, Findings]) -> list[str]:
     """Said once, if it holds for all sizes."""
     proofs = {name: own.proof() for name, own in sizes.items()}
     if len(alike := set(proofs.values())) == 1:
@@ -42,11 +41,8 @@ def lineup_proofs(sizes: Mapping[str, Findings]) -> list[str]:
     return [f"{name}: {proof}" for name, proof in proofs.items()]
 
 
-def render_lineup(sizes: Mapping[str, Findings], folder: Path, reports: Path) -> str:
+def render_lineup(sizes: Mapping[str, Findings], reports: Path) -> str:
     lines = _first(next(iter(sizes.values())))
-    lines += ["", lineup_table(sizes).to_string(index=False), "", *lineup_proofs(sizes)]
+    lines += ["", lineup_table(sizes).to_string(index=False), "", *_proofs(sizes)]
     lines += [f"{name}: {warning}" for name, own in sizes.items() if (warning := own.warning())]
-    upload = shell_command(["hf", "upload", "OWNER/NAME", str(folder), "."])
-    return "\n".join(
-        [*lines, f"Reports: {reports}", f"To publish the files and their card: {upload}"]
-    )
+    return "\n".join([*lines, f"Reports: {reports}"])

@@ -49,7 +49,8 @@ def parse_config(raw: Mapping[str, Any], launch_folder: Path) -> Config:
         )
     if config.lists_sizes and (config.search.plan or config.stop_after != "evaluate"):
         raise UserError(
-            "A list in objective.bits takes neither search.plan nor stop_after. Give one size."
+            f"A list in {config.listed_key} takes neither search.plan nor stop_after. "
+            "Give one size."
         )
     return config
 

@@ -47,7 +47,7 @@ def gather_findings(config: Config, results: Results, command_for: CommandFor) -
         )
     assert model.checkpoint
     pinned = {"model.revision": model.checkpoint.revision, "threads": job.placement.threads}
-    config = config.with_keys(pinned | {"objective.bits": job.options.objective.bits})
+    config = config.with_keys(pinned | job.options.budgets())
     return Findings(
         metrics=metrics,
         layers=pd.DataFrame(rows).astype({"block": "Int64", "expert": "Int64"}),

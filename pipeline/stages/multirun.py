@@ -21,7 +21,7 @@ from pipeline.support.errors import gist, outcome_of
 from pipeline.support.files import read_json, write_json
 from pipeline.support.machine import cores
 
-Receipt = dict[str, Any]  # a finished job's MLflow run id and metrics
+Receipt = dict[str, Any]  # a finished job's MLflow run id, metrics and report
 
 FOLDER_VARIABLE = "BITBUDGET_SWEEP_FOLDER"
 _on_cluster: dict[int, Any] = {}  # the tasks of the jobs that Ray runs
@@ -111,7 +111,7 @@ def _compare(receipts: list[Receipt], first: Receipt) -> None:
     table, path = comparison.table(receipts), None
     if "metrics" in first:
         path = Path(first["output"]).parent / COMPARISON
-        manifest.write_text(path, comparison.render(table))
+        manifest.write_text(path, comparison.render(receipts, path.parent))
         print(f"\n{table.to_string(index=False, na_rep='')}\n\nComparison: {path}", flush=True)
     tracker, children = Tracker(Path(first["store"]), first["experiment"]), []
     for job in receipts:

@@ -8,13 +8,13 @@ from pipeline.engine.chain import Results
 from pipeline.engine.job import Job
 from pipeline.engine.quantize import RECORDED_PLAN
 from pipeline.engine.steps import PLAN, STATISTICS, TABLE
-from pipeline.report import card, page, summary
+from pipeline.report import page, summary
 from pipeline.report.findings import Findings
 from pipeline.report.tracking import Tracker
-from pipeline.stages import lineup, publication
+from pipeline.stages import publication, release
 from pipeline.stages.config import Config
 from pipeline.stages.findings import CommandFor, gather_findings
-from pipeline.stages.publication import FAILED, METRICS, REPORT, UNCHECKED
+from pipeline.stages.publication import FAILED, METRICS, REPORT, REPORTS, UNCHECKED
 from pipeline.support import manifest
 from pipeline.support.errors import UserError
 from pipeline.support.files import json_text
@@ -37,12 +37,13 @@ def check(config: Config, job: Job) -> None:
     aside = None
     if job.limits.quality_nats is not None:
         aside = FAILED if config.stop_after == "evaluate" else UNCHECKED
-    patterns = lineup.patterns(job, folder) if config.lists_sizes else _patterns(config, job)
-    publication.check(folder, patterns, aside, _kept(config, job))
+    publication.check(folder, _patterns(config, job), aside, _kept(config, job))
 
 
 def _patterns(config: Config, job: Job) -> list[str]:
-    """Globs for all that a run of one size may write."""
+    """Globs for all that a run may write."""
+    if config.lists_sizes:
+        return [*release.patterns(config, job), f"{REPORTS}/*bpw/*"]
     if (last := config.stop_after) == "calibrate":
         return [STATISTICS]
     patterns = [TABLE]
@@ -52,8 +53,8 @@ def _patterns(config: Config, job: Job) -> list[str]:
         patterns += [REPORT, METRICS]
     if last not in ("quantize", "evaluate"):
         return patterns
-    if Path(job.target.file).suffix:
-        return [*patterns, *job.target.files]
+    if not release.is_own_folder(config, job):
+        return [*patterns, *release.patterns(config, job)]
     assert job.model.checkpoint
     inside = [glob.escape(file.name) for file in job.model.checkpoint.companions]
     inside += ["config.json", RECORDED_PLAN, "*.safetensors*", "**/*.onnx*"]
@@ -70,9 +71,8 @@ def _kept(config: Config, job: Job) -> list[Path]:
 
 
 def _made(config: Config, results: Results) -> dict[str, Path | str]:
-    """The files of the steps that were taken."""
+    """The files of the steps before quantize that were taken."""
     names = {"sensitivity": [TABLE], "search": [PLAN, "frontier"]}
-    names["quantize"] = results.job.target.files
     if config.stop_after == "calibrate":
         names = {"calibrate": [STATISTICS]}
     return {
@@ -87,31 +87,44 @@ def publish_unfinished(config: Config, results: Results) -> Path:
     """After `stop_after`. Returns the folder that was written."""
     aside = None if results.job.limits.quality_nats is None else UNCHECKED
     contents, kept = _made(config, results), _kept(config, results.job)
+    if "quantize" in results.folders:
+        export = release.files_of(config, results, *release.labels([results]))
+        contents |= release.contents(config, [results], [export])
     return publication.publish(Path(config.output), contents, kept, aside)
 
 
 def conclude(
     config: Config, everything: Sequence[Results], command_for: CommandFor
-) -> tuple[list[Findings], str]:
-    """Write the output folder. Also returns what it printed."""
-    sizes = [gather_findings(config, results, command_for) for results in everything]
-    aside = None if all(findings.metrics["gate"]["passed"] for findings in sizes) else FAILED
-    output, kept = Path(config.output), _kept(config, everything[0].job)
+) -> tuple[list[Findings], Path, str]:
+    """Write the output folder. Also returns where the result went, and what was printed."""
+    job, labels = everything[0].job, release.labels(everything)
+    exports = [release.files_of(config, *size) for size in zip(everything, labels, strict=True)]
+    sizes = [
+        release.renamed(gather_findings(config, results, command_for), export)
+        for results, export in zip(everything, exports, strict=True)
+    ]
+    contents, named = release.contents(config, everything, exports), dict[str, Findings]()
+    for results, findings, label in zip(everything, sizes, labels, strict=True):
+        if named.setdefault(findings.metrics["file"], findings) is not findings:
+            continue  # a smaller budget gave the same file
+        place = f"{REPORTS}/{label}/" if config.lists_sizes else ""
+        contents[place + PLAN] = results.folders["search"] / PLAN
+        contents[place + REPORT] = page.render(findings)
+        contents[place + METRICS] = json_text(findings.metrics)
+    contents |= release.cards(config, job, named)
+    if not config.lists_sizes:
+        contents |= _made(config, everything[0])
+    passed = all(findings.metrics["gate"]["passed"] for findings in sizes)
+    aside = None if passed else FAILED
+    folder = publication.publish(Path(config.output), contents, _kept(config, job), aside)
     if config.lists_sizes:
-        contents, named = lineup.contents(everything, sizes)
-        folder = publication.publish(output, contents, kept, aside)
-        table = summary.render_lineup(named, folder, folder / publication.REPORTS)
+        table = summary.render_lineup(named, folder / REPORTS)
     else:
-        findings, export = sizes[0], sizes[0].metrics["file"]
-        contents = _made(config, everything[0]) | {
-            "model/README.md" if export == "model" else "model-card.md": card.render(findings),
-            REPORT: page.render(findings),
-            METRICS: json_text(findings.metrics),
-        }
-        folder = publication.publish(output, contents, kept, aside)
-        table = summary.render(findings, folder / export, folder / REPORT)
+        table = summary.render(sizes[0], folder / sizes[0].metrics["file"], folder / REPORT)
+    if passed:
+        table += f"\nTo publish it: {release.upload_command(config, job, folder)}"
     print(table, flush=True)
-    return sizes, table
+    return sizes, folder, table
 
 
 def track(config: Config, sizes: Sequence[Findings], started: float) -> tuple[str, str]:

@@ -16,7 +16,7 @@ from pipeline.support.console import log
 FAILED, UNCHECKED = "failed", "unchecked"
 REPORTS = "reports"  # of several sizes, a folder for each
 COMPARISON = "comparison.html"  # of a multirun, beside the numbered folders of its jobs
-METRICS, REPORT = "metrics.json", "report.html"
+METRICS, REPORT, CARD = "metrics.json", "report.html", "README.md"
 _MEASUREMENTS = {METRICS, REPORT}
 _PART = re.compile(r"-\d{5}-of-\d{5}(?=\.gguf$)")
 
@@ -59,7 +59,7 @@ def publish(
             for name in {name.partition("/")[0] for name in contents}:
                 (scratch / name).rename(scratch / aside / name)
         elif replaced:
-            changed |= _MEASUREMENTS
+            changed |= _MEASUREMENTS if replaced == {"model"} else {*_MEASUREMENTS, CARD}
         elif "frontier" in contents:  # it may have lost points
             changed.add("frontier")
         if folder.name.isdigit() and changed & _MEASUREMENTS:
@@ -89,7 +89,9 @@ def _whole(name: str) -> str:
     first, *rest = name.split("/")
     if first == REPORTS and rest:
         return f"{REPORTS}/{rest[0]}/"
-    return "model.gguf" if first in ("mmproj.gguf", "model-card.md") else _PART.sub("", first)
+    if first in ("mmproj.gguf", "model-card.md"):
+        return "model.gguf"
+    return re.sub(r"^Modelfile\.(.*)", r"\1.gguf", _PART.sub("", first))
 
 
 def _is_model(whole: str) -> bool:

@@ -22,7 +22,8 @@ FORMAT, VERSION = "bitbudget-manifest", 1
 FILE, _LOCK, _SCRATCH = (f".bitbudget-manifest.{ending}" for ending in ("json", "lock", "tmp"))
 # These vouch for the other files, so they are absent while the others are being replaced.
 _INSTALLED_LAST = ("config.json", "report.html", "metrics.json")
-_CARDS = ("README.md", "model-card.md")  # nothing depends on them, so a user's own can stay
+# Nothing depends on these, so a user's own can stay.
+_CARDS = ("README.md", "model-card.md", "Modelfile", ".gitignore")
 
 Record = dict[str, list[str]]  # by name, the SHA-256; during an install, the old and the new one
 

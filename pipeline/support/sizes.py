@@ -1,10 +1,10 @@
 """Sizes and other numbers as users write them."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, PositiveFloat
+from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
 
 from pipeline.support.errors import UserError
 
@@ -34,19 +34,27 @@ def _parse_megabytes(value: Any) -> Any:
     return parse_size(value) / 1e6 if has_unit else value
 
 
+def _each(parse: Callable[[Any], Any]) -> BeforeValidator:
+    return BeforeValidator(lambda x: list(map(parse, x)) if isinstance(x, list) else parse(x))
+
+
 Megabytes = Annotated[PositiveFloat, BeforeValidator(_parse_megabytes)]
+# One budget, or a list of them.
+Numbers = PositiveFloat | Annotated[list[PositiveFloat], Field(min_length=1)]
+Memories = Annotated[Numbers, _each(_parse_megabytes)]
+Sizes = Annotated[
+    PositiveInt | Annotated[list[PositiveInt], Field(min_length=1)], _each(parse_size)
+]
 
 
 def with_units(units: Mapping[str, float]) -> BeforeValidator:
     """Lets a number, or each in a list, end in one of these units. Each maps to its factor."""
 
     def parse(value: Any) -> Any:
-        if isinstance(value, list):
-            return list(map(parse, value))
         match = _QUANTITY.fullmatch(value.strip().lower()) if isinstance(value, str) else None
         return float(match[1]) * units[match[2]] if match and match[2] in units else value
 
-    return BeforeValidator(parse)
+    return _each(parse)
 
 
 def check_numbers(settings: Mapping[str, Any], prefix: str = "") -> None:

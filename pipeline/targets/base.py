@@ -19,6 +19,7 @@ from pipeline.support.errors import UserError
 from pipeline.support.notes import Note, caveat
 from pipeline.support.settings import Section
 from pipeline.support.tensorfiles import TYPE_NAMES, Slot
+from pipeline.targets.lineage import tuned_name
 from pipeline.targets.publishing import remove_local_names
 from pipeline.targets.stored import Outputs, Stored
 
@@ -35,6 +36,7 @@ class TargetOptions(Section):
     dry_run: bool = False  # read no weights and make nothing: sizes may then be estimates
     fp8_cache: bool = False
     int8_biases: bool = False
+    published_as: str | None = None  # NAME or OWNER/NAME
 
     @classmethod
     def own_defaults(cls) -> dict[str, Any]:
@@ -123,7 +125,7 @@ class Target(ABC):
 
     def identity(self) -> Any:
         """What decides the file's bytes besides the model and the plan, for the store's keys."""
-        return self.options.model_dump(exclude={"cache"})
+        return self.options.model_dump(exclude={"cache", "published_as"})
 
     @abstractmethod
     def defaults(self) -> list[Scheme]:
@@ -217,25 +219,46 @@ class Target(ABC):
         return None
 
     @property
+    def repository(self) -> str | None:
+        """On the hub, if the user has named its owner too."""
+        name = self.options.published_as
+        return name if name and "/" in name else None
+
+    @property
+    def chosen_name(self) -> str | None:
+        """What the model is called, if not as its source is."""
+        if name := self.options.published_as:
+            return name.rpartition("/")[2]
+        return tuned_name(self.source.checkpoint) if self.source.checkpoint else None
+
+    @property
     def stem(self) -> str:
-        """How the names in a lineup of sizes begin."""
-        name = Path(self.source.name).name.removesuffix(".gguf")
+        """How the names of a release's files begin."""
+        name = self.chosen_name or Path(self.source.name).name.removesuffix(".gguf")
         return re.sub(r"[^\w.-]+", "-", name).strip(".-") or "model"
 
-    def lineup_globs(self) -> list[str]:
-        """For all that `lineup_files` and `launch_files` may name."""
+    def release_globs(self) -> list[str]:
+        """For all that `release_files` and `launch_files` may name."""
         return [f"{self.stem}-*bpw/*.*"]
 
-    def lineup_files(self, folder: Path, size: str, own_tower: bool) -> dict[str, Path]:
-        """The export in the folder, by its names in a lineup. A runtime is given the first.
+    def release_files(self, folder: Path, size: str, own_tower: bool) -> dict[str, Path]:
+        """The export in the folder, by its names in a release. A runtime is given the first.
 
         `size` ends in "bpw". Sizes share a vision tower, unless each has its `own_tower`.
         """
         return {f"{self.stem}-{size}": folder / self.file}
 
-    def launch_files(self, bits: Mapping[tuple[str, ...], float]) -> dict[str, str]:
-        """Texts that start the runtime on one size. Their bits a weight are by their names."""
+    def globs_of(self, name: str) -> list[str]:
+        """For the files of the size whose first file, or folder, has this name in a release."""
+        return [f"{name}/*"]
+
+    def launch_files(self, bits: Mapping[tuple[str, ...], float], context: int) -> dict[str, str]:
+        """Texts that start a runtime on each size. Their bits a weight are by their names."""
         return {}
+
+    def import_snippet(self, name: str, alone: bool) -> str | None:
+        """As `snippet`, for the runtime that reads `launch_files`. A size may be `alone`."""
+        return None
 
     def export(self, folder: Path) -> Path:
         """What a runtime is given, of an export that was written into the folder."""

@@ -38,6 +38,14 @@ def lineage_of(checkpoint: Checkpoint) -> Lineage:
     return replace(own if own.licence or own.notes else base, bases=named)
 
 
+def tuned_name(checkpoint: Checkpoint) -> str | None:
+    """For a trainer's `checkpoint-500`, whose own name tells nothing: one after its base."""
+    if not re.fullmatch(r"checkpoint-\d+", Path(checkpoint.name).name):
+        return None
+    base = next(filter(is_hub_name, lineage_of(checkpoint).bases), None)
+    return base and f"{base.rpartition('/')[2]}-finetuned"
+
+
 def recorded_lineage(file: Container) -> Lineage:
     keys = gguf.Keys.General
     recorded = map(file.field, (keys.LICENSE, keys.LICENSE_NAME, keys.LICENSE_LINK))

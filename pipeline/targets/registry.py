@@ -59,6 +59,8 @@ def find_export(path: str | Path) -> Path:
             *place.glob("model-00001-of-*.gguf"),
             *place.glob("model"),
         ]
+        if (metrics := place / "metrics.json").is_file():  # a file may have a name of the user's
+            inside += [x for x in place.glob("*bpw*.gguf") if x.name in metrics.read_text("utf-8")]
         return max(inside, key=lambda export: export.stat().st_mtime, default=place)
     return place
 

@@ -18,6 +18,11 @@ def unlabelled(stem: str) -> str:
     return re.sub(_OTHER_FILES, lambda word: word[0].upper(), stem) or "model"
 
 
+def size_stem(name: str) -> str:
+    """What the names of a file's parts have in common."""
+    return re.sub(r"(-\d{5}-of-\d{5})?\.gguf$", "", name)
+
+
 def label_of(path: Path) -> str:
     """Such as Q4_K_M, for a file whose commonest type is Q4_K."""
     preset = gguf.LlamaFileType(Container(path).field(gguf.Keys.General.FILE_TYPE))

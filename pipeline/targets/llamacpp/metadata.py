@@ -28,6 +28,7 @@ _NEUTRAL = {
     **dict.fromkeys(["typical_p", "length_penalty", "encoder_repetition_penalty"], 1),
     **dict.fromkeys(["forced_bos_token_id", "forced_eos_token_id"], None),
 }
+_PHI_3 = re.compile(r"(?i)(phi)-?3")  # in a model's name, this changes how llama.cpp tokenizes
 _KEYS = gguf.Keys.General
 # The first two are written anew. The others name the data that was trained or calibrated on.
 _NOT_COPIED = ("general.license", "general.base_model.", "general.dataset", "quantize.imatrix.")
@@ -39,7 +40,7 @@ def read_metadata(
     """The metadata, and notes on what it leaves out. An empty string in it is not written."""
     metadata = gguf.Metadata(name="", size_label=gguf.size_label(parameters, 0, 0, 0))
     notes = read_sampling(metadata, checkpoint.folder, context)
-    name, renamed = re.subn(r"(?i)(phi)-?3", r"\1_3", Path(checkpoint.name).name)
+    name, renamed = _PHI_3.subn(r"\1_3", Path(checkpoint.name).name)
     if renamed:
         metadata.name = name
         notes.append(
@@ -74,6 +75,17 @@ def public_records(records: Records, checkpoint: Checkpoint, template: Lineage) 
     for number, base in enumerate(described.base_models or []):
         public |= {f"general.base_model.{number}.{k}": record(text) for k, text in base.items()}
     return public
+
+
+def with_name(records: Records, name: str) -> Records:
+    """Without what the converter read from the old name, and with the same tokenizing."""
+    old = "".join(strings_of(records.get(_KEYS.NAME, record(""))))
+    if not _PHI_3.search(old):
+        name = _PHI_3.sub(r"\1_3", name)
+    elif not _PHI_3.search(name):
+        name += " (Phi-3)"
+    derived = (_KEYS.BASENAME, _KEYS.FINETUNE, _KEYS.VERSION)
+    return {k: v for k, v in records.items() if k not in derived} | {_KEYS.NAME: record(name)}
 
 
 def _names_a_path(key: str, value: bytes) -> bool:

@@ -1,5 +1,6 @@
 """`target=llamacpp`: one GGUF file, and a second for a vision tower."""
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -24,9 +25,9 @@ from pipeline.targets.lineage import lineage_of
 from pipeline.targets.llamacpp.architecture import ARCHITECTURES, Architecture, window_note
 from pipeline.targets.llamacpp.builtin import builtin_template
 from pipeline.targets.llamacpp.converted import Conversion
-from pipeline.targets.llamacpp.labels import label_of, unlabelled
-from pipeline.targets.llamacpp.metadata import read_sampling
-from pipeline.targets.llamacpp.ollama import modelfile, parameters
+from pipeline.targets.llamacpp.labels import label_of, size_stem, unlabelled
+from pipeline.targets.llamacpp.metadata import with_name
+from pipeline.targets.llamacpp.ollama import modelfile_of, modelfiles, settings
 from pipeline.targets.llamacpp.options import LlamaCppOptions
 from pipeline.targets.llamacpp.pieces import TRACE_KEY
 from pipeline.targets.llamacpp.reader import GgufFile
@@ -74,7 +75,10 @@ class LlamaCpp(Target):
                 "two, so llama.cpp would give other scores. Use target=onnx or target=native."
             )
         self._trial: Trial | None = None  # the built-in writer leaves nothing in doubt
-        self.blueprints, notes = blueprints_of(source, self._templates())
+        templates = self._templates()
+        if name := self.chosen_name:
+            templates = [replace(own, records=with_name(own.records, name)) for own in templates]
+        self.blueprints, notes = blueprints_of(source, templates)
         self.notes += lineage_of(source.checkpoint).notes + notes
         self._entries: dict[str, list[Entry]] = {}  # by parameter, those that hold it
         for entry in (entry for blueprint in self.blueprints for entry in blueprint.entries):
@@ -131,11 +135,11 @@ class LlamaCpp(Target):
             return []
         template, *others = conversion.templates()
         trial.account_for(template)
-        task, settings = self.source.task, dict[str, int]()  # that the converter does not know of
+        task, numbers = self.source.task, dict[str, int]()  # that the converter does not know of
         if isinstance(task, Embedding):
-            settings["pooling_type"] = _POOLINGS[task.sentences.poolings[0]]
+            numbers["pooling_type"] = _POOLINGS[task.sentences.poolings[0]]
         if trial.context:
-            settings["context_length"] = trial.context
+            numbers["context_length"] = trial.context
             self.notes.append(window_note(self.source.config.model_type, trial.context))
         if trial.doubts:
             self.notes.append(
@@ -144,7 +148,7 @@ class LlamaCpp(Target):
                     "in it on one short row, which cannot show what long texts do."
                 )
             )
-        records = {f"{template.architecture}.{key}": record(n) for key, n in settings.items()}
+        records = {f"{template.architecture}.{key}": record(n) for key, n in numbers.items()}
         return [replace(template, records=template.records | records), *others]
 
     def try_out(self, original: Outputs) -> None:
@@ -189,7 +193,8 @@ class LlamaCpp(Target):
 
     def identity(self) -> Any:
         origins = [blueprint.origin for blueprint in self.blueprints]
-        return [origins, self.options.int8_biases, self.options.split_bytes]
+        name = filter(None, [self.chosen_name])
+        return [origins, self.options.int8_biases, self.options.split_bytes, *name]
 
     def defaults(self) -> list[Scheme]:
         halved = [FLOAT_SCHEMES[torch.float16]] if self.source.stored_as.bits > 16 else []
@@ -268,10 +273,11 @@ class LlamaCpp(Target):
     def stem(self) -> str:
         return unlabelled(super().stem)
 
-    def lineup_globs(self) -> list[str]:
-        return [f"{self.stem}-*bpw*.gguf", f"mmproj-{self.stem}*.gguf", "Modelfile"]
+    def release_globs(self) -> list[str]:
+        sizes = f"{self.stem}-*bpw*"
+        return [f"{sizes}.gguf", f"Modelfile.{sizes}", f"mmproj-{self.stem}*.gguf"]
 
-    def lineup_files(self, folder: Path, size: str, own_tower: bool) -> dict[str, Path]:
+    def release_files(self, folder: Path, size: str, own_tower: bool) -> dict[str, Path]:
         path = folder / self.file
         name = f"{self.stem}-{size}-{label_of(path)}"
         files = {name + part.name.removeprefix(path.stem): part for part in parts_of(path)}
@@ -279,15 +285,27 @@ class LlamaCpp(Target):
             files[f"mmproj-{name if own_tower else self.stem}.gguf"] = projector_of(path)
         return files
 
-    def launch_files(self, bits: Mapping[tuple[str, ...], float]) -> dict[str, str]:
-        source, metadata = self.source, gguf.Metadata()
-        if not source.task.continues_text:
+    def globs_of(self, name: str) -> list[str]:
+        return [f"*{size_stem(name)}*"]
+
+    def launch_files(self, bits: Mapping[tuple[str, ...], float], context: int) -> dict[str, str]:
+        source = self.source
+        if source.task.ranks:  # Ollama serves no rerankers
             return {}
-        assert source.checkpoint
-        read_sampling(metadata, source.checkpoint.folder, context=-1)  # Ollama's "all of it"
-        sampling = parameters(metadata, self.blueprints[0].records)
-        stops = source.tokenizer.convert_ids_to_tokens(source.stop_tokens)
-        return {"Modelfile": modelfile(bits, list(filter(None, stops)), sampling)}
+        records = self.blueprints[0].records
+        return modelfiles(bits, settings(source, records, context), self._ollama_name)
+
+    def import_snippet(self, name: str, alone: bool) -> str | None:
+        if self.source.task.ranks:
+            return None
+        file, model = "Modelfile" if alone else modelfile_of(name), self._ollama_name
+        text = "" if self.source.task.continues_text else ' "Some text"'
+        return f"sh\nollama create {model} -f {file}\nollama run {model}{text}"
+
+    @property
+    def _ollama_name(self) -> str:
+        """Ollama takes up to 80 characters of ASCII."""
+        return re.sub(r"[^a-z0-9_.-]", "", self.stem.lower()).lstrip(".-")[:80] or "model"
 
     def read(self, path: Path) -> GgufFile:
         return GgufFile(path, self.source.tensor)

@@ -101,9 +101,7 @@ class Vllm(Transformers):
         self._recent = self._on_gpu and (self._version or (0, 0)) >= _RECENT
         if self._on_gpu and (capability or version) and not self._recent:
             self.notes.append(
-                caveat(
-                    "Only 4 and 8 bits are offered. Other widths need target.version=0.35 or later."
-                )
+                Note("Only 4 and 8 bits are offered. Other widths need target.version=0.35.")
             )
 
     def _note_rebuilt(self) -> None:
