@@ -12,7 +12,7 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is n
 
 
 def checks(what, simulated):
-    command = [sys.executable, Path(__file__).with_name("cuda_checks.py"), what]
+    command = [sys.executable, Path(__file__).parent / "support/scripts/cuda_checks.py", what]
     env = os.environ | {"NUMBA_ENABLE_CUDASIM": str(int(simulated))}
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-import triton_checks
+from support.scripts import triton_checks
 
 from bitkernels import with_torch
 

@@ -5,13 +5,13 @@ import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
+from pipeline import gradients
 from pipeline.allocate.limits import Limits
 from pipeline.api import inputs
 from pipeline.api.result import Result, result_of
@@ -21,7 +21,6 @@ from pipeline.engine.chain import run_chain
 from pipeline.engine.file_data import FileData
 from pipeline.engine.job import check_evaluation, check_reach, open_job, place
 from pipeline.engine.options import Options, defaults, options_from
-from pipeline.engine.replicas import Hook
 from pipeline.engine.splits import Data
 from pipeline.models.model import Model
 from pipeline.models.tasks import Loss
@@ -102,18 +101,8 @@ def compress(
         check_reach(job)
         check_evaluation(job)
         spare = job.placement.memory_bytes - estimates.memory_bytes(source, job.work, False)
-        job = replace(
-            job, loss=loss, hessian_bytes=max(spare, 0), gradient_hook=gradient_hook(chosen)
-        )
+        job = replace(job, loss=loss, hessian_bytes=max(spare, 0), gradient_hook=gradients.attach)
         return result_of(run_chain(job, details=False))
-
-
-def gradient_hook(options: Options) -> Hook | None:
-    if (ratio := options.quantize.train_compression) is None:
-        return None
-    from pipeline.gradients import attach  # few runs need it
-
-    return partial(attach, ratio=ratio)
 
 
 @contextmanager

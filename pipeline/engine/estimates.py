@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 from pipeline.algorithms.clusters import CLUSTER_TOKENS
 from pipeline.algorithms.learning import STATE_BYTES
@@ -149,12 +150,14 @@ def _solving_seconds(layer: Layer, work: Workload, costs: Costs) -> float:
 
 
 def _first_readers(model: Model) -> list[Layer]:
-    """One layer for each Hessian, by a guess: siblings of one width share it, but for the last."""
-    by_parent: dict[str, list[Layer]] = {}
-    for layer in (x for x in model.layers if x.product and not x.head):
-        parent = layer.name.rpartition(".")[0] if layer.expert is None else layer.name
-        by_parent.setdefault(parent, []).append(layer)
-    return [x for *first, last in by_parent.values() for x in (*first[:1], last)]
+    """One layer for each Hessian, by a guess: neighbours of one shape that widen share theirs."""
+    layers = [layer for layer in model.layers if layer.product and not layer.head]
+    return [
+        layer
+        for before, layer in pairwise([None, *layers])
+        if not (before and before.rows == layer.rows > layer.cols == before.cols)
+        or layer.expert is not None
+    ]
 
 
 def _hessian_bytes(layers: Sequence[Layer]) -> int:

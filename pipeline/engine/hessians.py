@@ -2,7 +2,8 @@
 
 A Hessian is a weighted mean of x xᵀ over the tokens. A share `mix` of the weight goes by |g|², to
 the tokens that the backward pass saw, and the rest evenly to all. The weights are known before the
-sweep, so one sum makes it. Layers that are handed one tensor, as q, k and v are, share that sum.
+sweep, so one sum makes it. Layers that are handed one tensor share that sum if they weight the
+tokens alike, as gate and up do. Queries, keys and values each matter at other tokens.
 """
 
 from collections import Counter, defaultdict
@@ -29,6 +30,7 @@ from pipeline.support.errors import UserError
 from pipeline.support.kinds import Role
 from pipeline.support.placement import CPU, Placement
 
+_LEAST_OVERLAP = 0.7  # of two layers' shares of |g|² by token, for them to have one Hessian
 _HEAD_CLUSTERS = 96
 _CLUSTER_ROWS = 128  # the fewest that a cluster should have
 
@@ -245,6 +247,7 @@ class _Sums:
         self._sums: dict[Readers, Tensor] = {}
         self._totals: dict[Readers, float] = defaultdict(float)  # of the weights
         self._tokens: Counter[Readers] = Counter()
+        self._alike: dict[tuple[Layer, Layer], bool] = {}
         self._waiting: list[Product] = []
         self._columns, self._version = torch.empty(0), 0  # a copy of their input, and its changes
         self._experts: dict[str, tuple[list[Layer], Tensor]] = {}  # by their parameter
@@ -261,13 +264,25 @@ class _Sums:
             return
         version = 0 if product.input.is_inference() else product.input._version
         if not (
-            self._waiting and version == self._version and _shares_with(self._waiting[-1], product)
+            self._waiting
+            and version == self._version
+            and self._shares_with(self._waiting[-1], product)
         ):
             self._flush()
             if _may_share(product) or product.layer.name in self._names:
                 self._columns = product.columns(dtype=self._placement.dtype, copy=True)
             self._version = version
         self._waiting.append(product)
+
+    def _shares_with(self, earlier: Product, product: Product) -> bool:
+        same = earlier.input is product.input and earlier.call[0] == product.call[0]
+        if not (same and _may_share(earlier) and _may_share(product)):
+            return False
+        if (pair := (earlier.layer, product.layer)) not in self._alike:
+            first, second = (_shares(self._calibration.fisher[x.name]["sizes"]) for x in pair)
+            overlap = first.minimum(second).sum() if len(first) == len(second) else 0
+            self._alike[pair] = bool(overlap >= _LEAST_OVERLAP)
+        return self._alike[pair]
 
     def _flush(self) -> None:
         products, self._waiting, x = self._waiting, [], self._columns
@@ -339,11 +354,6 @@ class _Sums:
 def _may_share(product: Product) -> bool:
     layer = product.layer
     return not (product.convolution or layer.head or layer.lookup) and layer.expert is None
-
-
-def _shares_with(earlier: Product, product: Product) -> bool:
-    same = earlier.input is product.input and earlier.call[0] == product.call[0]
-    return same and _may_share(earlier) and _may_share(product)
 
 
 def _refuse_overflow(layers: Sequence[Layer], sums: Tensor) -> None:

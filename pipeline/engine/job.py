@@ -17,7 +17,6 @@ from pipeline.engine.cache import Cache
 from pipeline.engine.evaluate import outputs, positions_of
 from pipeline.engine.objectives import limits_of, saved_plan, saved_table
 from pipeline.engine.options import Options
-from pipeline.engine.replicas import Hook
 from pipeline.engine.search import SearchSpec
 from pipeline.engine.splits import Data
 from pipeline.formats.kernels import triton_problem
@@ -70,7 +69,7 @@ class Job(Subject):
     loss: Loss | None = None  # the caller's own measure of what matters
     hessian_bytes: int = 0  # the most that the cache may keep of them
     spread: Spread | None = None
-    gradient_hook: Hook | None = None  # for learning on several GPUs
+    gradient_hook: Callable[..., object] | None = None  # `gradients.attach`, for several GPUs
 
     def sizes(self) -> list["Job"]:
         """One for each listed size, from the smallest; or this one."""

@@ -97,17 +97,17 @@ def learn(
 ) -> Learnt:
     """The `cache` keeps each finished window, and the state of the current one."""
     windows, budget = windows_of(rounded, learning.room_bytes), learning.budget
-    run = _Run(rounded, placement, vector_names, learning, cache)
+    course = _Course(rounded, placement, vector_names, learning, cache)
     status = [""]
     for percent in progress(range(1, 101), "learning", status):
-        while run.window < len(windows) and budget.share(run.spent) < percent / 100:
+        while course.window < len(windows) and budget.share(course.spent) < percent / 100:
             with reporting_to(None):
-                run.step(windows[run.window], len(windows))
-            status[0] = f", KL {statistics.fmean(kl for _, kl in run.curve[-10:]):.4g}"
-    return Learnt(run.rounded, run.vectors, run.curve)
+                course.step(windows[course.window], len(windows))
+            status[0] = f", KL {statistics.fmean(kl for _, kl in course.curve[-10:]):.4g}"
+    return Learnt(course.rounded, course.vectors, course.curve)
 
 
-class _Run:
+class _Course:
     def __init__(
         self,
         start: Rounded,

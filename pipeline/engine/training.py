@@ -12,7 +12,6 @@ from pipeline.engine import estimates
 from pipeline.engine.job import Job, model_key
 from pipeline.engine.learning import Budget, Learning
 from pipeline.engine.own_text import training_rows, training_shape
-from pipeline.engine.splits import count_tokens
 from pipeline.models.model import Model
 from pipeline.support.console import log
 from pipeline.support.placement import CPU
@@ -26,7 +25,9 @@ def learning_of(job: Job, model: Model, fit: Sequence[Any]) -> Learning:
         options.train_tokens, options.train_batches(model.parameters), options.train_minutes
     )
     text = _text(job, model, fit, budget)
-    return Learning(budget, text, options.train_rate, room_bytes(job, model), job.gradient_hook)
+    hook, ratio = job.gradient_hook, options.train_compression
+    attach = functools.partial(hook, ratio=ratio) if hook and ratio else None
+    return Learning(budget, text, options.train_rate, room_bytes(job, model), attach)
 
 
 def learning_key(job: Job, model: Model) -> list[Any]:
@@ -55,7 +56,7 @@ def _text(job: Job, model: Model, fit: Sequence[Any], budget: Budget) -> Callabl
         return lambda number: fit[number % len(fit)]
     options, placement = job.options, job.placement
     share = options.quantize.train_data_share
-    rows, length = training_shape(model, options.data.length, count_tokens(fit[0]))
+    rows, length = training_shape(model, options.data.length, min(job.work.batch, job.work.fit))
     cache = job.cache.tensors(job.cache.place("splits", {}, model_key(model)))
     most = math.inf if share == 1 else _MOST_EPOCHS * len(fit)
     wanted = budget.batches or math.ceil(budget.tokens / (rows * length))  # 0 under a time limit

@@ -6,8 +6,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from pipeline import gradients
 from pipeline.algorithms.linalg import using_threads
-from pipeline.api.compression import gradient_hook
 from pipeline.data.places import data_digest
 from pipeline.engine.cache import Cache
 from pipeline.engine.file_data import FileData
@@ -41,7 +41,7 @@ def job_of(config: Config, checkpoint: Checkpoint, sharers: int = 1) -> Job:
         job,
         hessian_bytes=hessian_limit(config, job),
         spread=spread,
-        gradient_hook=gradient_hook(config),
+        gradient_hook=gradients.attach,
     )
 
 
