@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM, LlamaForCausalLM
 
 import pipeline
 from pipeline.allocate.table import Table
+from pipeline.engine import hessians
 from pipeline.engine.hessians import curvatures
 from pipeline.engine.reference import Reference
 from pipeline.engine.rounder import Rounded
@@ -96,6 +97,25 @@ def test_statistics_equal_those_of_the_stock_model(project):
         rounder.model, rounder.placement, rounder.calibration, layers, "", 0.0
     )
     torch.testing.assert_close(curvature.hessian, x.T @ x / len(x), atol=1e-4, rtol=1e-3)
+
+
+def test_only_layers_that_weight_the_tokens_alike_share_a_hessian(project, monkeypatch):
+    def measured():
+        given = (
+            rounder.model,
+            rounder.placement,
+            rounder.calibration,
+            rounder.model.blocks[0].layers,
+        )
+        return {x.name.rpartition(".")[2]: own.hessian for x, own in curvatures(*given, "", 0.5)}
+
+    rounder = project.calibrated("data.gradient_samples=4", "store_limit=0").rounder
+    found = measured()
+    assert found["gate_proj"] is found["up_proj"]
+    assert found["q_proj"] is not found["v_proj"]
+    monkeypatch.setattr(hessians, "_may_share", lambda _: False)
+    alone = measured()["v_proj"]
+    assert (found["v_proj"] - alone).norm() < 0.01 * alone.norm() < (found["q_proj"] - alone).norm()
 
 
 @pytest.mark.parametrize("tied", [True, slow(False)])

@@ -278,6 +278,8 @@ class _Sums:
         same = earlier.input is product.input and earlier.call[0] == product.call[0]
         if not (same and _may_share(earlier) and _may_share(product)):
             return False
+        if product.call[0] >= self._calibration.spec.gradient_batches:  # all weight these evenly
+            return True
         if (pair := (earlier.layer, product.layer)) not in self._alike:
             first, second = (_shares(self._calibration.fisher[x.name]["sizes"]) for x in pair)
             overlap = first.minimum(second).sum() if len(first) == len(second) else 0
