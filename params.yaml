@@ -23,6 +23,7 @@ objective:
   max_kl: null
   max_perplexity_rise: null
   cost_weight: null
+  min_tokens_per_s: null
 hardware: null
 calibrate:
   precision: auto
@@ -35,6 +36,7 @@ search:
   bits: null
   skip: []
   pins: null
+  cache: null
   vision: false
   protect_above: null
   trials: 3

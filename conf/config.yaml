@@ -21,18 +21,19 @@ data:
   report_samples: 8 # further rows, which only evaluate sees
   processor: null # settings for the pictures in chat rows, such as {do_image_splitting: false}
 
-objective: # all that are set must hold; with none set, bits is 6. Any one size may be a list
+objective: # all that are set must hold; with none, and no memory, bits is 6. One size may be a list
   max_bytes: null # of the weight files: 91726592, 90MB or 1.5GiB
   ratio: null # at least this many times smaller than the source
   bits: null # 8 x bytes / parameters; a list such as [3,4,5] writes a family of sizes
   like: null # another tool's file: its size is the budget, and it is measured beside ours
-  memory_mb: null # weights and attention cache in the runtime
-  context: 4096 # tokens of attention cache that memory_mb counts
+  memory_mb: null # all that the runtime holds: weights, attention cache, buffers and itself
+  context: 4096 # tokens that the runtime must have room for
   max_kl: null # nats a token: gives the smallest model within it
   max_perplexity_rise: null # 0.02 is 2%: gives the smallest model within it
   cost_weight: null # minimizes KL + cost_weight x (size or latency / the original's)
+  min_tokens_per_s: null # of decoding, by the hardware profile
 
-hardware: null # a profile: +hardware=laptop
+hardware: null # a profile: +hardware=this, or keys such as hardware.memory_mb=12GB
 
 calibrate:
   precision: auto # of the passes that gather statistics: auto, fp32 or bf16
@@ -47,6 +48,7 @@ search:
   bits: null # candidate widths, such as [4,8]
   skip: [] # patterns of layers that stay as they are
   pins: null # {pattern: scheme}
+  cache: null # the attention cache's type: float, q8_0, q4_0 or fp8; by default the best that fits
   vision: false # also quantize a vision-language model's tower and projector
   protect_above: null # a layer of higher sensitivity keeps 8 bits or more
   trials: 3 # at most, besides the two baselines; 0 takes the knapsack's plan
@@ -118,6 +120,11 @@ hydra:
 
         bitbudget model.path=NAME_OR_FOLDER objective.max_bytes=90MB target=llamacpp
 
+      Or the best that runs on your machine, here a 12 GB card with 32 GB beside it:
+
+        bitbudget model.path=NAME_OR_FOLDER target=llamacpp objective.context=32k \
+          hardware.memory_mb=12GB hardware.host_memory_mb=32GB
+
       Subcommands:
         compare ORIGINAL FILE... [KEY=VALUE...]  measure anyone's files on the same held-out rows
         init [FOLDER] [KEY=VALUE...]             make a folder a DVC project
@@ -130,12 +137,13 @@ hydra:
         model.path=NAME_OR_FOLDER   the model; +model=llama is a small one to try
         target=llamacpp             or transformers, vllm, mlx, onnx, native
         data.path=my.txt            text like your own; with none, the model writes some
-        objective.max_bytes=4GB     the budget as a size
+        +hardware=this              the budget as the memory of this machine
+        objective.max_bytes=4GB     or as a size
         objective.bits=4.5          or in bits a weight; [3,4,5] writes a family of sizes
         objective.like=their.gguf   or as another file's size, which is measured beside ours
         objective.max_kl=0.02       or as the loss that you can afford
         +experiment=best            slower, and closer to the original; or quick
         output=output               where the model and its report go
-        dry_run=true                show the reachable sizes, time and memory, and stop
+        dry_run=true                show what fits, and what the run would take, and stop
 
       `bitbudget --cfg job` prints every key with its default. `-m` sweeps, as in -m seed=0,1.

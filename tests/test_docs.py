@@ -131,7 +131,7 @@ def test_the_recipes_run_in_order(project, tmp_path):
     small = [
         word for word in project.overrides() if word.startswith(("data.", "model.", "evaluate."))
     ]
-    sizes = {"max_bytes=90MB": "max_bytes=120kB", "memory_mb=200": "memory_mb=0.66"}
+    sizes = {"max_bytes=90MB": "max_bytes=120kB", "memory_mb=250": "memory_mb=66"}
     sizes |= {"4.5,5,6": "5,6"}
     run_id = None
     for words in commands(ROOT / "docs/recipes.md"):

@@ -18,6 +18,7 @@ from pipeline.targets.llamacpp.options import LlamaCppOptions
 from pipeline.targets.llamacpp.pieces import TRACE_KEY, named_piece, trace_text
 from pipeline.targets.llamacpp.reader import GgufFile
 from pipeline.targets.llamacpp.target import LlamaCpp
+from pipeline.targets.serving import Offload, Serving
 
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 4.0, "low_freq_factor": 1.0}
 LLAMA3 |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 32}
@@ -132,7 +133,10 @@ def test_the_modelfile_names_every_part_and_the_sampling(source, tmp_path, schem
     target = export(source, tmp_path / "model.gguf", scheme, split_bytes=400_000)
     names = tuple(target.release_files(tmp_path, "4.5bpw", own_tower=False))
     assert names == tuple(f"tiny-4.5bpw-{label}-0000{n}-of-00002.gguf" for n in (1, 2))
-    lines = target.launch_files({("large.gguf",): 8.5, names: 4.6}, 64)["Modelfile"].splitlines()
+    bits, serving = {("large.gguf",): 8.5, names: 4.6}, Serving(64, 128, "q8_0", Offload(1), 1)
+    lines = target.launch_files(bits, dict.fromkeys(bits, serving))["Modelfile"].splitlines()
+    assert any(f"-m {names[0]} -c 64 -fa on -ctk q8_0" in line for line in lines)
+    assert {"PARAMETER num_batch 128", f"PARAMETER num_gpu {source.depth}"} <= set(lines)
     assert [line for line in lines if line.startswith("FROM")] == [f"FROM ./{n}" for n in names]
     expected = ["temperature 0.6", "top_k 50", "top_p 0.9", "min_p 0.0", "repeat_penalty 1.0"]
     assert {f"PARAMETER {setting}" for setting in expected} <= set(lines)

@@ -1,5 +1,6 @@
 """Every family that both mlx-lm and transformers have: it agrees in both, or it is refused."""
 
+import gc
 import itertools
 import shutil
 
@@ -21,7 +22,9 @@ from support.tiers import quick
 import pipeline
 from pipeline.support.errors import UserError
 from pipeline.targets.mlx.families import FAMILIES
+from pipeline.targets.mlx.memory import MlxMemory
 from pipeline.targets.mlx.target import Mlx
+from pipeline.targets.serving import Serving
 
 pytest.importorskip("mlx.core")
 pytest.importorskip("mlx_lm")
@@ -91,6 +94,35 @@ def error_in_mlx(target, folder):
     """Against the source's own module, so that a key which the export changed would show."""
     ours = target.source.rebuilt(target.read(folder / "model"), torch.float32)
     return error(logits_in_mlx(folder / "model"), logits(ours))
+
+
+def peak_in_mlx(folder, serving):
+    """The bytes of the cache after a full context, and the most that MLX held on the way."""
+    import mlx.core as mx
+    from mlx_lm.generate import generate_step
+    from mlx_lm.models.cache import make_prompt_cache
+    from mlx_lm.utils import load_model
+
+    gc.collect()
+    before = mx.get_active_memory()
+    model, _ = load_model(folder)
+    mx.reset_peak_memory()
+    cache, prompt = make_prompt_cache(model), mx.arange(serving.context - 4) % 64
+    options = {"max_tokens": 2, "prompt_cache": cache, "prefill_step_size": serving.batch}
+    list(generate_step(prompt, model, **options))
+    mx.synchronize()
+    return sum(own.nbytes for own in cache), mx.get_peak_memory() - before
+
+
+@pytest.mark.parametrize("family", quick(list(FAMILIES), "gemma2"))
+def test_the_memory_that_is_reckoned_covers_the_peak_of_mlx(tmp_path, family):
+    target, serving = exported(tiny_model(family), tmp_path / "run"), Serving(512, 64)
+    size = sum(file.stat().st_size for file in target.weight_files(tmp_path / "run/model"))
+    ours = MlxMemory(target.source).footprint(size, serving)
+    cache, peak = peak_in_mlx(tmp_path / "run/model", serving)
+    assert ours.cache >= cache and peak <= ours.total - ours.program
+    if family in ("gemma2", "deepseek_v2", "deepseek_v3"):  # no window, no latent, and a latent
+        assert ours.cache == cache
 
 
 def test_each_family_is_proved_or_refused_for_a_reason():

@@ -92,7 +92,8 @@ def test_one_folder_is_its_own_release(project, capsys):
 
 def test_each_memory_gets_a_file_a_row_and_a_modelfile(project, tmp_path):
     settings = (*GGUF, "objective.context=64")
-    needs = [project.compress(*settings, f"objective.bits={n}")["memory_mb"] for n in (6, 7.5)]
+    tight = (*settings, "objective.memory_mb=65.2")  # so that prompts run in the least batches
+    needs = [project.compress(*tight, f"objective.bits={n}")["memory_mb"] for n in (6, 7.5)]
     budgets = [round(need + 0.001, 3) for need in needs]
     project.output = tmp_path / "family"
     project.compress(

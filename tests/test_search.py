@@ -151,15 +151,6 @@ def test_a_layer_that_never_ran_keeps_high_precision_and_is_reported(project):
     assert name in problem.notes[0]
 
 
-def test_memory_counts_the_attention_cache(project):
-    metrics = project.compress(
-        "target=llamacpp", "objective.memory_mb=0.16", "objective.context=500"
-    )
-    cache = 500 * 2 * 2 * 2 * 8 * 2  # tokens, keys and values, blocks, heads, width, bytes
-    assert metrics["budget_bytes"] == 160_000 - cache
-    assert metrics["memory_mb"] == (metrics["bytes"] + cache) / 1e6 <= 0.16
-
-
 def test_a_quality_limit_gives_a_small_model_within_it(project):
     tight, loose = (project.compress(f"objective.max_kl={kl}") for kl in (0.001, 0.01))
     assert 0.0004 < tight["kl"] <= 0.001
@@ -335,7 +326,7 @@ def test_an_edited_plan_is_applied_however_it_was_saved(project, tmp_path):
         (lambda plan: plan["layers"].update({"model.embed": "BF16"}), "which is no layer"),
         (lambda plan: plan["layers"].update({"model.embed_tokens": "Q8_0"}), "cannot be pinned"),
         (lambda plan: plan["layers"].update({"model.embed_tokens": 8}), "not a whole plan"),
-        (lambda plan: plan.update(version=2), "Upgrade bitbudget"),
+        (lambda plan: plan.update(version=3), "Upgrade bitbudget"),
         (lambda plan: plan.pop("format"), "not a bitbudget-plan"),
     ],
 )

@@ -3,15 +3,26 @@
 from __future__ import annotations
 
 from fnmatch import fnmatchcase
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from pydantic import BaseModel, ConfigDict, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
-from pipeline.support.sizes import Memories
+from pipeline.support import machine
+from pipeline.support.sizes import Megabytes, Memories
 
 if TYPE_CHECKING:  # the config imports this module, and must load without torch
     from pipeline.formats.schemes import Scheme
     from pipeline.models.layers import Layer
+
+# What `memory_mb: this` leaves to a display and, of the host's memory, to everything else.
+_CARD_SHARE, _HOST_SHARE = 0.95, 0.75
 
 
 class Hardware(BaseModel):
@@ -21,10 +32,22 @@ class Hardware(BaseModel):
     bits: list[PositiveInt] | None = None  # the widths that it runs; None for any
     formats: list[str] | None = None  # globs over scheme names; None for any
     memory_mb: Memories | None = None
+    host_memory_mb: Megabytes | None = None  # if `memory_mb` is a card's
     bandwidth_gb_s: PositiveFloat | None = None
+    host_bandwidth_gb_s: PositiveFloat | None = None
     # Arithmetic time for one weight, by a glob over scheme names. The first match counts.
     ns_per_weight: dict[str, PositiveFloat] | None = None
     us_per_call: NonNegativeFloat | None = None  # what each product adds, whatever its size
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_this_machine(cls, given: Any) -> Any:
+        """It takes totals and not what is free, so that the same job gives the same file."""
+        if not isinstance(given, dict) or given.get("memory_mb") != "this":
+            return given
+        card, host = _CARD_SHARE * machine.card_bytes(), _HOST_SHARE * machine.total_bytes()
+        beside = given.get("host_memory_mb") or (host // 1e6 if card else None)
+        return given | {"memory_mb": (card or host) // 1e6, "host_memory_mb": beside}
 
     def runs(self, scheme: Scheme) -> bool:
         named = self.formats is None or any(_matches(scheme, glob) for glob in self.formats)

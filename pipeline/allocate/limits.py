@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from pipeline.allocate.choices import Choices
+from pipeline.allocate.memory import MemoryBudget
 from pipeline.models.divergence import Divergence
 from pipeline.models.model import Model
-from pipeline.support.console import megabytes
 from pipeline.support.errors import UserError
 
 # Two standard errors of the gap between the search split and a report split of the same size.
@@ -17,9 +17,11 @@ _MARGIN = 2 * math.sqrt(2)
 @dataclass(frozen=True)
 class Limits:
     sizes: Mapping[str, int]  # each setting that bounds the file -> the bytes that it allows
+    memory: MemoryBudget = field(default_factory=MemoryBudget)
     max_kl: float | None = None
     max_perplexity_rise: float | None = None
     cost_weight: float | None = None
+    min_tokens_per_s: float | None = None
 
     @property
     def max_bytes(self) -> int | None:
@@ -31,14 +33,12 @@ class Limits:
         rise = None if self.max_perplexity_rise is None else math.log1p(self.max_perplexity_rise)
         return min((limit for limit in (self.max_kl, rise) if limit is not None), default=None)
 
-    def check_reach(self, smallest: int, model: Model, memory_bytes: int = 0) -> None:
+    def check_reach(self, smallest: int, model: Model) -> None:
         for setting, allowed in self.sizes.items():
             if allowed >= smallest:
                 continue
             figures = f"{8 * smallest / model.parameters:.2f} bits a weight"
             figures += f", ratio {model.size_bytes / smallest:.2f}"
-            if "memory" in setting:
-                figures += f", {megabytes(memory_bytes)} with the attention cache"
             raise UserError(
                 f"{setting} allows {max(allowed, 0):,} bytes, but the smallest possible file has "
                 f"{smallest:,} ({figures}). Raise the budget; skip, pin or protect fewer layers; "

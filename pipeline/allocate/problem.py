@@ -19,7 +19,7 @@ Price = Callable[[Layer, Scheme], float]  # a cost in nats, weighed against KL
 
 HIGH_PRECISION_BITS = 8
 # Measured over predicted KL. Rounding fits the very tokens that the prediction is made on.
-_USUAL_EXCESS = 2
+USUAL_EXCESS = 2
 
 
 class Problem:
@@ -67,7 +67,7 @@ class Problem:
     def loss(self, schemes: Assignment, multipliers: Multipliers | None = None) -> float:
         """What the knapsack minimizes: with what the runtime's rounding of inputs should add."""
         added = sum(self._from_runtime[name, scheme.name] for name, scheme in schemes.items())
-        return self.predict(schemes, multipliers) + added / _USUAL_EXCESS
+        return self.predict(schemes, multipliers) + added / USUAL_EXCESS
 
     def size(self, schemes: Assignment) -> int:
         return self.choices.target.file_bytes(schemes)

@@ -58,7 +58,7 @@ def adjust(
     model, calibrated, table = result.source, result.made.calibrated, result.table
     budget = result.metrics["budget_bytes"] or result.metrics["bytes"]
     with reporting_to(progress), scratch_cache() as cache:
-        job, multipliers = _plain(result.made.job, budget), {}
+        job, multipliers = _plain(result.made.job, budget, result.plan.cache), {}
         job = replace(job, cache=cache)
         if errors:
             held_out = calibrated.batches.report[0]
@@ -96,12 +96,12 @@ def _check_figures(
             raise UserError(f"The figure for {name} is {value}. Give finite ones of 0 or more.")
 
 
-def _plain(job: Job, budget_bytes: int) -> Job:
+def _plain(job: Job, budget_bytes: int, attention: str) -> Job:
     """The job for one size, with no trials, no baseline and no saved table."""
     options = job.options.with_keys(
         {"objective.bits": None, "search.setting_trials": 0, "evaluate.uniform": False}
     )
-    limits = Limits({"The budget": budget_bytes})
+    limits = Limits({"The budget": budget_bytes}, replace(job.limits.memory, caches=(attention,)))
     return replace(job, options=options, limits=limits, table=None, notes=[])
 
 

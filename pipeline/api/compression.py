@@ -96,8 +96,9 @@ def compress(
     with reporting_to(progress), scratch_cache() as cache:
         read = _data(source, given, chosen)
         job = open_job(place(chosen, source, read, cache, Path(tempfile.gettempdir())))
-        if chosen.search.schemes and not chosen.objective.is_set:
-            job = replace(job, limits=Limits({"The largest plan": job.choices.reach()[1]}))
+        memory = job.limits.memory
+        if chosen.search.schemes and not (chosen.objective.is_set or memory.device_bytes):
+            job = replace(job, limits=Limits({"The largest plan": job.choices.reach()[1]}, memory))
         check_reach(job)
         check_evaluation(job)
         spare = job.placement.memory_bytes - estimates.memory_bytes(source, job.work, False)

@@ -2,7 +2,7 @@
 
 import glob
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ from pipeline.support import manifest
 from pipeline.support.console import reporting_to
 from pipeline.support.errors import GateError, UserError
 from pipeline.support.notes import Note, log_notes
+from pipeline.targets.serving import FLOAT_CACHE
 
 _SINGLE_FILES = (".safetensors", ".gguf")
 
@@ -50,7 +51,8 @@ class Result:
 
     @property
     def plan(self) -> Plan:
-        return self.export.plan
+        cache = self.measured.get("serving", {}).get("cache", FLOAT_CACHE)
+        return replace(self.export.plan, cache=cache)
 
     @property
     def metrics(self) -> dict[str, Any]:

@@ -3,12 +3,13 @@
 import functools
 import json
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from pipeline.allocate.plan import Assignment, names
+from pipeline.allocate.plan import Assignment, Plan, names
 from pipeline.engine import harness
 from pipeline.engine.breakdown import breakdown, breakdown_key
 from pipeline.engine.comparison import Original, score_file
@@ -42,8 +43,14 @@ from pipeline.targets.compressed.target import Transformers
 
 
 def evaluate_step(
-    job: Job, calibrated: Calibrated, written: Path, uniform: Assignment | None, details: bool
+    job: Job,
+    calibrated: Calibrated,
+    written: Path,
+    attention: str,
+    uniform: Assignment | None,
+    details: bool,
 ) -> Path:
+    """`attention` is the type of the runtime's cache, with which our files are measured."""
     cache, target, options = job.cache, job.target, job.options.evaluate
     model, placement, batches = calibrated.original, job.placement, calibrated.batches.report
     kept = originals_of(job)
@@ -62,9 +69,11 @@ def evaluate_step(
     def build(folder: Path) -> None:
         summary = dict[str, Any](like=like, runtime=None)
         notes = [Note(f"{like['name']}: {note}") for note in like["notes"]] if like else []
-        summary["uniform"] = uniform and _score_uniform(job, calibrated, uniform, original)
+        summary["uniform"] = uniform and _score_uniform(
+            job, calibrated, uniform, attention, original
+        )
         log.info("evaluate: measuring the reloaded file")
-        summary["metrics"], measured, weights = _reloaded(job, original(), path)
+        summary["metrics"], measured, weights = _reloaded(job, original(), path, attention)
         is_stock = type(target) is Transformers and isinstance(weights, nn.Module)
         summary["proved_by"] = TRANSFORMERS if is_stock else proved_by
         if broken := broken_warning(summary["metrics"]):
@@ -103,10 +112,14 @@ def evaluate_step(
     if tasks:  # a runtime that is installed later changes `proved_by`, and so gets its turn
         tasks = digest(tasks, job.options.objective.context)
     settings = [baseline, times, quotes, details, like, tasks, placement.streamed, proved_by]
-    return cache.build("evaluate", [settings, prompts, breakdown_key(job)], sources, build)
+    return cache.build(
+        "evaluate", [settings, prompts, breakdown_key(job), attention], sources, build
+    )
 
 
-def _reloaded(job: Job, reference: Reference, path: Path) -> tuple[dict[str, Any], Divergence, Any]:
+def _reloaded(
+    job: Job, reference: Reference, path: Path, attention: str
+) -> tuple[dict[str, Any], Divergence, Any]:
     """Its metrics, each prediction's figures, and its weights.
 
     The stock runtime loads it, where that is torch's and the model fits. transformers would run it
@@ -116,6 +129,7 @@ def _reloaded(job: Job, reference: Reference, path: Path) -> tuple[dict[str, Any
     reads = placement.streamed or (placement.device != CPU and isinstance(target, Transformers))
     weights = (None if reads else target.load(path)) or target.read(path)
     size = sum(file.stat().st_size for file in target.weight_files(path))
+    reference = replace(reference, cache_rounding=target.narrow_caches().get(attention))
     metrics, measured = evaluate(reference, weights, size)
     if job.loss:
         metrics["loss"] = mean_loss(reference, weights, job.loss)
@@ -150,23 +164,28 @@ def _task_scores(
 
 
 def _score_uniform(
-    job: Job, calibrated: Calibrated, uniform: Assignment, original: Original
+    job: Job, calibrated: Calibrated, uniform: Assignment, attention: str, original: Original
 ) -> dict[str, Any]:
     """The baseline's file is written, measured like the result, and deleted."""
 
     def build(folder: Path) -> None:
         log.info("evaluate: the uniform plan")
         write_export(job, calibrated, uniform, folder)
-        write_json(folder / SUMMARY, _reloaded(job, original(), folder / job.target.file)[0])
+        path = folder / job.target.file
+        write_json(folder / SUMMARY, _reloaded(job, original(), path, attention)[0])
         remove_export(job, folder)
 
     settings, sources = export_key(job, calibrated, uniform)
     sources.append(batches_digest(calibrated.batches.report))
-    folder = job.cache.build("scores", [settings, job.placement.streamed], sources, build)
+    folder = job.cache.build(
+        "scores", [settings, job.placement.streamed, attention], sources, build
+    )
     return read_json(folder / SUMMARY)
 
 
-def metrics_of(job: Job, searched: dict[str, Any], evaluated: dict[str, Any]) -> dict[str, Any]:
+def metrics_of(
+    job: Job, plan: Plan, searched: dict[str, Any], evaluated: dict[str, Any]
+) -> dict[str, Any]:
     """What metrics.json holds, from the summaries of those two steps."""
     model, target = job.model, job.target
 
@@ -188,13 +207,12 @@ def metrics_of(job: Job, searched: dict[str, Any], evaluated: dict[str, Any]) ->
     if like := evaluated["like"]:
         metrics["like"] = without_original(like)
     if target.stays_packed:
-        context = job.options.objective.context
-        metrics["memory_mb"] = target.memory_bytes(metrics["bytes"], context) / 1e6
+        metrics |= _memory_metrics(job, plan)
     if "latency_ms" in searched:
         metrics["predicted_latency_ms"] = searched["latency_ms"]
     breaches = job.limits.breaches(metrics)
     return metrics | {
-        "budget_bytes": job.limits.max_bytes,
+        "budget_bytes": searched["budget_bytes"],
         "gate": {"passed": not breaches, "breaches": breaches},
         "tasks": evaluated["tasks"],
         "tasks_runtime": evaluated["tasks_runtime"],
@@ -203,4 +221,16 @@ def metrics_of(job: Job, searched: dict[str, Any], evaluated: dict[str, Any]) ->
         "task": model.task.reported_name,
         "divergence": model.task.divergence_name,
         "sha256": evaluated["sha256"],
+    }
+
+
+def _memory_metrics(job: Job, plan: Plan) -> dict[str, Any]:
+    serving = job.limits.memory.serving(job.target, plan.layers, plan.cache)
+    device, host = job.target.memory(plan.layers)(serving)
+    offload = serving.offload._asdict() if serving.offload else {}
+    started = {"context": serving.context, "batch": serving.batch, "cache": serving.cache}
+    return {
+        "memory_mb": device.total / 1e6,
+        "memory": {"device": vars(device), "host": host and vars(host)},
+        "serving": started | {f"host_{name}": count for name, count in offload.items()},
     }

@@ -22,6 +22,7 @@ from pipeline.formats.lowbit import lowbit_warning
 from pipeline.support.console import log
 from pipeline.support.files import read_json
 from pipeline.support.notes import Note, caveat, notes_from_json
+from pipeline.targets.serving import Serving
 
 
 @dataclass
@@ -41,8 +42,13 @@ class Results:
     def plan(self) -> Plan:
         return Plan.load(self.folders["search"] / PLAN)
 
+    @property
+    def serving(self) -> Serving:
+        plan = self.plan
+        return self.job.limits.memory.serving(self.job.target, plan.layers, plan.cache)
+
     def metrics(self) -> dict[str, Any]:
-        return metrics_of(self.job, self.summary("search"), self.summary("evaluate"))
+        return metrics_of(self.job, self.plan, self.summary("search"), self.summary("evaluate"))
 
     def notes(self) -> list[Note]:
         """Those that the work has added to the job's own."""
@@ -114,8 +120,9 @@ def _steps(job: Job, everything: list[Results], last: Stage, details: bool) -> I
     with _timed("evaluate", everything):
         for results, uniform in zip(everything, uniforms, strict=True):
             assert results.calibrated
+            file, attention = results.folders["quantize"], results.plan.cache
             results.folders["evaluate"] = evaluate_step(
-                results.job, results.calibrated, results.folders["quantize"], uniform, details
+                results.job, results.calibrated, file, attention, uniform, details
             )
     yield "evaluate"
 

@@ -15,7 +15,7 @@ from pipeline.data.requests import read_prompts
 from pipeline.engine import estimates, harness
 from pipeline.engine.cache import Cache
 from pipeline.engine.evaluate import outputs, positions_of
-from pipeline.engine.objectives import limits_of, saved_plan, saved_table
+from pipeline.engine.objectives import limits_of, memory_notes, saved_plan, saved_table
 from pipeline.engine.options import Options
 from pipeline.engine.search import SearchSpec
 from pipeline.engine.splits import Data
@@ -166,11 +166,13 @@ def open_job(subject: Subject, dry_run: bool = False) -> Job:
         )
     like = find_export(options.objective.like) if options.objective.like else None
     work = replace(subject.work, predictions=len(target.defaults()) * options.sensitivity.rows)
+    limits = limits_of(options.sizes()[-1], choices, like)
+    notes = [*model.notes, *target.notes, *choices.notes, *subject.data.notes, *_notes(subject)]
     return Job(
         **vars(replace(subject, work=work)),
         target=target,
         choices=choices,
-        limits=limits_of(options.sizes()[-1], choices, like),
+        limits=limits,
         search=SearchSpec(
             search.trials,
             search.frontier,
@@ -182,7 +184,7 @@ def open_job(subject: Subject, dry_run: bool = False) -> Job:
         ),
         table=saved_table(path, model) if (path := options.sensitivity.table) else None,
         like=like,
-        notes=[*model.notes, *target.notes, *choices.notes, *subject.data.notes, *_notes(subject)],
+        notes=[*notes, *memory_notes(options, target, limits.memory)],
     )
 
 
@@ -209,9 +211,10 @@ def _notes(subject: Subject) -> list[Note]:
 def check_reach(job: Job) -> None:
     """Refuse a budget that no plan meets, and what a streamed model cannot do."""
     options, model, target, given = job.options, job.model, job.target, job.search.given
-    smallest = target.file_bytes(given) if given else job.choices.reach()[0]
-    memory = target.memory_bytes(smallest, options.objective.context)
-    job.sizes()[0].limits.check_reach(smallest, model, memory)
+    smallest = given or job.choices.smallest_plan()
+    limits = job.sizes()[0].limits
+    limits.memory.check(target, smallest)
+    limits.check_reach(target.file_bytes(smallest), model)
     if not job.placement.streamed:
         return
     remedy = "or raise memory.limit so that it fits"

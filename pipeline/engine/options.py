@@ -90,6 +90,7 @@ class ObjectiveOptions(Section):
     max_kl: PositiveFloat | None
     max_perplexity_rise: Annotated[PositiveFloat, with_units({"%": 0.01})] | None
     cost_weight: PositiveFloat | None
+    min_tokens_per_s: PositiveFloat | None = None
 
     @property
     def is_set(self) -> bool:
@@ -122,6 +123,7 @@ class SearchOptions(Section):
     bits: Annotated[list[PositiveInt], BeforeValidator(_listed), Field(min_length=1)] | None
     skip: Names
     pins: dict[str, str] | None
+    cache: Literal["float", "q8_0", "q4_0", "fp8"] | None = None
     vision: bool = False
     protect_above: NonNegativeFloat | None
     trials: NonNegativeInt

@@ -1,5 +1,6 @@
 """The original's predictions on held-out batches, and how far other weights move them."""
 
+import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
@@ -10,7 +11,13 @@ from torch import Tensor, nn
 
 from pipeline.engine.splits import batches_digest
 from pipeline.engine.sweep import Sweep, backward
-from pipeline.models.arithmetic import Arithmetic, RuntimeNetwork, exact
+from pipeline.models.arithmetic import (
+    Arithmetic,
+    CacheRounding,
+    RoundedCache,
+    RuntimeNetwork,
+    exact,
+)
 from pipeline.models.divergence import Divergence, joined
 from pipeline.models.layers import Layer
 from pipeline.models.model import Model, Weights
@@ -65,6 +72,7 @@ class Reference:
     predictions: Sequence[Predictions]
     routes: Sequence[Tensor] = ()  # see `recording_routes`
     arithmetic: Arithmetic = exact  # of the target, for weights that are in no file yet
+    cache_rounding: CacheRounding | None = None  # for all that is compared with the original
 
     @classmethod
     def measure(
@@ -107,7 +115,11 @@ class Reference:
             return self._compared(whole, lambda logits: logits, what)
         arithmetic = weights.input_rounding if isinstance(weights, Stored) else self.arithmetic
         network = network_of(model, self.network.placement, weights, arithmetic)
-        with recording_routes(network.module, [] if routes is None else routes):
+        rounding = self.cache_rounding
+        with (
+            recording_routes(network.module, [] if routes is None else routes),
+            RoundedCache(rounding) if rounding else contextlib.nullcontext(),
+        ):
             predictions = Sweep(network, self.batches, what).finish()
 
         def head(values: Tensor) -> Tensor:

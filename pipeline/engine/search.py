@@ -1,7 +1,9 @@
 """Step 3: from the table and the limits to a plan, its uniform baseline and the frontier."""
 
-from collections.abc import Callable, Sequence
+import copy
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,17 +18,19 @@ from pipeline.allocate.plan import Assignment, assignment_digest, names
 from pipeline.allocate.problem import HIGH_PRECISION_BITS, Price, Problem
 from pipeline.allocate.search import BASELINES, Search, plan_of
 from pipeline.allocate.table import Table
+from pipeline.engine.fitting import Fit, Fitter
 from pipeline.engine.reference import Reference
 from pipeline.engine.rounder import Rounder
-from pipeline.formats.schemes import Scheme
-from pipeline.models.arithmetic import Arithmetic
+from pipeline.models.arithmetic import CacheRounding
 from pipeline.models.divergence import Divergence, joined
+from pipeline.models.generation import token_ids
 from pipeline.models.layers import Layer
 from pipeline.models.model import Model
 from pipeline.support.console import log
-from pipeline.support.errors import UserError
-from pipeline.support.notes import notes_to_json
+from pipeline.support.notes import Note, caveat, notes_to_json
 from pipeline.support.tensorfiles import TensorCache
+from pipeline.targets.base import Target
+from pipeline.targets.serving import FLOAT_CACHE
 
 _CURVE_POINTS = 16
 
@@ -43,13 +47,15 @@ class SearchSpec:
 
     def measures(self, limits: Limits) -> bool:
         """Whether any plan will be run, which needs a calibration."""
-        chooses_by_measuring = self.trials or limits.quality_nats is not None
+        has_caches = len(limits.memory.caches) > 1
+        chooses_by_measuring = self.trials or limits.quality_nats is not None or has_caches
         return bool(self.frontier or (chooses_by_measuring and not self.given))
 
 
 @dataclass(frozen=True)
 class SearchResult:
     plan: Assignment
+    cache: str
     uniform: Assignment | None
     frontier: dict[str, Assignment]  # by the name of its file
     summary: dict[str, Any]
@@ -64,12 +70,38 @@ class PlanScorer:
         rounder: Rounder,
         batches: Sequence[Any],
         cache: TensorCache,
-        arithmetic: Arithmetic,
+        target: Target,
     ) -> None:
         self._rounder, self._batches, self._cache = rounder, batches, cache
-        self._model, self._arithmetic = original, arithmetic
+        self._model, self._arithmetic = original, target.reader.input_rounding
+        self._roundings: Mapping[str, CacheRounding] = target.narrow_caches()
+        self._attention = FLOAT_CACHE
         self._first = max(1, len(batches) // 4)
         self._references: dict[int, Reference] = {}  # by their first batch
+
+    def with_cache(self, attention: str) -> "PlanScorer":
+        """One that runs plans with an attention cache of this type."""
+        scorer = copy.copy(self)
+        scorer._attention = attention
+        return scorer
+
+    def cache_kl(self, attention: str, context: int) -> float:
+        """What that type alone loses, on the rows joined into one of up to `context` tokens."""
+        row = self.joined_row(context)
+        if (name := f"cache-{attention}-{row.numel()}") not in self._cache:
+            model, batches = self._model, [{"input_ids": row}]
+            original = Reference.measure(model, self._rounder.placement, batches, cache=self._cache)
+            original = replace(original, cache_rounding=self._roundings[attention])
+            self._cache[name] = {"kl": original.compare(model, f"search, {attention} cache").kl}
+        return float(self._cache[name]["kl"].mean())
+
+    def joined_row(self, context: int) -> torch.Tensor:
+        """[1, tokens], without padding."""
+        rows = []
+        for batch in self._batches:
+            mask = batch.get("attention_mask") if isinstance(batch, Mapping) else None
+            rows.append(token_ids(batch).flatten() if mask is None else token_ids(batch)[mask > 0])
+        return torch.cat(rows)[None, :context]
 
     def prepare(self, *plans: Assignment) -> None:
         self._rounder.round(*plans)
@@ -89,9 +121,14 @@ class PlanScorer:
         return {layer: float(share) for layer, share in sorted(self._cache[name].items())}
 
     def _compare(self, schemes: Assignment, batches: slice) -> Divergence:
-        if (name := f"{assignment_digest(schemes)}-{batches.start}") not in self._cache:
+        rounding = self._roundings.get(self._attention)
+        name = f"{assignment_digest(schemes)}-{batches.start}" + (
+            self._attention if rounding else ""
+        )
+        if name not in self._cache:
             weights = self._rounder.weights(schemes)
-            self._cache[name] = vars(self._original(batches).compare(weights, "search, measuring"))
+            original = replace(self._original(batches), cache_rounding=rounding)
+            self._cache[name] = vars(original.compare(weights, "search, measuring"))
         return Divergence(**self._cache[name])
 
     def _original(self, batches: slice) -> Reference:
@@ -114,14 +151,30 @@ def search(
     journal: Callable[..., Journal],
 ) -> SearchResult:
     """`scorer` is needed if `spec.measures`. `journal` is as for `Search`."""
-    problem = Problem(choices, table, spec.protect_above)
-    studies = Search(problem, scorer, spec.trials, spec.seed, journal, spec.stops_early)  # type: ignore[arg-type]
-    latency = _latency(spec.hardware, problem)
+    problem, memory = Problem(choices, table, spec.protect_above), limits.memory
+    fitter, fits, notes = Fitter(problem, limits, spec.hardware), list[Fit](), list[Note]()
     chosen, trials = spec.given, list[FrozenTrial]()
     if chosen is None:
+        memory.check(choices.target, problem.choices.smallest_plan())
         limits.check_reach(problem.smallest, choices.target.source)
-        price = _price(latency or choices.target.tensor_bytes, limits.cost_weight, problem.layers)
+        fits = fitter.choose(scorer)
+    else:
+        fitter.check_speed([Fit(memory.caches[0], problem.size(chosen), chosen)])
+    cache = fits[0].cache if fits else memory.caches[0]
+    if fits and memory.device_bytes:
+        limits = replace(limits, sizes={**limits.sizes, memory.setting: fits[0].size})
+    if cache != FLOAT_CACHE:
+        scorer, journal = scorer and scorer.with_cache(cache), partial(journal, cache)
+    studies = Search(problem, scorer, spec.trials, spec.seed, journal, spec.stops_early)  # type: ignore[arg-type]
+    if chosen is None:
+        cost = fitter.latency() or choices.target.tensor_bytes
+        price = fits[0].price or _price(cost, limits.cost_weight, problem.layers)
         chosen, trials = studies.choose(limits, price)
+        if not fitter.holds(chosen, cache):
+            log.info("search: the best trial does not fit the device or its speed")
+            chosen = fits[0].plan
+    if scorer and fits[1:]:
+        notes.append(_cache_note(fits, scorer.joined_row(memory.context).numel(), memory.context))
 
     # The baseline gets what the plan was allowed or, if quality set the size, what it took.
     by_size = limits.quality_nats is None and not limits.cost_weight and not spec.given
@@ -138,14 +191,16 @@ def search(
         "trials": [_record(t) | {"chosen": t.user_attrs["plan"] == names(chosen)} for t in trials],
         "frontier": [_record(trial) | {"plan": file} for file, trial in frontier.items()],
         "curve": _predicted_curve(problem),
-        "notes": notes_to_json(problem.notes),
+        "notes": notes_to_json([*problem.notes, *notes]),
+        "budget_bytes": limits.max_bytes,
+        "caches": [_cache_record(fit) for fit in fits if fit.weights_kl is not None],
     }
     if 0 < len(trials) < BASELINES + spec.trials:
         log.info(f"search: stopped after trial {len(trials)}, since more are unlikely to pay")
-    if latency:
-        summary["latency_ms"] = sum(latency(x, chosen[x.name]) for x in problem.layers)
+    if latency_ms := fitter.latency_ms(chosen, cache):
+        summary["latency_ms"] = latency_ms
     plans = {file: plan_of(trial) for file, trial in frontier.items()}
-    return SearchResult(chosen, uniform[1] if uniform else None, plans, summary)
+    return SearchResult(chosen, cache, uniform[1] if uniform else None, plans, summary)
 
 
 def _against(problem: Problem, other: Assignment, plan: Assignment) -> dict[str, float] | None:
@@ -159,21 +214,19 @@ def _against(problem: Problem, other: Assignment, plan: Assignment) -> dict[str,
     return {"bytes": problem.size(other), "excess": problem.loss(other) / problem.loss(plan)}
 
 
-def _latency(hardware: Hardware | None, problem: Problem) -> Price | None:
-    """Milliseconds a token for a layer in a scheme, where the hardware profile can say."""
-    if hardware is None or not hardware.has_latency:
-        return None
+def _cache_record(fit: Fit) -> dict[str, Any]:
+    losses = {"cache_kl": fit.cache_kl, "weights_kl": fit.weights_kl}
+    return {"cache": fit.cache, "bytes": fit.size, **losses}
 
-    def latency_ms(layer: Layer, scheme: Scheme) -> float:
-        time = hardware.latency_ms(layer, scheme, problem.calls[layer.name])
-        if time is None:
-            raise UserError(
-                f"There is no latency for {scheme.name} in {hardware.name}. Add it to "
-                "hardware.ns_per_weight, or set hardware.bandwidth_gb_s."
-            )
-        return time
 
-    return latency_ms
+def _cache_note(fits: Sequence[Fit], tokens: int, context: int) -> Note:
+    losses = ", ".join(f"{fit.kl:.2g} with {fit.cache}" for fit in fits)
+    short = f", fewer than the context's {context:,}" if tokens < context else ""
+    return caveat(
+        f"The attention cache is {fits[0].cache}. With the weights that each type leaves room for, "
+        f"KL should be {losses}. The types were measured on {tokens:,} tokens{short}.",
+        "info",
+    )
 
 
 def _price(cost: Price, weight: float | None, layers: Sequence[Layer]) -> Price | None:

@@ -150,7 +150,7 @@ def search_step(job: Job, calibrated: Calibrated | None, table: Path) -> Path:
         plans = {PLAN: result.plan, UNIFORM: result.uniform, **result.frontier}
         for name, schemes in plans.items():
             if schemes:
-                plan_for(job.target, schemes).save(folder / name)
+                replace(plan_for(job.target, schemes), cache=result.cache).save(folder / name)
         write_json(folder / SUMMARY, result.summary)
 
     return cache.build("search", goal, sources, build)
@@ -179,10 +179,11 @@ def _search(job: Job, calibrated: Calibrated | None, table: Path) -> SearchResul
         sources, reader = [calibrated.rounding_key, batches_digest(batches)], job.target.reader
         scores = cache.tensors(cache.place("trials", reader.__name__, *sources))
         original, rounder = calibrated.original, calibrated.rounder
-        scorer = PlanScorer(original, rounder, batches, scores, reader.input_rounding)
+        scorer = PlanScorer(original, rounder, batches, scores, job.target)
 
     def journal(*parts: Any) -> Journal:
-        priced = job.search.hardware if job.limits.cost_weight else None
+        hardware = job.search.hardware
+        priced = [hardware, job.limits] if hardware and hardware.has_latency else None
         return _journal(job, [priced, parts], problem)
 
     return search(Table.load(table / TABLE), job.choices, job.limits, job.search, scorer, journal)

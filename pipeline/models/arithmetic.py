@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from pipeline.formats.inputs import Rounding
 from pipeline.formats.schemes import Encoded, Scheme
+from pipeline.models.cache import block_caches
 from pipeline.models.layers import Layer
 from pipeline.models.model import Model, Weights
 from pipeline.models.network import Network
@@ -19,6 +20,8 @@ from pipeline.support.placement import Placement
 
 # What a runtime does to the input of a layer whose weights are in a scheme, if anything.
 Arithmetic = Callable[[Layer, Scheme], Rounding | None]
+# What a runtime's attention cache gives back of keys and values, each [rows, heads, tokens, width].
+CacheRounding = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 def exact(layer: Layer, scheme: Scheme) -> Rounding | None:
@@ -68,6 +71,32 @@ class RuntimeNetwork(Network):
         if layers := self.loaded.get(parameter):
             return self._noted.roundings.get(layers[0].name)
         return self._head.get(parameter)
+
+
+def can_round_cache(model: Model) -> bool:
+    """Whether `RoundedCache` sees what the model's runtime would keep."""
+    caches = [own for own in block_caches(model) if own.heads]
+    if not caches or any(own.latent for own in caches):
+        return False
+    return model.module.config.get_text_config()._attn_implementation == "sdpa"
+
+
+class RoundedCache(TorchFunctionMode):
+    """Within it, attention reads keys and values as a cache of few bits would give them back."""
+
+    def __init__(self, rounding: CacheRounding) -> None:
+        super().__init__()
+        self._rounding = rounding
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        # A vision tower's attention, which keeps no cache, hides nothing from any token.
+        is_causal = kwargs.get("is_causal") or kwargs.get("attn_mask") is not None
+        if func is functional.scaled_dot_product_attention and is_causal:
+            args = (args[0], *self._rounding(args[1], args[2]), *args[3:])
+        return func(*args, **kwargs)
 
 
 class _RoundedInputs(TorchFunctionMode):

@@ -98,8 +98,9 @@ def _memory(findings: Findings) -> str:
     advice = "The lower the loss, the closer a file is to the original."
     if not (findings.metrics.get("memory_mb") and findings.export.task.writes_text):
         return advice
-    context = findings.config["objective"]["context"]
-    return f"Memory is counted for a context of {context:,} tokens. {advice}"
+    context, on_card = findings.metrics["serving"]["context"], findings.metrics["memory"]["host"]
+    counted = "Memory is the card's, and" if on_card else "Memory"
+    return f"{counted} is counted for a context of {context:,} tokens. {advice}"
 
 
 def _commands(sizes: Mapping[str, Findings], inside: bool) -> list[str]:
@@ -116,6 +117,8 @@ def _commands(sizes: Mapping[str, Findings], inside: bool) -> list[str]:
             download = shell_command([*words, *(f"--exclude={x}" for x in others)])
             blocks.insert(0, f"sh\n{download}" + ("" if inside else f"\ncd {folder}"))
         paragraphs += [f"```{block}\n```" for block in blocks if block]
+        if _memory_budget(own) and (memory := own.memory()):
+            paragraphs.append(memory)
     if inside and not target.repository:
         paragraphs.insert(0, f"With these files in a folder named `{name}`:")
     return paragraphs

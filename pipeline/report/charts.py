@@ -83,6 +83,25 @@ def frontier(findings: Findings) -> bytes:
     return svg(draw)
 
 
+def memory(findings: Findings) -> bytes | None:
+    """A bar for each memory, of the parts that the runtime holds in it."""
+    if not (memories := findings.memories()):
+        return None
+    parts = pd.DataFrame(memories).T / 1e6
+
+    def draw(panels: Sequence[Axes]) -> None:
+        (axes,) = panels
+        starts = parts.cumsum(axis=1) - parts
+        for part, colour in zip(parts, (OURS, OTHER, "#2b8a3e", FAINT), strict=True):
+            if parts[part].any():
+                axes.barh(parts.index, parts[part], left=starts[part], color=colour, label=part)
+        axes.set(xlabel="MB")
+        axes.invert_yaxis()
+        axes.figure.legend(loc="outside upper center", ncols=4)
+
+    return svg(draw, height=1.2 + 0.4 * len(parts))
+
+
 def by_depth(blocks: pd.DataFrame, columns: dict[str, str]) -> bytes:
     """A panel for each column and its title, with a line for each of the largest kinds of layer."""
     kinds = blocks.groupby("kind").parameters.sum().nlargest(_MOST_LINES).index

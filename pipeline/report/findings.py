@@ -112,6 +112,35 @@ class Findings:
             f"{runtime['resident_mb']:,.1f} MB resident."
         )
 
+    def memories(self) -> dict[str, dict[str, int]]:
+        """The bytes that the runtime holds, by memory and by part."""
+        memory = self.metrics.get("memory") or {}
+        names = {"device": "card" if memory.get("host") else "memory", "host": "host"}
+        return {names[name]: parts for name, parts in memory.items() if parts}
+
+    def memory(self) -> str | None:
+        if not (memories := self.memories()):
+            return None
+        places = {"memory": "", "card": " on the card", "host": " on the host"}
+        held = [
+            f"{megabytes(sum(parts.values()))}{places[name]} ("
+            + ", ".join(f"{part} {megabytes(size)}" for part, size in parts.items() if size)
+            + ")"
+            for name, parts in memories.items()
+        ]
+        context = self.metrics["serving"]["context"]
+        tokens = f" for {context:,} tokens" if self.export.task.continues_text else ""
+        return f"Memory{tokens}: {', and '.join(held)}."
+
+    def launch(self, model: Path) -> str | None:
+        """The command that runs the export in this place, if it is run by a command."""
+        language, code = self.snippet.split("\n", 1)
+        if language != "sh":
+            return None
+        names = [self.metrics["file"], *(x for x in shlex.split(code) if x.endswith(".gguf"))]
+        beside = {name: model.with_name(name) for name in names}
+        return shell_command([str(beside.get(word, word)) for word in shlex.split(code)])
+
     def broken(self) -> str | None:
         """It is said before anything else, since it robs every figure of its meaning."""
         return broken_warning({f"original_{k}": v for k, v in self.metrics["original"].items()})

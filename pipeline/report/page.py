@@ -61,6 +61,7 @@ def render(findings: Findings, with_paths: bool = False) -> str:
         notes=_brief(findings.metrics["notes"]),
         every_layer=_every_layer(layers, blocks),
         frontier=charts.frontier(findings),
+        memory=charts.memory(findings),
         points=pd.DataFrame(points),
         trials=pd.DataFrame(trials),
         tasks=task_table(findings.metrics["tasks"]),

@@ -17,8 +17,11 @@ def render(findings: Findings, model: Path, report: Path) -> str:
     if tasks := findings.metrics["tasks"]:
         runtime = findings.metrics["tasks_runtime"]
         lines += [task_table(tasks).to_string(index=False), f"The tasks ran in {runtime}.", ""]
-    lines += filter(None, (findings.routing(), findings.speed(), findings.proof()))
+    facts = (findings.routing(), findings.speed(), findings.memory(), findings.proof())
+    lines += filter(None, facts)
     lines += [advice.grade(findings), f"Model:  {model}", f"Report: {report}"]
+    if launch := findings.launch(model):
+        lines.append(f"Run it: {launch}")
     if warning := findings.warning():
         lines += ["", warning]
     return "\n".join(lines)
@@ -45,4 +48,6 @@ def render_lineup(sizes: Mapping[str, Findings], reports: Path) -> str:
     lines = _first(next(iter(sizes.values())))
     lines += ["", lineup_table(sizes).to_string(index=False), "", *_proofs(sizes)]
     lines += [f"{name}: {warning}" for name, own in sizes.items() if (warning := own.warning())]
+    launches = (own.launch(reports.with_name(name)) for name, own in sizes.items())
+    lines += [f"Run it: {launch}" for launch in launches if launch]
     return "\n".join([*lines, f"Reports: {reports}"])

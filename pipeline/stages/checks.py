@@ -65,6 +65,37 @@ def hessian_limit(config: Config, job: Job) -> int:
     return min(max(2 * job.model.size_bytes, _LEAST_STORE_LIMIT), max(spare, 0))
 
 
+def _by_memory(job: Job) -> list[Job]:
+    """Of the listed sizes, the largest for each memory."""
+    return list({size.limits.memory.setting: size for size in job.sizes()}.values())
+
+
+def _what_fits(job: Job) -> list[str]:
+    """For each type of cache, the device's shares and the bits a weight that are left."""
+    memory, target, smallest = job.limits.memory, job.target, job.choices.smallest_plan()
+    if not memory.device_bytes:
+        return []
+    least, largest = job.choices.reach()
+    most, rows = min(largest, job.limits.max_bytes or largest), []
+
+    def bits(size: int) -> str:
+        return f"{8 * min(size, most) / job.model.parameters:.2f}" if size >= least else "none fit"
+
+    for cache in memory.caches:
+        device = memory.usual(target, smallest, cache).device
+        spare = min(memory.device_bytes - device.total, most - least)
+        shares = vars(device) | {"weights": max(device.weights + spare, 0)}
+        row = {"cache type": cache}
+        row |= {k: f"{megabytes(n)} ({n / memory.device_bytes:.0%})" for k, n in shares.items()}
+        row["bits a weight"] = bits(least + spare)
+        if memory.host_bytes:
+            is_short = memory.lacking(target, smallest, cache)
+            row["with the host"] = bits(0 if is_short else memory.room(target, smallest, cache))
+        rows.append(row)
+    title = f"What fits in {memory.setting}, with {memory.context:,} tokens of context:"
+    return ["", title, pd.DataFrame(rows).to_string(index=False), ""]
+
+
 def describe(job: Job) -> str:
     """What a run would do."""
     model, work, choices, placement = job.model, job.work, job.choices, job.placement
@@ -100,6 +131,7 @@ def describe(job: Job) -> str:
             *(f"Note: {note}" for note in job.notes),
             f"Reachable: {size(smallest)} to {size(largest)}",
             f"Budget:    {'none' if budget is None else size(budget)}",
+            *(line for own in _by_memory(job) for line in _what_fits(own)),
             "Estimates for a cold run: "
             f"{seconds / 60:.1f} minutes, "
             f"{megabytes(estimates.memory_bytes(model, work, placement.streamed))} of memory, "

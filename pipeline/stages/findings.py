@@ -56,7 +56,7 @@ def gather_findings(config: Config, results: Results, command_for: CommandFor) -
         generations=evaluated["generations"],
         config=config.model_dump(),
         command=command_for(config),
-        snippet=job.target.snippet.replace(job.target.file, export.name),
+        snippet=job.target.launch(results.serving).replace(job.target.file, export.name),
         provenance={
             "model": model.name,
             "model_revision": model.checkpoint.revision or "a local folder",

@@ -128,7 +128,8 @@ def contents(
         tuple(own): 8 * _size_bytes(results) / job.model.parameters
         for results, own in zip(everything, exports, strict=True)
     }
-    files |= job.target.launch_files(bits, config.objective.context)
+    servings = {tuple(own): x.serving for x, own in zip(everything, exports, strict=True)}
+    files |= job.target.launch_files(bits, servings)
     files[_IGNORES] = "".join(f"{_rule(name)}\n" for name in _NOT_PUBLISHED)
     return files | {file.name: file for file in _licences(config, job)}
 

@@ -2,6 +2,7 @@
 
 import math
 import os
+import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -16,18 +17,40 @@ def available_bytes() -> int:
     private = held.rss - getattr(held, "shared", 0)  # the rest is mapped files, such as libraries
     rooms = [psutil.virtual_memory().available + held.rss]
     for folder in _cgroups("memory"):
-        words = _words(folder, "memory.stat")
-        stat = dict(zip(words[::2], map(int, words[1::2]), strict=True))
+        stat = _memory_stat(folder)
         # Version 1 gives its descendants' figures as total_*. File cache is given up on demand.
         cache = sum(
             stat.get(f"total_{k}", stat.get(k, 0)) for k in ("active_file", "inactive_file")
         )
         used = sum(map(int, _words(folder, "memory.current", "memory.usage_in_bytes")))
         others = max(0, used - cache - private)
-        limits = _words(folder, "memory.max", "memory.high", "memory.limit_in_bytes")
-        limits.append(str(stat.get("hierarchical_memory_limit", "max")))  # of ancestors unseen
-        rooms += [int(limit) - others for limit in limits if limit != "max"]
+        rooms += [limit - others for limit in _memory_limits(folder)]
     return max(0, min(rooms))
+
+
+def total_bytes() -> int:
+    limits = [limit for folder in _cgroups("memory") for limit in _memory_limits(folder)]
+    return min([psutil.virtual_memory().total, *limits])
+
+
+def card_bytes() -> int:
+    """The memory of the first NVIDIA card, or 0."""
+    query = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
+    try:
+        return int(subprocess.run(query, capture_output=True).stdout.split()[0]) * 2**20
+    except (OSError, IndexError, ValueError):  # no program, no card, or no memory of its own
+        return 0
+
+
+def _memory_limits(folder: Path) -> list[int]:
+    limits = _words(folder, "memory.max", "memory.high", "memory.limit_in_bytes")
+    unseen = _memory_stat(folder).get("hierarchical_memory_limit", "max")  # of ancestors
+    return [int(limit) for limit in (*limits, unseen) if limit != "max"]
+
+
+def _memory_stat(folder: Path) -> dict[str, int]:
+    words = _words(folder, "memory.stat")
+    return dict(zip(words[::2], map(int, words[1::2]), strict=True))
 
 
 def cores() -> int:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from pipeline.algorithms.biases import is_bias, rounded_bias
 from pipeline.formats.fp4 import MXFP4
 from pipeline.formats.schemes import Encoded, Scheme
+from pipeline.models.arithmetic import CacheRounding
 from pipeline.models.cache import cache_bytes
 from pipeline.models.layers import Layer
 from pipeline.models.model import Model
@@ -21,6 +22,7 @@ from pipeline.support.settings import Section
 from pipeline.support.tensorfiles import TYPE_NAMES, Slot
 from pipeline.targets.lineage import tuned_name
 from pipeline.targets.publishing import remove_local_names
+from pipeline.targets.serving import Footprint, Footprints, MemoryModel, Offload, Serving
 from pipeline.targets.stored import Outputs, Stored
 
 Encoder = Callable[[Layer], Encoded]
@@ -65,6 +67,7 @@ class Target(ABC):
     stays_packed: ClassVar[bool] = True  # whether the runtime holds the weights as they are stored
     stores_int8_biases: ClassVar[bool] = False  # as codes; others store the rounded values
     takes_fp8_cache: ClassVar[bool] = False
+    batches: Sequence[int] = (512,)  # the tokens of a prompt that may run at once, from the most
 
     def __init__(self, source: Model, options: TargetOptions | None = None) -> None:
         self.source, self.options = source, options or self.options_type()
@@ -191,10 +194,39 @@ class Target(ABC):
         """The exact size of the file. Override it where the bounds above are not exact."""
         return self.fixed_bytes() + sum(self.cost(x, schemes[x.name]) for x in self.source.layers)
 
-    def memory_bytes(self, file_bytes: int, context: int) -> int:
-        """What the runtime holds for one sequence of `context` tokens."""
-        weights = file_bytes if self.stays_packed else self.source.size_bytes
-        return weights + cache_bytes(self.source, context, self.cache_value_bytes)
+    def memory(self, schemes: Schemes) -> MemoryModel:
+        """What the runtime holds with this plan's file. By default, the weights and the cache."""
+        source, value_bytes = self.source, self.cache_value_bytes
+        weights = self.file_bytes(schemes) if self.stays_packed else source.size_bytes
+        return lambda serving: Footprints(
+            Footprint(weights, cache_bytes(source, serving.context, value_bytes))
+        )
+
+    def narrow_caches(self) -> dict[str, CacheRounding]:
+        """The types in which the runtime can keep this model's attention cache, from the finest."""
+        return {}
+
+    def offloads(self) -> list[Offload]:
+        """How the runtime can share the model between a card and the host, from the fastest."""
+        return []
+
+    def longest_context(self) -> int | None:
+        """In tokens. A scaled RoPE may reach past the positions that the config states."""
+        if not (self.source.task.continues_text and hasattr(self.source.config, "get_text_config")):
+            return None
+        config = self.source.config.get_text_config()
+        rope = getattr(config, "rope_parameters", None) or {}
+        scaled = (rope.get("factor") or 0) * (rope.get("original_max_position_embeddings") or 0)
+        positions = getattr(config, "max_position_embeddings", None) or 0
+        return max(positions, int(scaled)) if positions > 0 else None
+
+    def launch_options(self, serving: Serving) -> list[object]:
+        """What the command in `snippet` needs, to hold what `memory` says."""
+        return []
+
+    def launch(self, serving: Serving) -> str:
+        """`snippet`, for a runtime that is started in this way."""
+        return " ".join(map(str, [self.snippet, *self.launch_options(serving)]))
 
     def write(
         self, path: Path, schemes: Schemes, encoder: Encoder, tensors: Tensors | None = None
@@ -252,8 +284,10 @@ class Target(ABC):
         """For the files of the size whose first file, or folder, has this name in a release."""
         return [f"{name}/*"]
 
-    def launch_files(self, bits: Mapping[tuple[str, ...], float], context: int) -> dict[str, str]:
-        """Texts that start a runtime on each size. Their bits a weight are by their names."""
+    def launch_files(
+        self, bits: Mapping[tuple[str, ...], float], servings: Mapping[tuple[str, ...], Serving]
+    ) -> dict[str, str]:
+        """Texts that start a runtime on each size. Both maps are by the names of its files."""
         return {}
 
     def import_snippet(self, name: str, alone: bool) -> str | None:

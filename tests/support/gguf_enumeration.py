@@ -244,12 +244,16 @@ def save(folder, family, model_class, **settings):
         for parameter in model.parameters():
             parameter += (0.2 if parameter.dim() == 1 else 0.02) * torch.randn_like(parameter)
     model.to(torch.bfloat16).save_pretrained(folder)
+    save_companions(folder, family)
+    return folder
+
+
+def save_companions(folder, family):
     kinds = [kind for kind, names in TOKENIZERS.items() if re.match(names, family)]
     for name, content in _tokenizer(kinds[0] if kinds else "bytes").items():
         (folder / name).write_bytes(content)
     if family.endswith("embedding"):
         save_pooling(folder)
-    return folder
 
 
 def save_pooling(folder):
@@ -264,10 +268,10 @@ def save_pooling(folder):
 
 
 @contextlib.contextmanager
-def quick_conversions(converter):
+def quick_conversions(converter, launcher_file=launcher.__file__):
     """Within it, the converter starts from a process that has made its imports already."""
     script = Path(__file__).with_name("converter_server.py")
-    command = [sys.executable, "-P", script, launcher.__file__]
+    command = [sys.executable, "-P", script, launcher_file]
     command.append(Path(converter, "convert_hf_to_gguf.py"))
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "TQDM_DISABLE": "1"}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}

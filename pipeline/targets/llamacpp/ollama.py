@@ -10,7 +10,9 @@ from jinja2 import TemplateError
 from pipeline.models.model import Model
 from pipeline.targets.gguf_container import Records, number_of
 from pipeline.targets.llamacpp.labels import size_stem
+from pipeline.targets.llamacpp.memory import launch_options
 from pipeline.targets.llamacpp.metadata import read_sampling
+from pipeline.targets.serving import FLOAT_CACHE, Serving
 
 _USUAL_BITS = 4.5
 _MARK = "zqturnqz"  # stands for what a turn says
@@ -30,9 +32,11 @@ def modelfile_of(name: str) -> str:
 
 
 def modelfiles(
-    bits: Mapping[tuple[str, ...], float], lines: Sequence[str], model: str
+    bits: Mapping[tuple[str, ...], float],
+    lines: Mapping[tuple[str, ...], Sequence[str]],
+    model: str,
 ) -> dict[str, str]:
-    """`bits` are by the files of a size. The plain `Modelfile` is for the most usual one."""
+    """`bits` and `lines` are by a size's files. The plain `Modelfile` is for the most usual one."""
     sizes = {modelfile_of(names[0]): names for names in bits if len(bits) > 1}
     sizes["Modelfile"] = min(bits, key=lambda names: abs(bits[names] - _USUAL_BITS))
     return {
@@ -40,12 +44,26 @@ def modelfiles(
             [
                 f"# ollama create {model} -f {file}",
                 *(f"FROM ./{name}" for name in names),
-                *lines,
+                *lines[names],
                 "",
             ]
         )
         for file, names in sizes.items()
     }
+
+
+def serving_settings(serving: Serving, blocks: int, file: str) -> list[str]:
+    """As much of llama.cpp's command as Ollama can be told. It places experts by itself."""
+    command = ["llama-cli", "-m", file, *launch_options(serving, blocks)]
+    lines = [f"# In llama.cpp: {' '.join(map(str, command))}"]
+    if serving.cache != FLOAT_CACHE:
+        cache = f"OLLAMA_FLASH_ATTENTION=1 OLLAMA_KV_CACHE_TYPE={serving.cache}"
+        lines.append(f"# For that cache in Ollama, start its server with {cache}")
+    if serving.limit:
+        lines.append(f"PARAMETER num_batch {serving.batch}")
+    if (offload := serving.offload) and offload.blocks and not offload.experts:
+        lines.append(f"PARAMETER num_gpu {blocks + 1 - offload.blocks}")
+    return lines
 
 
 def settings(model: Model, records: Records, context: int) -> list[str]:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from pipeline.algorithms.biases import rounded_bias
 from pipeline.formats.ggml import GGML_SCHEMES
 from pipeline.formats.registry import NAMED_SCHEMES
 from pipeline.formats.schemes import FLOAT_SCHEMES, Scheme
+from pipeline.models.arithmetic import CacheRounding, can_round_cache
 from pipeline.models.layers import Layer
 from pipeline.models.model import Model
 from pipeline.models.sentences import Normalize
@@ -20,14 +22,23 @@ from pipeline.models.tasks import CausalLanguageModel, Embedding, Reranking
 from pipeline.support.errors import UserError
 from pipeline.support.notes import caveat
 from pipeline.targets.base import Encoder, Schemes, Target, Tensors
-from pipeline.targets.gguf_container import FLOAT_TYPES, block_of, parts_of, projector_of, record
+from pipeline.targets.gguf_container import (
+    FLOAT_TYPES,
+    block_of,
+    number_of,
+    parts_of,
+    projector_of,
+    record,
+)
 from pipeline.targets.lineage import lineage_of
 from pipeline.targets.llamacpp.architecture import ARCHITECTURES, Architecture, window_note
+from pipeline.targets.llamacpp.arithmetic import cache_roundings
 from pipeline.targets.llamacpp.builtin import builtin_template
 from pipeline.targets.llamacpp.converted import Conversion
 from pipeline.targets.llamacpp.labels import label_of, size_stem, unlabelled
+from pipeline.targets.llamacpp.memory import FileShares, LlamaCppMemory, launch_options
 from pipeline.targets.llamacpp.metadata import with_name
-from pipeline.targets.llamacpp.ollama import modelfile_of, modelfiles, settings
+from pipeline.targets.llamacpp.ollama import modelfile_of, modelfiles, serving_settings, settings
 from pipeline.targets.llamacpp.options import LlamaCppOptions
 from pipeline.targets.llamacpp.pieces import TRACE_KEY
 from pipeline.targets.llamacpp.reader import GgufFile
@@ -37,6 +48,7 @@ from pipeline.targets.llamacpp.trial import Trial
 from pipeline.targets.llamacpp.vocabulary import Vocabulary
 from pipeline.targets.llamacpp.writer import Entry
 from pipeline.targets.names import prediction_heads
+from pipeline.targets.serving import MemoryModel, Offload, Serving
 from pipeline.targets.stored import Outputs
 
 # IQ4_NL has Q4_0's size and less error. The ternary types need a model trained for them, and CUDA
@@ -59,6 +71,7 @@ class LlamaCpp(Target):
     options_type = LlamaCppOptions
     reader = GgufFile
     snippet = "sh\nllama-cli -m model.gguf"
+    batches = (512, 256, 128, 64)
 
     def prepare(self) -> None:
         source = self.source
@@ -85,7 +98,7 @@ class LlamaCpp(Target):
             for piece in entry.pieces:
                 self._entries.setdefault(piece.parameter, []).append(entry)
         if any(layer.vision for layer in source.layers):
-            self.snippet = "sh\nllama-mtmd-cli -m model.gguf --mmproj mmproj.gguf --image my.png"
+            self.snippet = "sh\nllama-cli -m model.gguf --mmproj mmproj.gguf --image my.png"
         if not source.task.continues_text:
             mode = "--reranking" if source.task.ranks else "--embeddings"
             self.snippet = f"sh\nllama-server -m model.gguf {mode}"
@@ -253,6 +266,40 @@ class LlamaCpp(Target):
     def overhead_bytes(self, layer: Layer, scheme: Scheme) -> int:
         return sum(blueprint.overhead_bytes(layer, scheme) for blueprint in self.blueprints)
 
+    @cached_property
+    def _memory(self) -> LlamaCppMemory:
+        return LlamaCppMemory(self.source)
+
+    def memory(self, schemes: Schemes) -> MemoryModel:
+        if not self.source.task.continues_text:
+            return super().memory(schemes)
+        costs = {layer: self.cost(layer, schemes[layer.name]) for layer in self.source.layers}
+        return partial(self._memory.footprints, FileShares.of(self.fixed_bytes(), costs))
+
+    def narrow_caches(self) -> dict[str, CacheRounding]:
+        is_open = can_round_cache(self.source) and self._memory.takes_blocks
+        return cache_roundings() if is_open else {}
+
+    def offloads(self) -> list[Offload]:
+        """Experts leave the card first, since a token reads few of them."""
+        if not self.source.task.continues_text:
+            return []
+        depth = self.source.config.get_text_config().num_hidden_layers
+        moved = depth if any(layer.expert is not None for layer in self.source.layers) else 0
+        experts = [Offload(0, count) for count in range(moved + 1)]
+        return experts + [Offload(count, moved) for count in range(1, depth + 1)]
+
+    def launch_options(self, serving: Serving) -> list[object]:
+        if not self.source.task.continues_text:
+            return []
+        return launch_options(serving, self._block_count)
+
+    @property
+    def _block_count(self) -> int:
+        """With those of a prediction head."""
+        records = self.blueprints[0].records
+        return next(number_of(v) for key, v in records.items() if key.endswith(".block_count"))
+
     def _write(self, path: Path, schemes: Schemes, encoder: Encoder, tensors: Tensors) -> None:
         self._refuse_lost_changes(tensors)
         for blueprint, file in zip(self.blueprints, (path, projector_of(path)), strict=False):
@@ -288,12 +335,16 @@ class LlamaCpp(Target):
     def globs_of(self, name: str) -> list[str]:
         return [f"*{size_stem(name)}*"]
 
-    def launch_files(self, bits: Mapping[tuple[str, ...], float], context: int) -> dict[str, str]:
-        source = self.source
+    def launch_files(
+        self, bits: Mapping[tuple[str, ...], float], servings: Mapping[tuple[str, ...], Serving]
+    ) -> dict[str, str]:
+        source, records = self.source, self.blueprints[0].records
         if source.task.ranks:  # Ollama serves no rerankers
             return {}
-        records = self.blueprints[0].records
-        return modelfiles(bits, settings(source, records, context), self._ollama_name)
+        lines = {names: settings(source, records, own.context) for names, own in servings.items()}
+        for names, own in servings.items() if source.task.continues_text else ():
+            lines[names][:0] = serving_settings(own, self._block_count, names[0])
+        return modelfiles(bits, lines, self._ollama_name)
 
     def import_snippet(self, name: str, alone: bool) -> str | None:
         if self.source.task.ranks:

@@ -19,8 +19,10 @@ from pipeline.support.tensorfiles import TYPE_NAMES, Slot
 from pipeline.targets.base import Encoder, Schemes, Tensors
 from pipeline.targets.mlx.checks import check_model
 from pipeline.targets.mlx.config import quantization, settings_for_mlx
+from pipeline.targets.mlx.memory import MlxMemory
 from pipeline.targets.mlx.names import MlxNames, array_key
 from pipeline.targets.mlx.reader import MlxFolder
+from pipeline.targets.serving import Footprints, MemoryModel, Serving
 from pipeline.targets.sharded import Sharded
 
 _REQUANTIZED = ("kv_b_proj",)  # mlx-lm splits and transposes it, and would round it a second time
@@ -31,6 +33,7 @@ class Mlx(Sharded):
     reader = MlxFolder
     framework = "mlx"
     snippet = "sh\nmlx_lm.generate --model model --prompt Hello"
+    batches = (2048, 1024, 512, 256, 128, 64)
 
     def prepare(self) -> None:
         source = self.source
@@ -68,6 +71,13 @@ class Mlx(Sharded):
 
     def units(self) -> list[tuple[Layer, ...]]:
         return list(map(tuple, self._stacks.values()))
+
+    def memory(self, schemes: Schemes) -> MemoryModel:
+        memory, size = MlxMemory(self.source), self.file_bytes(schemes)
+        return lambda serving: Footprints(memory.footprint(size, serving))
+
+    def launch_options(self, serving: Serving) -> list[object]:
+        return [] if serving.batch == self.batches[0] else ["--prefill-step-size", serving.batch]
 
     def _slots(self, layer: Layer, scheme: Scheme) -> dict[str, Slot]:
         """A stack of experts belongs to the first of them."""

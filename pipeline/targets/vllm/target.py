@@ -4,13 +4,15 @@ import re
 from collections.abc import Hashable, Iterable, Sequence
 from pathlib import Path
 
-from torch import nn
+from torch import Tensor, nn
 
 from pipeline.formats.fp4 import MXFP4, NVFP4
 from pipeline.formats.fp8 import FP8_BLOCK
+from pipeline.formats.inputs import to_fp8
 from pipeline.formats.integer import IntScheme
 from pipeline.formats.registry import parse_scheme
 from pipeline.formats.schemes import Scheme
+from pipeline.models.arithmetic import CacheRounding, can_round_cache
 from pipeline.models.layers import Layer
 from pipeline.models.tasks import CausalLanguageModel
 from pipeline.support.errors import UserError
@@ -18,6 +20,7 @@ from pipeline.support.notes import Note, caveat
 from pipeline.targets.base import Schemes
 from pipeline.targets.compressed.layout import MICROSCALED, is_storable
 from pipeline.targets.compressed.target import ANY_MODEL, Transformers
+from pipeline.targets.serving import FLOAT_CACHE, Footprints, MemoryModel, Serving
 from pipeline.targets.vllm.checks import family_of, role
 from pipeline.targets.vllm.layers import (
     experts_of,
@@ -27,6 +30,7 @@ from pipeline.targets.vllm.layers import (
     server_pattern,
     tower_patterns,
 )
+from pipeline.targets.vllm.memory import SEQUENCES, VllmMemory
 from pipeline.targets.vllm.options import VllmOptions
 
 _DEFAULTS = (
@@ -51,6 +55,7 @@ class Vllm(Transformers):
     options_type = VllmOptions
     snippet = "sh\nvllm serve model"
     stays_packed = True
+    batches = (2048, 1024, 512)
 
     def prepare(self) -> None:
         self._read_options()
@@ -182,6 +187,32 @@ class Vllm(Transformers):
         remedy = "For such a GPU, set target.capability."
         return notes + [caveat(f"{text} {remedy}") for text, holds in differences.items() if holds]
 
+    def memory(self, schemes: Schemes) -> MemoryModel:
+        memory, size = self._memory(), self.file_bytes(schemes)
+        return lambda serving: Footprints(memory.footprint(size, serving))
+
+    def _memory(self) -> VllmMemory:
+        return VllmMemory(self.source, self.options.tensor_parallel, self.cache_value_bytes)
+
+    def narrow_caches(self) -> dict[str, CacheRounding]:
+        """With no scales in the file. A file that has them has an FP8 cache already."""
+        has_fp8 = self._on_gpu and self._capability >= _FP8_CAPABILITY
+        is_open = has_fp8 and not self.options.fp8_cache and can_round_cache(self.source)
+        return {"fp8": _through_fp8} if is_open else {}
+
+    def launch_options(self, serving: Serving) -> list[object]:
+        ranks, options = self.options.tensor_parallel, list[object]()
+        if ranks > 1:
+            options += ["--tensor-parallel-size", ranks]
+        if serving.cache != FLOAT_CACHE:
+            options += ["--kv-cache-dtype", serving.cache]
+        if serving.limit:
+            options += ["--max-model-len", serving.context, "--max-num-seqs", SEQUENCES]
+            options += ["--max-num-batched-tokens", serving.batch]
+            cache = self._memory().footprint(0, serving).cache
+            options += ["--kv-cache-memory-bytes", cache // ranks]
+        return options
+
     def allows(self, layer: Layer, scheme: Scheme) -> bool:
         if scheme.is_float or layer.name in self._floats or layer.lookup:
             return scheme.is_float
@@ -301,3 +332,7 @@ def _parse_version(version: str) -> tuple[int, int]:
     if not (match := re.match(r"v?(\d+)\.(\d+)", version)):
         raise UserError(f"target.version={version} is no release of vLLM. Write it as in 0.35.")
     return int(match[1]), int(match[2])
+
+
+def _through_fp8(keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    return to_fp8(keys).to(keys.dtype), to_fp8(values).to(values.dtype)
