@@ -18,7 +18,6 @@ from transformers import AutoTokenizer, Qwen3MoeConfig
 
 from experiments.bench import Bench, Record, arguments, job_with, show
 from experiments.random_models import llama, save_model
-from pipeline.stages import checks
 from pipeline.support import console, files
 
 # The shapes of granite-3.1-1b-a400m.
@@ -74,7 +73,10 @@ def measure(command: list[str], folder: Path) -> Record:
 
 def dry_run(overrides: list[str]) -> Record:
     job = job_with(overrides)
-    estimates = _ESTIMATES.findall(checks.describe(job))[0]
+    # In a process of its own, since the command sets its threads up before it times anything.
+    command = [sys.executable, "-m", "pipeline", *overrides, "dry_run=true"]
+    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    estimates = _ESTIMATES.findall(printed)[0]
     minutes, memory_mb, disk_mb = (float(number.replace(",", "")) for number in estimates)
     return {
         "parameters": job.model.parameters,

@@ -1,6 +1,6 @@
 """What a cold run will take, from the model's shapes and this machine's speed."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -106,20 +106,23 @@ def _mapped_bytes(model: Model, work: Workload) -> int:
     return max(weights + sum_bytes(model), sweep + (1 + work.refines) * weights)
 
 
-def seconds(model: Model, work: Workload, costs: Costs, keeps_hessians: bool) -> float:
+def seconds(
+    model: Model, work: Workload, costs: Costs, keeps_hessians: bool, skipped: Container[Layer] = ()
+) -> float:
     """Of the five stages. Trials that the search goes on to, since they pay, add to it."""
+    readers = [layer for layer in _first_readers(model) if layer not in skipped]
     body = [x for x in model.layers if x.product and not x.head]
     heads = [x for x in model.layers if x.head]
 
-    # For one token. Attention is counted among the pointwise work, since rows are short.
+    # For one token. In rows as short as ours, attention takes about as long as the pointwise work.
     flops = sum(2 * _share(model, x) * x.parameters for x in body)
-    values = sum(_share(model, x) * (x.rows + x.cols) for x in body) * costs.pointwise
+    values = 2 * sum(_share(model, x) * (x.rows + x.cols) for x in body) * costs.pointwise
     fast, exact = (flops * cost + values for cost in (costs.fast_product, costs.product))
     logits = sum(x.rows for x in heads) * costs.logit
     fast_head, exact_head = (
         sum(2 * x.parameters for x in heads) * cost for cost in (costs.fast_product, costs.product)
     )
-    grams = sum(_share(model, x) * x.cols**2 for x in _first_readers(model) + heads) * costs.gram
+    grams = sum(_share(model, x) * x.cols**2 for x in readers + heads) * costs.gram
     block_grams = sum(_share(model, x) * x.cols * block_shape(x.cols)[1] for x in body + heads)
     coupling = sum(x.rows**2 for x in coupled_layers(model)) * costs.product
     # A block is run twice and then backwards, and each product's two sides are read once more.
@@ -134,8 +137,10 @@ def seconds(model: Model, work: Workload, costs: Costs, keeps_hessians: bool) ->
     # A token is written, run through the original, and then three and a half times more.
     learning = work.trained * (7 * fast + 3 * values + 5 * fast_head + 2 * logits)
     total += min((limit for limit in (learning, work.training_seconds) if limit), default=0)
-    total += work.sweeps * sum(x.cols**3 for x in _first_readers(model)) * costs.factorization
-    return total + sum(_solving_seconds(layer, work, costs) for layer in model.layers)
+    total += work.sweeps * sum(x.cols**3 for x in readers) * costs.factorization
+    return total + sum(
+        _solving_seconds(layer, work, costs) for layer in model.layers if layer not in skipped
+    )
 
 
 def _solving_seconds(layer: Layer, work: Workload, costs: Costs) -> float:

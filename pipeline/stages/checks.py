@@ -119,7 +119,9 @@ def describe(job: Job) -> str:
     started = time.process_time()  # what this process took to get here, a run takes too
     with using_threads(placement.threads):
         costs = measure_costs(model, placement, usual.weights)
-    seconds = started + estimates.seconds(model, work, costs, keeps)
+    floats = [unit for unit in choices.units if all(s.is_float for s in unit.schemes)]
+    skipped = {layer for unit in floats for layer in unit.layers}
+    seconds = started + estimates.seconds(model, work, costs, keeps, skipped)
     return "\n".join(
         [
             f"{model.name}: {model.parameters:,} parameters in {megabytes(model.size_bytes)}, "
