@@ -157,11 +157,10 @@ def _solving_seconds(layer: Layer, work: Workload, costs: Costs) -> float:
 def _first_readers(model: Model) -> list[Layer]:
     """One layer for each Hessian, by a guess: neighbours of one shape that widen share theirs."""
     layers = [layer for layer in model.layers if layer.product and not layer.head]
-    return [
+    return layers[:1] + [
         layer
-        for before, layer in pairwise([None, *layers])
-        if not (before and before.rows == layer.rows > layer.cols == before.cols)
-        or layer.expert is not None
+        for before, layer in pairwise(layers)
+        if layer.expert is not None or not before.rows == layer.rows > layer.cols == before.cols
     ]
 
 
