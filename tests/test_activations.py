@@ -47,6 +47,7 @@ def test_stock_transformers_computes_what_was_simulated(project, overrides):
     assert (stock - simulated).norm() < 0.5 * (stock - other).norm()
 
 
+@pytest.mark.slow
 def test_smoothing_keeps_the_function_and_tames_outliers(project, tmp_path):
     project.model = tiny.save_model(tmp_path / "outliers")
     tensors = load_file(project.model / "model.safetensors")

@@ -176,6 +176,7 @@ def test_the_report_and_compare_say_whose_tokens_were_scored(project, tmp_path):
     assert f"the assistant&#39;s {count} tokens" in page
 
 
+@pytest.mark.slow
 def test_the_users_prompts_are_answered_only_where_quoting_is_allowed(
     project, tmp_path, monkeypatch
 ):

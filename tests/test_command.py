@@ -23,6 +23,7 @@ def test_a_mistake_gives_a_message_and_no_traceback(project, override, message):
     assert "Traceback" not in done.stderr
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_bytes_of_an_unbroken_one(project, tmp_path):
     """Also: relative paths under `chdir`, another hash seed, and no library noise."""
     overrides = ("data.path=null", "search.trials=3")

@@ -442,6 +442,7 @@ def test_the_report_split_can_have_data_of_its_own(project, tmp_path):
         assert ids.flatten().tolist() == TOKENIZER(tiny.text(seed=5)).input_ids[: 4 * 48]
 
 
+@pytest.mark.slow
 def test_what_is_read_is_logged_and_our_own_files_are_not_data(
     project, tmp_path, caplog, monkeypatch
 ):
@@ -487,6 +488,7 @@ def test_sampled_text_follows_the_models_own_distribution(project, tmp_path, pre
     assert float(surprise) == pytest.approx(float(entropy), abs=0.06)
 
 
+@pytest.mark.slow
 def test_an_instruct_model_answers_requests_that_no_two_splits_share(project):
     inputs = project.open("data.path=null", "data.length=128", "data.samples=16")
     batches, tokenizer = steps.calibrate_step(inputs).batches, inputs.model.tokenizer

@@ -10,7 +10,7 @@ from support.stand_in import DEVICE, stand_in
 from support.tiers import quick
 
 from pipeline.algorithms import devices
-from pipeline.engine import verify
+from pipeline.engine import hessians, verify
 from pipeline.engine.chain import run_chain
 from pipeline.engine.hessians import curvatures
 from pipeline.formats.kernels import triton_problem
@@ -58,6 +58,7 @@ def test_only_the_packed_bytes_leave_the_device(project, monkeypatch, name):
 
 @pytest.mark.parametrize("name", quick(["int4-g32-asym", "Q4_1", "nvfp4-g16"], "int4-g32-asym"))
 def test_more_experts_take_no_more_launches_or_waits(project, tmp_path, monkeypatch, name):
+    monkeypatch.setattr(hessians, "_LEAST_OVERLAP", 0)  # or chance decides what attention shares
     (few, _), (many, size) = (
         block_costs(mixture(project, tmp_path, num_experts=count), name, monkeypatch)
         for count in (4, 16)
@@ -72,14 +73,14 @@ def test_more_experts_take_no_more_launches_or_waits(project, tmp_path, monkeypa
 def test_experts_that_run_at_once_have_the_hessians_of_those_run_in_turn(
     project, tmp_path, monkeypatch, family
 ):
-    def hessians(device):
+    def measured(device):
         given = rounder.model, Placement(device), rounder.calibration, rounder.model.layers
         return {x.name: own.hessian.cpu() for x, own in curvatures(*given, "", 0.5)}
 
     rounder = mixture(project, tmp_path, family)
     with stand_in(monkeypatch):
-        found = hessians(DEVICE)
-    for name, expected in hessians(CPU).items():
+        found = measured(DEVICE)
+    for name, expected in measured(CPU).items():
         assert (found[name] - expected).norm() <= 1e-4 * expected.norm(), name
 
 

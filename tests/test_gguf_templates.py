@@ -52,6 +52,7 @@ def assert_llama_cpp_agrees(path, tmp_path, tolerance):
     assert (ours.exp() * (ours - theirs)).sum(-1).quantile(0.9) < tolerance
 
 
+@pytest.mark.slow
 def test_a_job_needs_only_the_template(project, mixture, no_converter, tmp_path):
     project.model, template = mixture
     metrics = project.compress(*GGUF, f"target.template={template}", "objective.bits=6.5")

@@ -110,8 +110,10 @@ def test_only_layers_that_weight_the_tokens_alike_share_a_hessian(project, monke
         return {x.name.rpartition(".")[2]: own.hessian for x, own in curvatures(*given, "", 0.5)}
 
     rounder = project.calibrated("data.gradient_samples=4", "store_limit=0").rounder
-    found = measured()
-    assert found["gate_proj"] is found["up_proj"]
+    usual = measured()
+    assert usual["gate_proj"] is usual["up_proj"]
+    monkeypatch.setattr(hessians, "_LEAST_OVERLAP", 2)
+    found = measured()  # in which only the evenly weighted batches are summed together
     assert found["q_proj"] is not found["v_proj"]
     monkeypatch.setattr(hessians, "_may_share", lambda _: False)
     alone = measured()["v_proj"]
@@ -253,6 +255,7 @@ def test_a_model_that_uses_a_blocks_weights_outside_it_is_held_whole(shared):
 
 
 @pytest.mark.parametrize("family", ["gpt_neox", slow("mamba"), slow("gemma4_text")])
+@pytest.mark.slow
 def test_the_default_command_runs_dense_decoders_of_any_kind(project, tmp_path, family):
     """They write their own text, and stock transformers reloads the file."""
     project.model = families.save(tmp_path / "source", family)

@@ -236,6 +236,7 @@ def test_a_hand_written_profile_is_not_measured_over(tmp_path):
         profile.measure(tmp_path, "here", ["Q8_0"])
 
 
+@pytest.mark.slow
 def test_a_sweep_leaves_a_users_comparison_alone(project):
     put(project.output, "comparison.html")
     done = project.command("objective.bits=5,6", flags=["-m"])

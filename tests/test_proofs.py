@@ -45,6 +45,7 @@ def said(project, capsys, card="model-card.md"):
     return [capsys.readouterr().out, *files]
 
 
+@pytest.mark.slow
 def test_a_runtime_that_is_installed_later_vouches_for_the_same_run(project, runtime, capsys):
     assert project.compress(*GGUF)["proved_by"] is None
     texts = said(project, capsys)

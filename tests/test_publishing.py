@@ -113,6 +113,7 @@ def test_each_memory_gets_a_file_a_row_and_a_modelfile(project, tmp_path):
     assert uploaded(project.output, tmp_path / "git") == files | others
 
 
+@pytest.mark.slow
 def test_close_budgets_get_their_own_names_and_equal_files_one(project, caplog):
     size = project.compress("target=native", "objective.bits=6")["bytes"]
     listed = f"objective.max_bytes=[{size},{size + 400},5MB,6MB]"

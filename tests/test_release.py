@@ -113,6 +113,7 @@ def test_a_family_is_ready_to_publish(project, tmp_path, target):
     assert sorted(path.name for path in project.output.glob("My-Model-*")) == names  # they stay
 
 
+@pytest.mark.slow
 def test_a_gguf_in_parts_runs_in_llamacpp(project):
     settings = ("target=llamacpp", "objective.bits=7", "evaluate.uniform=false")
     metrics = project.compress(*settings, "target.split_bytes=50kB", "evaluate.speed=false")

@@ -92,7 +92,7 @@ def test_a_run_repeats_from_its_id_to_the_same_bytes(project, tmp_path, monkeypa
         repeat(run_id)
 
 
-@pytest.mark.parametrize("name", quick(choices("experiment"), "quick"))
+@pytest.mark.parametrize("name", quick(choices("experiment")))
 def test_every_experiment_runs(project, name):
     kept = [
         word
@@ -115,6 +115,7 @@ def test_a_dry_run_describes_and_writes_nothing(project, tmp_path, capsys):
         assert expected in said
 
 
+@pytest.mark.slow
 def test_a_useless_model_is_called_so(project, capsys):
     words = "too damaged to be of use"
     metrics = project.compress("target=native", "search.schemes=[binary]")

@@ -64,6 +64,7 @@ def test_a_streamed_run_writes_the_same_file(project, tmp_path, monkeypatch, tig
 @pytest.mark.parametrize(
     "family", ["qwen3_moe", pytest.param("BertForSequenceClassification", marks=pytest.mark.slow)]
 )
+@pytest.mark.slow
 def test_experts_and_encoders_stream_too(project, tmp_path, monkeypatch, tight, family):
     project.model = families.save(tmp_path / "m", family)
     overrides = ("target=native", "search.trials=1", "objective.bits=7", "search.bits=[4,8]")

@@ -112,7 +112,7 @@ def test_a_target_takes_only_its_own_keys(project):
     ("kind", "settings", "takers"),
     [
         ("gpt2", {}, {"llamacpp", "mlx", "native"}),
-        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, {"mlx", "native"}),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, {"native"}),
         ("gemma2", {"head_dim": 8}, {"transformers", "vllm", "mlx", "native"}),
         ("mixtral", {"num_local_experts": 4}, {"transformers", "vllm", "mlx", "native"}),
     ],

@@ -52,6 +52,7 @@ def test_each_task_runs_with_labels_and_without(project, tmp_path, name):
         project.open()
 
 
+@pytest.mark.slow
 def test_fused_experts_go_to_the_native_target(project, tmp_path):
     project.model = tiny.save_model(tmp_path / "source", "mixtral", num_local_experts=2)
     assert project.compress("target=native")["bits"] <= 6

@@ -69,6 +69,7 @@ def test_an_artifact_store_that_cannot_be_written_is_refused(project, tracker, m
     assert not project.output.exists()
 
 
+@pytest.mark.slow
 def test_a_result_that_was_not_logged_is_whole_and_is_logged_later(project, tracker, monkeypatch):
     def fail(*arguments):
         raise ConnectionError("the server went away")

@@ -92,7 +92,7 @@ def evaluate_step(
             summary["worst_tokens"] = worst_tokens(model, batches, measured)
         del weights
         memory.trim()
-        if speaks and (details or options.full):
+        if speaks:
             tables = breakdown(job, model, batches, measured, lambda: target.read(path))
             summary["metrics"]["breakdown"] = tables
         if details and speaks and (prompts or not placement.streamed):

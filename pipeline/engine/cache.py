@@ -32,7 +32,7 @@ VERSIONS = {
     "quantize": 11,
     "proofs": 1,
     "scores": 10,
-    "evaluate": 10,
+    "evaluate": 11,
 }
 
 

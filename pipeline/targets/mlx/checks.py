@@ -12,7 +12,7 @@ from pipeline.support.notes import Note, caveat
 from pipeline.targets.mlx.config import own_keys, period, rope_of
 from pipeline.targets.mlx.families import FAMILIES, FOLLOWED, INERT, Family
 
-REMEDY = "Use target=llamacpp or native."
+REMEDY = "Use target=native, or try target=llamacpp."
 _LONG_WINDOW = 1024  # tokens. A model whose ignored window is this long is of use within it
 _FULL, _SLIDING = "full_attention", "sliding_attention"
 # Their outputs differ by less than rounding to 8 bits does.
