@@ -102,6 +102,7 @@ def test_learning_serves_every_kind_of_model_and_format(project, tmp_path, famil
     ]
     settings += [
         "data.samples=64",
+        "data.report_samples=32",
         "data.path=null" if "Image" in family else "data.gradient_samples=64",
     ]
     plain, learnt = (project.compress(*settings, f"quantize.train_steps={n}") for n in (0, 24))

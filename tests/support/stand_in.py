@@ -63,6 +63,9 @@ class StandIn(TorchDispatchMode):
         found = func(*here[0], **here[1] | ({"device": HOST} if "device" in kwargs else {}))
         if stays and isinstance(found, torch.Tensor):
             assert found.dtype != torch.float64, f"{func} gives float64, which MPS lacks"
+        if torch.Tag.inplace_view in func.tags:  # the shape that it shows must change too
+            with torch._C._DisableTorchDispatch():
+                func(*args, **kwargs)
         if func._schema.is_mutable:
             found = kwargs.get("out", args[0])
         elif stays:
