@@ -165,6 +165,7 @@ def test_a_job_measures_the_assistant_and_counts_the_system_prompt_once(project,
     assert not torch.allclose(hessian(-1), hessian(Role.CONTEXT))
 
 
+@pytest.mark.slow
 def test_the_report_and_compare_say_whose_tokens_were_scored(project, tmp_path):
     project.text = save(tmp_path / "log.jsonl", map(chat, range(99)))
     count = project.compress("target=native", "quantize.activations=static")["assistant_tokens"]

@@ -47,6 +47,7 @@ def test_routing_ignores_the_order_of_a_tokens_experts():
     assert figures == {"routing_agreement": 0.75, "routing_unchanged": 0.5}
 
 
+@pytest.mark.slow
 def test_a_mixture_reports_its_tokens_and_its_routing(project, tmp_path, capsys):
     project.model = families.save(tmp_path / "model", "granitemoe")
     settings = ("target=native", "search.schemes=[int4-g32-sym]", "evaluate.uniform=false")

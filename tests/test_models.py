@@ -164,6 +164,7 @@ def test_an_inf_stops_the_run_and_names_the_layer(project, tmp_path):
         project.compress()
 
 
+@pytest.mark.slow
 def test_a_layer_with_no_input_is_rounded_plainly_and_reported(project, tmp_path):
     name = "model.layers.1.mlp.up_proj.weight"
     project.model = edited_copy(project, tmp_path, lambda tensors: tensors[name].zero_())

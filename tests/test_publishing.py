@@ -58,6 +58,7 @@ def test_one_gguf_is_a_release_under_its_usual_paths(project, tmp_path, capsys):
     assert uploaded(project.output, tmp_path / "git") == expected - {"README.md"}  # it was stale
 
 
+@pytest.mark.slow
 def test_the_users_own_files_stay_and_no_report_is_uploaded(project, tmp_path, capsys):
     project.model = shutil.copytree(project.model, tmp_path / "tuned")
     (project.model / "LICENSE").write_text("theirs")
@@ -90,6 +91,7 @@ def test_one_folder_is_its_own_release(project, capsys):
     assert "target.version" not in card and "Install" not in card
 
 
+@pytest.mark.slow
 def test_each_memory_gets_a_file_a_row_and_a_modelfile(project, tmp_path):
     settings = (*GGUF, "objective.context=64")
     tight = (*settings, "objective.memory_mb=65.2")  # so that prompts run in the least batches

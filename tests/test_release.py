@@ -91,6 +91,7 @@ def test_compare_refuses_what_is_no_file_of_the_model(project, tmp_path):
 
 
 @pytest.mark.parametrize("target", quick(["llamacpp", "transformers"], "llamacpp"))
+@pytest.mark.slow
 def test_a_family_is_ready_to_publish(project, tmp_path, target):
     project.model = tiny.save_model(tmp_path / "My Model")
     (project.model / "README.md").write_text("---\nlicense: mit\n---\n")
@@ -133,6 +134,7 @@ def test_a_gguf_in_parts_runs_in_llamacpp(project):
 
 
 @pytest.mark.parametrize("target", quick(["llamacpp", "transformers"], "llamacpp"))
+@pytest.mark.slow
 def test_only_a_model_that_passed_is_registered_and_it_answers(project, target, capsys):
     name, uri = f"small-{target}", Tracker(project.store, "bitbudget").uri
     settings = (f"target={target}", f"tracking.register={name}", "evaluate.uniform=false")

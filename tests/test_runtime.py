@@ -169,6 +169,7 @@ def test_an_export_runs_packed_and_fused(project, tmp_path, monkeypatch, kind, t
     assert pipeline.quantization_info(path)["schemes"][names[1]] == len(schemes) - 1
 
 
+@pytest.mark.slow
 def test_evaluate_reports_speed_and_memory(project):
     found = project.compress(
         "target=llamacpp", "search.schemes=[Q8_0]", "objective.bits=12", "evaluate.speed=true"

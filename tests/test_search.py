@@ -151,6 +151,7 @@ def test_a_layer_that_never_ran_keeps_high_precision_and_is_reported(project):
     assert name in problem.notes[0]
 
 
+@pytest.mark.slow
 def test_a_quality_limit_gives_a_small_model_within_it(project):
     tight, loose = (project.compress(f"objective.max_kl={kl}") for kl in (0.001, 0.01))
     assert 0.0004 < tight["kl"] <= 0.001
@@ -216,6 +217,7 @@ def test_trials_stop_where_errors_are_too_small_to_interact(project):
     assert [trial["label"] for trial in trials] == ["knapsack"]
 
 
+@pytest.mark.slow
 def test_a_default_run_rounds_each_layer_once(project, tmp_path):
     project.store = tmp_path / "store"
     overrides = ("search.trials=3", "objective.bits=5.8")

@@ -98,6 +98,7 @@ def test_what_streaming_cannot_do_is_refused_up_front(project, tmp_path, tight):
     assert not (project.store / "calibrate").exists()
 
 
+@pytest.mark.slow
 def test_shards_load_in_transformers_and_count_towards_the_budget(project, tmp_path, monkeypatch):
     monkeypatch.setattr(sharded, "_SHARD_WEIGHTS", 50_000)
     project.store = tmp_path / "store"
