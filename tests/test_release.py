@@ -25,6 +25,7 @@ from pipeline.report import page
 from pipeline.report.tracking import Tracker
 from pipeline.stages.findings import gather_findings
 from pipeline.support.errors import GateError, UserError
+from pipeline.support.notes import Note
 
 
 def compared(project, *paths, settings=()):
@@ -204,7 +205,7 @@ def test_a_report_of_many_experts_stays_small(project, tmp_path):
         [first, *(experts.assign(expert=experts.expert + 4 * n) for n in range(1, 64))]
     )
     layers = pd.concat([block.assign(block=number) for number in range(100)])
-    findings.metrics["notes"] += [f"{name} saw no input." for name in layers.layer]
+    findings.metrics["notes"] += [Note(f"{name} saw no input.") for name in layers.layer]
     html = page.render(replace(findings, layers=layers.astype({"block": "Int64"})))
     assert len(layers) > 50_000
     assert len(html.encode()) < 2_000_000
