@@ -42,9 +42,6 @@ class Budget:
     batches: int = 0
     minutes: float = 0
 
-    def __bool__(self) -> bool:
-        return any(vars(self).values())
-
     def share(self, spent: "Budget") -> float:
         limits = vars(self).items()
         return max(getattr(spent, unit) / limit for unit, limit in limits if limit)

@@ -23,7 +23,8 @@ _LOGIT_ROWS = 256  # logits exist for this many predictions at a time
 _MOST_PINNED_BYTES = 1 << 30
 _WEIGHTS_SHARE = 0.8  # of a GPU's memory: the most that a whole model may take
 
-Stored = Tensor | dict[Layer, Encoded]  # a parameter: the original's fused experts, or its layers
+# A parameter as it is read: the original's fused experts, or its layers.
+_Unloaded = Tensor | dict[Layer, Encoded]
 
 
 class _ReachedHead(Exception):
@@ -50,7 +51,7 @@ class Network:
         self.model, self.placement, self.precision = model, placement, precision
         self.loaded: dict[int, list[Layer]] = {}  # by the identity of their parameter
         self._current: Block | None = None
-        self._ahead: tuple[Block, Future[list[Stored]]] | None = None
+        self._ahead: tuple[Block, Future[list[_Unloaded]]] | None = None
         self._quantizing: set[str] = set()
         if isinstance(weights, nn.Module):
             self.module: Any = weights
@@ -138,7 +139,7 @@ class Network:
         """To the network's device, without waiting for that device's work."""
         return tensor.to(self.device, non_blocking=True)
 
-    def _read(self, block: Block) -> Iterator[Stored]:
+    def _read(self, block: Block) -> Iterator[_Unloaded]:
         """Each parameter on the host, in its stored type. It is decoded on the device."""
         for name, layers in by_parameter(block.layers).items():
             if self._weights is self.model and layers[0].expert is not None:
@@ -151,7 +152,7 @@ class Network:
         pins = self.device.type == "cuda" and tensor.nbytes <= _MOST_PINNED_BYTES
         return tensor.contiguous().pin_memory() if pins else tensor
 
-    def _load(self, block: Block, read: Iterable[Stored] | None = None) -> None:
+    def _load(self, block: Block, read: Iterable[_Unloaded] | None = None) -> None:
         parameters = by_parameter(block.layers).items()
         for (name, layers), stored in zip(parameters, read or self._read(block), strict=True):
             if self.precision == "bf16" and (floats := _floats(stored)) is not None:
@@ -272,7 +273,7 @@ class Network:
             return tasks.values_of(self.module(*args, **kwargs))[0].float()
 
 
-def _floats(stored: Stored) -> Tensor | None:
+def _floats(stored: _Unloaded) -> Tensor | None:
     """The parameter itself, if it needs no decoding."""
     if isinstance(stored, Tensor):
         return stored

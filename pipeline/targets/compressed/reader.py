@@ -80,6 +80,14 @@ class CompressedFolder(Stored):
             raise UserError(f"{self.path} lacks {key}. Give a whole export of this model.")
         return load_tensor(self._index[key].file, key)
 
+    def _present(self, keys: dict[str, str]) -> dict[str, Tensor]:
+        """Those of the named tensors that the folder has. Opening a file is slow, so it is once."""
+        files = {key: self._index[key].file for key in keys.values() if key in self._index}
+        loaded: dict[str, Tensor] = {}
+        for file in set(files.values()):
+            loaded |= load_tensors(file, *(key for key in files if files[key] == file))
+        return {name: loaded[key] for name, key in keys.items() if key in loaded}
+
     def encoded(self, layer: Layer) -> Encoded:
         parts = self._names.parts(layer)
         module = parts[0].module
@@ -102,13 +110,7 @@ class CompressedFolder(Stored):
         if keys["weight_scale"] not in self._index:
             weight = self._load(keys["weight"])
             return Encoded(FLOAT_SCHEMES[weight.dtype], weight, {})
-        present = {name: key for name, key in keys.items() if key in self._index}
-        loaded: dict[str, Tensor] = {}
-        for file in {self._index[key].file for key in present.values()}:  # opening one is slow
-            loaded |= load_tensors(
-                file, *(k for k in present.values() if self._index[k].file == file)
-            )
-        tensors = {name: loaded[key] for name, key in present.items()}
+        tensors = self._present(keys)
         rows = part.rows.stop - part.rows.start
         try:
             return module_encoded(self.scheme(part.module), tensors, rows, cols)
@@ -147,7 +149,7 @@ class CompressedFolder(Stored):
         from compressed_tensors.quantization import QuantizationScheme
 
         keys = {name: f"{module}.{name}" for name in (*TENSORS, "weight_shape")}
-        tensors = {name: self._load(key) for name, key in keys.items() if key in self._index}
+        tensors = self._present(keys)
         group = self._group(module)
         try:
             compressor = BaseCompressor.get_value_from_registry(
