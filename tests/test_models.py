@@ -20,7 +20,7 @@ from pipeline.engine.rounder import Rounded
 from pipeline.engine.sweep import Sweep
 from pipeline.engine.verify import verified
 from pipeline.formats.registry import parse_scheme
-from pipeline.models import products
+from pipeline.models import generation, products
 from pipeline.models.checkpoint import find_checkpoint
 from pipeline.models.generation import whole_network, write_rows
 from pipeline.models.network import Network
@@ -301,3 +301,18 @@ def test_plain_attention_equals_the_fused_one(tokens, shared, scale):
         q, k, v, is_causal=True, scale=scale, enable_gqa=True
     )
     torch.testing.assert_close(products.causal_attention(q, k, v, scale), expected)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_a_token_at_a_time_in_bf16_gives_the_logits_of_the_whole_row(tmp_path, monkeypatch, kind):
+    def recorded(*arguments, real=generation.next_logits):
+        logits.append(real(*arguments))
+        return logits[-1]
+
+    model, logits = source_of(tiny.save_model(tmp_path, kind)), []
+    monkeypatch.setattr(generation, "next_logits", recorded)
+    network = whole_network(model, IN_MEMORY, precision="bf16")
+    scripts = [iter([[5, 6, 7]]), iter([[8, 9, 10]])]
+    rows = write_rows(network, scripts, 70, torch.Generator().manual_seed(0), "")
+    expected = model.rebuilt(model, torch.float32)(rows).logits[:, 2:-1]
+    assert (torch.stack(logits, 1) - expected).norm() < 0.02 * expected.norm()

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 from transformers import DynamicCache
@@ -20,16 +20,17 @@ from pipeline.models.tasks import moved
 from pipeline.support.console import log, progress
 from pipeline.support.placement import CPU, Placement, Precision
 
+_GROWTH = 32  # tokens, by which a cache's buffers grow
+
 
 class _Preallocated(DynamicLayer):
-    """A cache that grows inside a fixed buffer.
+    """A cache that grows inside buffers, whose unused ends are zeros.
 
-    The stock dynamic one copies itself at each step, and the static one attends to its padding.
+    The stock dynamic one copies itself at each step, and the static one is whole from the start.
     """
 
-    def __init__(self, capacity: int) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self._capacity = capacity
         self._buffers: list[Tensor] = []
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
@@ -37,32 +38,52 @@ class _Preallocated(DynamicLayer):
         stop = start + keys.shape[2]  # [rows, heads, tokens, head width]
         if not self._buffers:
             self.lazy_initialization(keys, values)
-            self._buffers = [
-                values.new_empty(*new.shape[:2], self._capacity, new.shape[3])
-                for new in (keys, values)
-            ]
+            self._buffers = [new[:, :, :0].to(values.dtype) for new in (keys, values)]
+        if (lacking := stop - self._buffers[0].shape[2]) > 0:
+            more = (0, 0, 0, lacking + -stop % _GROWTH)
+            self._buffers = [pad(buffer, more).contiguous() for buffer in self._buffers]
         self._buffers[0][:, :, start:stop], self._buffers[1][:, :, start:stop] = keys, values
         self.keys, self.values = (buffer[:, :, :stop] for buffer in self._buffers)
         return self.keys, self.values
 
 
-class _SharedKeys(TorchFunctionMode):
+class _OneNewToken(TorchFunctionMode):
     """Query heads that share their keys attend as one head with several queries.
 
-    That holds for a single new token, and reads the cache once, where torch reads it for each.
+    That reads the cache once, where torch reads it for each.
     """
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func is not scaled_dot_product_attention or not kwargs.get("enable_gqa"):
+        if func is not scaled_dot_product_attention or len(args) != 3 or args[0].dim() != 4:
             return func(*args, **kwargs)
-        queries, keys, *others = args  # [rows, heads, tokens, head width]
+        queries, keys, values = args  # [rows, heads, tokens, head width]
         if queries.shape[2] > 1 or kwargs.get("attn_mask") is not None or kwargs.get("is_causal"):
             return func(*args, **kwargs)
         grouped = queries[:, :, 0].unflatten(1, (keys.shape[1], -1))
-        return func(grouped, keys, *others, **kwargs).flatten(1, 2)[:, :, None]
+        if keys.is_cpu and keys.dtype == torch.bfloat16 and _is_start(keys) and _is_start(values):
+            outputs = _attended(grouped, keys, values, kwargs.get("scale"))
+        else:
+            outputs = func(grouped, keys, values, **kwargs)
+        return outputs.flatten(1, 2)[:, :, None]
+
+
+def _is_start(cached: Tensor) -> bool:
+    """Whether it is the first tokens of a buffer."""
+    buffer = cached._base
+    if buffer is None or buffer.dim() != cached.dim():
+        return False
+    return buffer[:, :, : cached.shape[2]].is_set_to(cached)
+
+
+def _attended(queries: Tensor, keys: Tensor, values: Tensor, scale: float | None) -> Tensor:
+    """Plain products with the whole buffers, which are contiguous, take a third of torch's time."""
+    assert keys._base is not None and values._base is not None
+    scores = (queries * (scale or queries.shape[3] ** -0.5)) @ keys._base.mT
+    scores[..., keys.shape[2] :] = -torch.inf
+    return scores.softmax(-1) @ values._base
 
 
 def token_ids(batch: Any) -> Tensor:
@@ -94,7 +115,7 @@ def whole_network(
 def next_logits(network: Network, ids: Tensor, cache: DynamicCache) -> Tensor:
     """[rows, vocabulary], after `ids` [rows, n], which are added to the cache."""
     options = {cache_argument(network.module): cache, "use_cache": True, "logits_to_keep": 1}
-    with network.running(_SharedKeys()):
+    with network.running(_OneNewToken()):
         return network.module(ids.to(network.device), **options).logits[:, -1].float()
 
 
@@ -114,7 +135,7 @@ def write_rows(
     """
     cache = DynamicCache(config=network.module.config)
     cache.layers = [
-        _Preallocated(length) if type(layer) is DynamicLayer else layer for layer in cache.layers
+        _Preallocated() if type(layer) is DynamicLayer else layer for layer in cache.layers
     ]
     given = [deque(next(script)) for script in scripts]
     common = min(length, *map(len, given))
