@@ -47,7 +47,7 @@ def memory_bytes(model: Model, work: Workload, streamed: bool) -> int:
     # Fused experts are mapped in float32, but are first put together in the source's type.
     weights = sum(4 * layer.parameters for layer in block if layer.expert is None)
     weights += 5 * max(sum(x.parameters for x in own) for own in by_parameter(block).values())
-    activations = round(10 * work.batch * sum(_share(model, x) * (x.rows + x.cols) for x in block))
+    activations = activation_bytes(model, block, work.batch)
     states = 4 * width * work.batch * max(1, len(model.blocks))
     # Grids, codebooks and dynamic groups each order the columns their own way, and so have their
     # own factor. Beside those stand the Hessian and the copy in which a factor is made.
@@ -66,6 +66,11 @@ def memory_bytes(model: Model, work: Workload, streamed: bool) -> int:
     sweep = _hessian_bytes(block) + 12 * work.fit * width
     evaluate = 7 * model.parameters  # the stock runtime expands the file, and then widens it
     return _LIBRARY_BYTES + peak + max(backward, sweep, evaluate)
+
+
+def activation_bytes(model: Model, layers: Sequence[Layer], tokens: int) -> int:
+    """What a backward pass through these layers holds."""
+    return round(10 * tokens * sum(_share(model, x) * (x.rows + x.cols) for x in layers))
 
 
 def least_state_bytes(model: Model) -> int:

@@ -28,7 +28,7 @@ from pipeline.support.placement import Placement
 from pipeline.support.tensorfiles import TensorCache
 
 _SECONDS_BETWEEN_SAVES = 300
-_GROWTH = 6  # after n batches, a step takes √n / 6 of them
+_GROWTH = 2  # after n batches, a step takes √n / 2 of them
 _STATE = "@learning"  # the cache's entry
 
 Curve = list[tuple[int, float]]  # the tokens seen before each step, and the KL on its batches
@@ -54,6 +54,7 @@ class Learning:
     rate: float
     room_bytes: int  # for the state of the layers that learn at one time
     hook: Hook | None = None
+    keeps_activations: bool = False  # of all blocks, for the backward pass
 
 
 @dataclass(frozen=True)
@@ -156,7 +157,8 @@ class _Course:
         state = {k.removeprefix("student."): x for k, x in self._saved.items() if "student." in k}
         for device in (placement.device, *placement.other_devices):
             own = replace(placement, device=device)
-            students.append(Student(self.rounded, own, layers, self.vectors))
+            keeps = self._learning.keeps_activations
+            students.append(Student(self.rounded, own, layers, self.vectors, keeps))
             if state:
                 students[-1].restore(state)
         self._saved = {}

@@ -25,6 +25,7 @@ from pipeline.support.placement import Placement
 # the first two are for a million weights, and fall with the root of their count.
 _SCALE_STEP, _CODE_STEP, _VECTOR_STEP = 0.007, 0.033, 0.002
 _FEWEST_MILLIONS = 0.5
+_SAMPLED = 15  # the curve needs the KL of one prediction in so many
 
 
 class _Learning(nn.Module):
@@ -50,8 +51,9 @@ class Student:
         placement: Placement,
         layers: Sequence[Layer],
         vectors: Mapping[str, Tensor],
+        keeps_activations: bool = False,
     ) -> None:
-        self._rounded = rounded
+        self._rounded, self._keeps_activations = rounded, keeps_activations
         self._learners = {layer: Learner(rounded.encoded(layer)) for layer in layers}
         copies = (vector.to(torch.float32, copy=True) for vector in vectors.values())
         self.module = _Learning(self._learners.values(), copies).to(placement.device)
@@ -69,12 +71,8 @@ class Student:
             weight = self._rounded.model.weight(layer, self.placement).to(self.placement.device)
             noise = row_squares(learner.encoded().decode(self.placement).sub_(weight)).sum()
             errors.append(float(noise / row_squares(weight).sum().clamp(min=1e-30)) ** 0.5)
-            groups.append(
-                {
-                    "params": [*learner.log_gains.values()],
-                    "peak": self._pace * _SCALE_STEP * errors[-1],
-                }
-            )
+            peak = self._pace * _SCALE_STEP * errors[-1]
+            groups.append({"params": [*learner.log_gains.values()], "peak": peak})
         typical = float(torch.tensor(errors).median())
         for vector in self.vectors.values():
             size = float(vector.detach().abs().median())
@@ -117,14 +115,14 @@ class Student:
 
         def direction(original: Predictions, logits: Tensor, span: slice) -> Tensor:
             expected = teacher.logits(original, span)
-            if not span.start:  # a sample is enough for the curve
-                kls.append(model.task.divergence(expected, logits).mean())
+            kls.append(model.task.divergence(expected[::_SAMPLED], logits[::_SAMPLED]))
             return model.task.gradient(expected, logits)
 
         for number, (batch, original) in enumerate(zip(batches, teacher.predictions, strict=True)):
-            backward(network, batch, number, visit, partial(direction, original))
+            own = partial(direction, original)
+            backward(network, batch, number, visit, own, keeps=self._keeps_activations)
         vectors = [torch.zeros_like(leaf) if leaf.grad is None else leaf.grad for leaf in leaves]
-        return [*matrices.values()], vectors, float(torch.stack(kls).mean()) if kls else 0.0
+        return [*matrices.values()], vectors, float(torch.cat(kls).mean()) if kls else 0.0
 
     def state(self) -> dict[str, Tensor]:
         """All that changes, Adam's moments too."""

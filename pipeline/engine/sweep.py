@@ -158,13 +158,16 @@ def backward(
     visit: Visit,
     direction: Direction,
     loss: Callable[[Any, Any], Tensor] | None = None,
+    keeps: bool = False,
 ) -> Predictions:
     """A forward and a backward pass over one batch. `visit` sees each product and its gradient.
 
-    A `loss(output, batch)` takes the place of `direction`.
+    A `loss(output, batch)` takes the place of `direction`. A caller with room to spare `keeps` the
+    activations, so that no block runs twice.
     """
     tap, model = Tap(network, number, visit, backward=True), network.model
-    with loading_blocks(network, tap), network.running(tap):
+    keeps = keeps and network.fits_whole
+    with loading_blocks(network, None if keeps else tap), network.running(tap):
         predictions, output = network.predict(batch)
     values = predictions.values
     if not values.requires_grad:

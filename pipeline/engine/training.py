@@ -27,7 +27,11 @@ def learning_of(job: Job, model: Model, fit: Sequence[Any]) -> Learning:
     text = _text(job, model, fit, budget)
     hook, ratio = job.gradient_hook, options.train_compression
     attach = functools.partial(hook, ratio=ratio) if hook and ratio else None
-    return Learning(budget, text, options.train_rate, room_bytes(job, model), attach)
+    room = room_bytes(job, model)
+    longest = training_shape(model, job.work.batch, 1)[1] if job.data.writes_text else 0
+    activations = estimates.activation_bytes(model, model.layers, max(job.work.batch, longest))
+    keeps = room + activations <= _free_bytes(job, model)
+    return Learning(budget, text, options.train_rate, room, attach, keeps)
 
 
 def learning_key(job: Job, model: Model) -> list[Any]:
@@ -41,13 +45,17 @@ def room_bytes(job: Job, model: Model) -> int:
     """All that the state needs, or else a half, a quarter and so on: free memory is never the same
     twice, and a run that resumes must find the same windows.
     """
-    placement, room = job.placement, STATE_BYTES * model.parameters
-    free = placement.device_bytes // 2
-    if placement.device == CPU:
-        free = placement.memory_bytes - estimates.memory_bytes(model, job.work, placement.streamed)
-    while room > max(free, estimates.least_state_bytes(model)):
+    room = STATE_BYTES * model.parameters
+    while room > max(_free_bytes(job, model), estimates.least_state_bytes(model)):
         room //= 2
     return room
+
+
+def _free_bytes(job: Job, model: Model) -> int:
+    placement = job.placement
+    if placement.device != CPU:
+        return placement.device_bytes // 2
+    return placement.memory_bytes - estimates.memory_bytes(model, job.work, placement.streamed)
 
 
 def _text(job: Job, model: Model, fit: Sequence[Any], budget: Budget) -> Callable[[int], Any]:

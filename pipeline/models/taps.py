@@ -165,7 +165,7 @@ class _Watched(torch.autograd.Function):
     def forward(ctx: Any, output: Tensor, x: Tensor, anchor: Tensor, *about: Any) -> Tensor:
         ctx.save_for_backward(x)
         ctx.about = about
-        return output.clone()
+        return output.detach()  # no view, so that the model may change it in place
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
