@@ -70,7 +70,7 @@ def edit_graph(folder, change):
 
 def sign_weights(graph):
     """As in the first format."""
-    for node in (x for x in graph.node if x.op_type == "MatMulIntegerToFloat"):
+    for node in (x for x in graph.node if x.op_type == "MatMulIntegerToFloat" and x.input[5]):
         [codes] = [x for x in graph.initializer if x.name == node.input[1]]
         codes.data_type, node.input[5] = onnx.TensorProto.INT8, ""
         codes.raw_data = bytes(code ^ 128 for code in codes.raw_data)
@@ -102,6 +102,7 @@ def test_the_folder_is_laid_out_for_the_libraries_that_serve_it(export):
 
 def test_an_export_of_the_first_format_still_opens(target, export):
     """Its graph lay at the top, and its integer products had signed weights."""
+    write(target, export, [*defaults(target), parse_scheme("W8A8-static")])
     batch = batch_of(target, TEXTS[:2])
     expected = pipeline.load(export / GRAPH, packed=False)(**batch).logits
 
@@ -205,10 +206,17 @@ def test_the_search_rounds_inputs_as_onnxruntime_does(bits, extent):
     assert (OnnxSession(graph.SerializeToString())(x=x) - ours).norm() < 1e-3 * ours.norm()
 
 
-@pytest.mark.parametrize("name", ["W8A8-static", "W8A8-batch"])
-def test_integer_products_have_unsigned_weights(name):
-    """onnxruntime's kernel for signed ones saturates without VNNI."""
-    assert largest_product(name).graph.initializer[0].data_type == onnx.TensorProto.UINT8
+@pytest.mark.parametrize("name", ["W8A8-static", "W8A8-batch", "W7A8", "W7A8-static"])
+def test_an_integer_product_computes_what_we_simulate(name):
+    """Weights of 8 bits are unsigned, since the kernel for signed ones saturates without VNNI."""
+    generator = torch.Generator().manual_seed(0)
+    weight, x = (torch.randn(rows, 256, generator=generator) for rows in (32, 5))
+    x[2] = 0
+    graph, encoded = product(parse_scheme(name), weight)
+    ours = encoded.inputs.apply(x) @ encoded.decode().T
+    assert (OnnxSession(graph.SerializeToString())(x=x) - ours).norm() < 2e-3 * ours.norm()
+    is_signed = graph.graph.initializer[0].data_type == onnx.TensorProto.INT8
+    assert is_signed == name.startswith("W7")
 
 
 @pytest.mark.slow
@@ -216,7 +224,14 @@ def test_no_product_saturates_on_a_processor_without_vnni(tmp_path):
     """Valgrind's processor has AVX2 and no more. Signed weights show that it would saturate."""
     if platform.machine() != "x86_64" or not shutil.which("valgrind"):
         pytest.skip("needs valgrind on x86-64")
-    names = [*DEFAULTS, "W8A8-batch", "int8-g16-sym", "int8-g32-asym", "int8-g128-asym"]
+    names = [
+        *DEFAULTS,
+        "W8A8-static",
+        "W8A8-batch",
+        "int8-g16-sym",
+        "int8-g32-asym",
+        "int8-g128-asym",
+    ]
     products = {name: largest_product(name) for name in names}
     products["signed"] = largest_product("W8A8-static")
     sign_weights(products["signed"].graph)

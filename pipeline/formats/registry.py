@@ -42,6 +42,7 @@ _SHORT_NAMES = {
         name + suffix: f"{scheme}-{mode}"
         for name, scheme in (
             ("w8a8", "int8-channel-sym+int8"),
+            ("w7a8", "int7-channel-sym+int8"),
             ("w4a8", "int4-g64-sym+int8"),
             ("fp8", "fp8-channel+fp8"),
         )

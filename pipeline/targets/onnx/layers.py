@@ -12,7 +12,7 @@ import torch
 from onnx import NodeProto, TensorProto, helper
 from torch import Tensor
 
-from pipeline.formats.inputs import InputQuantizer
+from pipeline.formats.inputs import InputFormat, InputQuantizer
 from pipeline.formats.integer import IntScheme, from_words, to_words
 from pipeline.formats.schemes import Arrays, Encoded, Layout, Scheme
 
@@ -33,11 +33,21 @@ def block_size(scheme: Scheme, cols: int) -> int:
     return math.gcd(scheme.span(cols), _WIDEST_BLOCK)
 
 
+def _is_signed(scheme: Scheme) -> bool:
+    """Of the weights of an integer product. Signed ones have onnxruntime's fastest kernels.
+
+    Without VNNI those add pairs of products in 16 bits, which 2 * 255 * 127 overflows. So weights
+    of 8 bits are unsigned, and it widens them first.
+    """
+    return scheme.bits < 8
+
+
 def layout(scheme: Scheme, rows: int, cols: int) -> Layout:
     if scheme.is_float:
         return scheme.layout(rows, cols)
     if scheme.activations:
-        arrays: Layout = {"codes": (torch.uint8, (cols, rows)), "scale": (torch.bfloat16, (rows,))}
+        codes = torch.int8 if _is_signed(scheme) else torch.uint8
+        arrays: Layout = {"codes": (codes, (cols, rows)), "scale": (torch.bfloat16, (rows,))}
         if scheme.activations.static:
             arrays["input_scale"] = (torch.bfloat16, ())
         return arrays
@@ -55,6 +65,8 @@ def to_arrays(encoded: Encoded) -> Arrays:
     if scheme.is_float:
         return {"codes": codes}
     if encoded.inputs:
+        if _is_signed(scheme):
+            codes = codes.to(torch.int8) - 2 ** (scheme.bits - 1)
         arrays = {"codes": codes.T, "scale": encoded.qparams["scale"][:, 0]}
         if encoded.inputs.format.static:
             arrays["input_scale"] = torch.tensor(encoded.inputs.scale, dtype=torch.bfloat16)
@@ -71,8 +83,8 @@ def from_arrays(scheme: Scheme, arrays: Mapping[str, Tensor], cols: int) -> Enco
         return Encoded(scheme, arrays["codes"], {})
     if form := scheme.activations:
         codes = arrays["codes"].T.contiguous()
-        if codes.dtype == torch.int8:  # as in version 1 of the format
-            codes = codes.view(torch.uint8) ^ 128
+        if codes.dtype == torch.int8:  # in version 1 of the format, those of 8 bits too
+            codes = codes.view(torch.uint8) + 2 ** (scheme.bits - 1)
         inputs = InputQuantizer(form, float(arrays["input_scale"]) if form.static else None)
         return Encoded(scheme.weights, codes, {"scale": arrays["scale"][:, None]}, inputs)
 
@@ -109,6 +121,9 @@ class Nodes(list[NodeProto]):
     def integers(self, *values: int) -> str:
         return self.add("Constant", value_ints=values)
 
+    def number(self, value: float) -> str:
+        return self.add("Constant", value_float=float(value))
+
     def middle_codes(self, *shape: int) -> str:
         """The zero points of 8 unsigned bits."""
         middle = helper.make_tensor("", TensorProto.UINT8, (1,), [128])
@@ -140,15 +155,16 @@ def product(
 ) -> list[NodeProto]:
     """`given` names the input, and then the bias if there is one."""
     nodes, codes, (x, *bias) = Nodes(out), f"{name}.codes", given
-    if scheme.activations:
-        rounded, step, zero = _unsigned_input(nodes, name, x, scheme.activations.static)
-        # Without VNNI, onnxruntime adds pairs of unsigned-by-signed products in 16 bits, which
-        # 2 * 255 * 127 overflows. With both sides unsigned, it widens them first.
-        scale, middle = nodes.floats(f"{name}.scale"), nodes.middle_codes(rows)
-        inputs = [rounded, codes, step, scale, zero, middle, *bias]  # it fuses no later Add
-        nodes.add("MatMulIntegerToFloat", *inputs, domain=CONTRIB)
-        return nodes.finished()
-    if scheme.is_float:
+    if form := scheme.activations:
+        steps = _token_steps(nodes, x) if (form.dtype, form.static) == ("int8", False) else None
+        rounded, step, zero = _unsigned_input(nodes, name, x, form, steps)
+        middle = "" if _is_signed(scheme) else nodes.middle_codes(rows)
+        inputs = [rounded, codes, step, nodes.floats(f"{name}.scale"), zero, middle]
+        if not steps:  # it fuses no later Add
+            nodes.add("MatMulIntegerToFloat", *inputs, *bias, domain=CONTRIB)
+            return nodes.finished()
+        y = nodes.add("Mul", nodes.add("MatMulIntegerToFloat", *inputs, domain=CONTRIB), steps)
+    elif scheme.is_float:
         y = nodes.add("MatMul", x, nodes.add("Transpose", nodes.floats(codes)))
     else:
         block = block_size(scheme, cols)
@@ -163,11 +179,25 @@ def product(
     return nodes.finished()
 
 
-def _unsigned_input(nodes: Nodes, name: str, x: str, static: bool) -> list[str]:
-    """Its codes, scale and zero point. The fast kernels take no signed input."""
-    if not static:
+def _token_steps(nodes: Nodes, x: str) -> str:
+    """[..., 1]: each token's scale, which maps its peak to the end of the codes."""
+    last = nodes.integers(-1)
+    lowest = nodes.add("Neg", nodes.add("ReduceMin", x, last))
+    peak = nodes.add("Max", nodes.add("ReduceMax", x, last), lowest, nodes.number(1e-30))
+    return nodes.add("Div", peak, nodes.number(InputQuantizer.peak_code))
+
+
+def _unsigned_input(
+    nodes: Nodes, name: str, x: str, form: InputFormat, steps: str | None
+) -> list[str]:
+    """Its codes, scale and zero point. The fast kernels take no signed input, and one scale."""
+    if steps:
+        x, step = nodes.add("Div", x, steps), nodes.number(1)
+    elif form.static:
+        step = nodes.floats(f"{name}.input_scale")
+    else:
         return nodes.quantized(x)
-    step, zero = nodes.floats(f"{name}.input_scale"), nodes.middle_codes()
+    zero = nodes.middle_codes()
     return [nodes.add("QuantizeLinear", x, step, zero), step, zero]
 
 

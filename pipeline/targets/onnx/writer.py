@@ -21,7 +21,7 @@ from pipeline.targets.onnx import layers as onnx_layers
 from pipeline.targets.onnx.graph import DOMAIN, LOOKUP, OPSET
 from pipeline.targets.onnx.reader import DATA, STORED
 
-_FORMAT_VERSION = 2
+_FORMAT_VERSION = 3
 _MOST_BYTES = 2**31 - 1  # of a protocol buffer
 _ALIGNMENT, _OFFSET_DIGITS = 64, 13  # in a file of data. Padded offsets make sizes exact
 _IR_VERSION = 10  # the first with opset 21
