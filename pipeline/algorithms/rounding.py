@@ -129,6 +129,12 @@ def encode(weights: Tensor, scheme: Scheme, feedback: Feedback, search: bool = T
     return Encoded(scheme, codes, qparams)
 
 
+def encode_plainly(weight: Tensor, scheme: Scheme) -> Encoded:
+    """For a matrix of any float type whose inputs are not known."""
+    qparams = scheme.fit(weight := weight.float(), torch.ones(weight.shape[1]))
+    return Encoded(scheme, scheme.nearest(weight, qparams), qparams)
+
+
 def _fitted(weights: Tensor, scheme: Scheme, importance: Tensor | None) -> QParams:
     if not scheme.shares_range:
         return scheme.fit(weights.flatten(0, 1), importance)

@@ -4,7 +4,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor, nn
 
@@ -19,16 +19,25 @@ from pipeline.models.tasks import Task
 from pipeline.support.errors import UserError
 from pipeline.support.notes import Note, caveat
 from pipeline.support.settings import Section
+from pipeline.support.sizes import DEFAULT_BITS
 from pipeline.support.tensorfiles import TYPE_NAMES, Slot
 from pipeline.targets.lineage import tuned_name
 from pipeline.targets.publishing import remove_local_names
 from pipeline.targets.serving import Footprint, Footprints, MemoryModel, Offload, Serving
 from pipeline.targets.stored import Outputs, Stored
+from pipeline.targets.timing import Speed
 
 Encoder = Callable[[Layer], Encoded]
 Tensors = Callable[[str], Tensor]  # those that are not layers, by name
 Schemes = Mapping[str, Scheme]  # by layer name
 INPUT_SPANS = (32, 256)  # what `Target.input_span` may be
+
+
+class Preset(NamedTuple):
+    """A usual file of a runtime, by the names of its schemes."""
+
+    blocks: str
+    tables: str  # and the head
 
 
 class TargetOptions(Section):
@@ -64,9 +73,14 @@ class Target(ABC):
     reader: ClassVar[type[Stored]]
     hub_tag: ClassVar[str | None] = None  # the hub's name for its format, if not `name`
     snippet: str  # how to load the export: a language, then a line break and the code
+    install: ClassVar[str] = ""  # a sentence on how to get the runtime, if we can time it
     stays_packed: ClassVar[bool] = True  # whether the runtime holds the weights as they are stored
     stores_int8_biases: ClassVar[bool] = False  # as codes; others store the rounded values
     takes_fp8_cache: ClassVar[bool] = False
+    default_bits: ClassVar[float] = DEFAULT_BITS  # the budget, if the user gives none
+    presets: ClassVar[Sequence[Preset]] = ()  # whose speed a file of their size keeps
+    # A `Hardware.ns_per_weight`, for those with no profile: see docs/devices.md.
+    usual_ns: ClassVar[dict[str, float]] = {}
     batches: Sequence[int] = (512,)  # the tokens of a prompt that may run at once, from the most
 
     def __init__(self, source: Model, options: TargetOptions | None = None) -> None:
@@ -248,6 +262,10 @@ class Target(ABC):
 
     def load(self, path: Path) -> nn.Module | None:
         """The export in the stock runtime, in float32, if that runtime is torch's."""
+        return None
+
+    def speed(self, path: Path, batch: Any, runs: int) -> Speed | None:
+        """Of the export in its runtime, on this machine. None where that runtime is absent."""
         return None
 
     @property

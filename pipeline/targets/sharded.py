@@ -38,8 +38,7 @@ class Sharded(Target):
 
     @cached_property
     def _largest_offset(self) -> int:
-        carried = {key: self._fixed_slots[key] for key in self.carried}
-        return 4 * self.source.parameters + data_bytes(carried)
+        return 4 * self.source.parameters + data_bytes(self._fixed_slots)
 
     @cached_property
     def _shards(self) -> list[list[Layer]]:

@@ -63,8 +63,10 @@ def judge(server, home, capability=8.0):
         subprocess.Popen(command, env=environment, stderr=errors, text=True, **pipes) as process,
     ):
 
-        def ask(folder, ranks=1):
-            print(json.dumps([str(folder), ranks]), file=process.stdin, flush=True)
+        def ask(folder, ranks=1, drafts=False):
+            print(
+                json.dumps([str(folder), ranks, *[True] * drafts]), file=process.stdin, flush=True
+            )
             answer = process.stdout.readline()
             assert answer, log.read_text()[-3000:]
             verdict = json.loads(answer)

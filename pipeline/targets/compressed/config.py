@@ -10,21 +10,21 @@ from pipeline.formats.schemes import Scheme
 from pipeline.models.layers import Layer
 from pipeline.targets.base import Schemes
 from pipeline.targets.compressed.groups import config_group, input_arguments
+from pipeline.targets.compressed.heads import SCHEME, DraftHead
 from pipeline.targets.names import Names
+
+_IN_NO_HEAD = r"(?!mtp\.)(.*\.)?"  # any prefix but that of a head, whose blocks count from 0 too
 
 
 def quantization_config(
     layers: Sequence[Layer],
     schemes: Schemes,
     names: Names,
-    carried: Sequence[str],
+    head: DraftHead,
     fp8_cache: bool,
     other_names: Callable[[Sequence[Layer]], list[str]],
 ) -> dict[str, Any]:
-    """`carried` names the stored tensors that are no part of the model.
-
-    `other_names` gives further targets for some layers, where a server has names of its own.
-    """
+    """`other_names` gives further targets for some layers, where a server has its own names."""
     groups: dict[tuple[Scheme, bool], list[Layer]] = {}
     experts: dict[Scheme, list[str]] = {}
     floats: list[Layer] = []
@@ -51,12 +51,15 @@ def quantization_config(
     # transformers decodes every expert by the first group that has a pattern for experts.
     listed = [config_group(s, False, list(dict.fromkeys(own))) for s, own in experts.items()]
     listed += [config_group(s, lookup, targets(own)) for (s, lookup), own in groups.items()]
+    if head.packed:
+        patterns = [rf"re:{re.escape(name)}\.(experts\b|.*_proj$)" for name in head.packed]
+        listed.append(config_group(SCHEME, False, patterns))
     formats = {group["format"] for group in listed} or {"dense"}
     config: dict[str, Any] = {
         "quant_method": "compressed-tensors",
         "quantization_status": "compressed",
         "format": formats.pop() if len(formats) == 1 else "mixed-precision",
-        "ignore": list(dict.fromkeys([*targets(floats), *map(_carried_module, carried)])),
+        "ignore": list(dict.fromkeys([*targets(floats), *map(_carried_module, head.copied)])),
         "config_groups": {f"group_{number}": group for number, group in enumerate(listed)},
     }
     if fp8_cache:
@@ -72,7 +75,7 @@ def _targets(layer: Layer, names: Names, has_tower: bool) -> list[str]:
     if layer.expert is not None:
         experts = layer.parameter.rpartition(".")[0]
         either = dict.fromkeys(map(_from_stack, (names.tensor(experts), experts)))
-        return ["re:" + "|".join(rf"(.*\.)?{re.escape(name)}\b" for name in either)]
+        return ["re:" + "|".join(rf"{_IN_NO_HEAD}{re.escape(name)}\b" for name in either)]
     targets = []
     for module in layer.modules:
         targets.append(module)

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ from pipeline.support.notes import Note, caveat
 from pipeline.support.tensorfiles import Slot, data_bytes
 from pipeline.targets.base import Encoder, Schemes, Tensors
 from pipeline.targets.compressed.config import quantization_config
+from pipeline.targets.compressed.heads import DraftHead
 from pipeline.targets.compressed.layout import (
     MICROSCALED,
     is_fp4,
@@ -33,8 +35,9 @@ from pipeline.targets.compressed.layout import (
     module_tensors,
 )
 from pipeline.targets.compressed.reader import CompressedFolder
-from pipeline.targets.names import Names, prediction_heads
+from pipeline.targets.names import Names
 from pipeline.targets.sharded import Sharded
+from pipeline.targets.timing import Speed, writing_speed
 
 _DEFAULTS = (
     "int2-g32-asym",
@@ -86,12 +89,13 @@ class Transformers(Sharded):
         if self.options.fp8_cache:
             self.cache_scales = _cache_scales(source)
         self._floats = self._find_floats()
-        self.carried = set(prediction_heads(source))
-        if self.carried:
+        self._head = self._draft_head()
+        self.carried = set(self._head.keys)
+        if self._head.keys and not self._head.packed:
             self.notes.append(
                 caveat(
                     "transformers does not load these tensors, which are copied as they are and "
-                    f"count towards the size: {_some(sorted(self.carried))}."
+                    f"count towards the size: {_some(self._head.keys)}."
                 )
             )
         # The model's name for each tensor that is no layer, by its stored name.
@@ -102,9 +106,11 @@ class Transformers(Sharded):
             attention, _, side = name.rpartition(".")
             key = self._names.module(f"{attention}.k_proj").removesuffix("k_proj") + side
             self._fixed_names[key], self._fixed_slots[key] = name, ("BF16", (1,))
-        for key in sorted(self.carried):
-            stored = source.checkpoint.tensors[key]
-            self._fixed_slots[key] = (stored.dtype, stored.shape)
+        self._fixed_slots |= self._head.slots()
+
+    def _draft_head(self) -> DraftHead:
+        """transformers drafts only with one in floating point."""
+        return DraftHead(self.source, None)
 
     def _refuse_layouts(self) -> None:
         source = self.source
@@ -252,8 +258,7 @@ class Transformers(Sharded):
         def contents() -> Iterator[tuple[str, Tensor]]:
             for key, name in self._fixed_names.items():
                 yield key, source.counters[name] if name in source.counters else tensors(name)
-            for key in sorted(self.carried):
-                yield from checkpoint.load([key]).items()
+            yield from self._head.tensors()
             for layer in progress(source.layers, "quantize"):
                 yield from self._tensors(layer, encoder(layer), divisors.get(layer)).items()
 
@@ -264,12 +269,13 @@ class Transformers(Sharded):
             config["tie_word_embeddings"] = False  # the source holds two different tables
         if any(map(is_fp4, schemes.values())):
             config = _in_bfloat16(config)
-        if self.cache_scales or not all(scheme.is_float for scheme in schemes.values()):
+        is_packed = self._head.packed or not all(scheme.is_float for scheme in schemes.values())
+        if is_packed or self.cache_scales:
             config["quantization_config"] = quantization_config(
                 source.layers,
                 schemes,
                 self._names,
-                sorted(self.carried),
+                self._head,
                 bool(self.cache_scales),
                 self._other_names,
             )
@@ -292,6 +298,11 @@ class Transformers(Sharded):
                 "target=native, which reuses the calibration."
             ) from None
         return model.requires_grad_(False)
+
+    def speed(self, path: Path, batch: Any, runs: int) -> Speed | None:
+        load = partial(type(self.source.module).from_pretrained, path)
+        with silenced():
+            return writing_speed("transformers, on the CPU", load, batch, runs)
 
 
 def transformers_decodes_experts(scheme: Scheme) -> bool:

@@ -91,8 +91,8 @@ class LlamaServer:
 
 
 @contextlib.contextmanager
-def serving(path: Path, context: int, tokenizer: Any) -> Iterator[LlamaServer | None]:
-    """None where llama-server is not installed."""
+def serving(path: Path, context: int, tokenizer: Any, *others: str) -> Iterator[LlamaServer | None]:
+    """None where llama-server is not installed. `others` are further options for it."""
     if not (release := programs.version(programs.SERVES)):
         yield None
         return
@@ -105,7 +105,7 @@ def serving(path: Path, context: int, tokenizer: Any) -> Iterator[LlamaServer | 
     with (
         tempfile.TemporaryFile("w+", errors="replace") as said,
         subprocess.Popen(
-            list(map(str, command + options)),
+            list(map(str, command + options + others)),
             stdin=subprocess.DEVNULL,
             stdout=said,
             stderr=said,

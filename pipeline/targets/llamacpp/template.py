@@ -13,6 +13,8 @@ import gguf
 import torch
 from torch import Tensor
 
+from pipeline.algorithms.rounding import encode_plainly
+from pipeline.formats.ggml import GGML_SCHEMES
 from pipeline.models.model import Model, by_parameter
 from pipeline.support import memory
 from pipeline.support.notes import Note, caveat
@@ -100,15 +102,17 @@ def _blueprint(
         elif sum(len(piece.places) for piece in pieces) == math.prod(shape):
             entries.append(Entry(name, shape, kind, pieces))
         elif _predicts_further(file, name) and _takes_blocks(file, name) and shape[-1] % 32 == 0:
-            entries.append(Entry(name, shape, "Q8_0", given=functools.partial(_q8, file, name)))
+            rounded = functools.partial(_rounded, file, name)
+            entries.append(Entry(name, shape, _head_type(name), given=rounded))
             heads.append(name)
         else:
             entries.append(Entry(name, shape, kind, given=functools.partial(file.data, name)))
     if heads:
         notes.append(
             caveat(
-                f"transformers does not run the head that predicts further tokens, so its "
-                f"{len(heads)} matrices are rounded plainly to Q8_0, and not measured."
+                f"The head that drafts further tokens has {len(heads)} matrices, which are rounded "
+                "plainly to 4 and 8 bits. Where llama.cpp can use it, `--spec-type draft-mtp` "
+                "does so, in more memory than is stated."
             )
         )
     facts = {
@@ -145,11 +149,17 @@ def _predicts_further(file: Template, name: str) -> bool:
     return bool(block and heads and int(block[1]) >= file.count("block_count") - heads)
 
 
-def _q8(file: Template, name: str) -> Tensor:
-    blocks = file.data(name).view(-1, 32)
-    parts = (blocks[chunk].float().numpy() for chunk in memory.chunks(blocks.shape))
-    kind = gguf.GGMLQuantizationType.Q8_0
-    return torch.cat([torch.from_numpy(gguf.quantize(part, kind)) for part in parts])
+def _head_type(name: str) -> str:
+    """The model checks each drafted token, so errors cost some speed and no quality. What joins
+    the head's inputs, and its attention, are small.
+    """
+    return "Q8_0" if re.search(r"attn|eh_proj|\.fc\.", name) else "IQ4_NL"
+
+
+def _rounded(file: Template, name: str) -> Tensor:
+    scheme, rows = GGML_SCHEMES[_head_type(name)], file.data(name).view(-1, file.shapes[name][-1])
+    parts = (encode_plainly(rows[chunk], scheme) for chunk in memory.chunks(rows.shape))
+    return torch.cat([scheme.pack(part) for part in parts])
 
 
 def _estimate(model: Model) -> Blueprint:
@@ -157,7 +167,7 @@ def _estimate(model: Model) -> Blueprint:
     assert model.checkpoint
     entries = [Entry(name, model.shape(name), "F32") for name in model.untouched]
     for name in prediction_heads(model):
-        entries.append(Entry(name, model.checkpoint.tensors[name].shape, "Q8_0"))
+        entries.append(Entry(name, model.checkpoint.tensors[name].shape, _head_type(name)))
     for name, layers in by_parameter(model.layers).items():
         first = layers[0]
         shape = (len(layers) * first.rows, first.cols)

@@ -189,3 +189,9 @@ FAMILIES = {
     "vaultgemma": Demands(sglang=""),
     "youtu": Demands(sglang=""),
 }
+
+# The model types whose head for further tokens vLLM loads once it is packed.
+DRAFTING = (
+    *("deepseek_v3", "glm4_moe", "glm4_moe_lite", "qwen3_next"),
+    *("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"),
+)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Hashable, Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -18,10 +19,12 @@ from pipeline.models.tasks import CausalLanguageModel
 from pipeline.support.errors import UserError
 from pipeline.support.notes import Note, caveat
 from pipeline.targets.base import Schemes
+from pipeline.targets.compressed.heads import DraftHead
 from pipeline.targets.compressed.layout import MICROSCALED, is_storable
 from pipeline.targets.compressed.target import ANY_MODEL, Transformers
 from pipeline.targets.serving import FLOAT_CACHE, Footprints, MemoryModel, Serving
 from pipeline.targets.vllm.checks import family_of, role
+from pipeline.targets.vllm.families import DRAFTING
 from pipeline.targets.vllm.layers import (
     experts_of,
     head_counts,
@@ -47,6 +50,7 @@ _GROUPS = (32, 64, 128, "channel")
 _RECENT = (0, 35)  # the release whose rules are known
 _LEAST_CAPABILITY, _MXFP4_CAPABILITY, _FP8_CAPABILITY, _FP4_CAPABILITY = 7.5, 8.0, 8.9, 10.0
 _INT8_PRODUCTS = "int8-channel-sym+int8"
+_DRAFTS = """--speculative-config '{"method": "mtp", "num_speculative_tokens": 1}'"""
 
 
 class Vllm(Transformers):
@@ -118,6 +122,18 @@ class Vllm(Transformers):
                     "Start vLLM with `--model-impl transformers`."
                 )
             )
+
+    def _draft_head(self) -> DraftHead:
+        is_proved = self.source.config.model_type in DRAFTING and self._on_gpu
+        head = DraftHead(self.source, self.options.tensor_parallel if is_proved else None)
+        if head.packed:
+            self.notes.append(
+                caveat(
+                    "The feed-forward matrices of the head that drafts further tokens are rounded "
+                    f"plainly to 4 bits. `{_DRAFTS}` uses it, in more memory than is stated."
+                )
+            )
+        return head
 
     def _find_floats(self) -> set[str]:
         roles = set(self._family.floats.split())
@@ -326,6 +342,9 @@ class Vllm(Transformers):
 
     def load(self, path: Path) -> nn.Module | None:
         return None if self._only_vllm else super().load(path)
+
+    def speed(self, path: Path, batch: Any, runs: int) -> None:
+        """A server's speed depends on its load, which `vllm bench` can give it."""
 
 
 def _parse_version(version: str) -> tuple[int, int]:

@@ -132,7 +132,7 @@ def pretend_rank(rank, ranks):
         setattr(parallel_state, name, group(0, 1))
 
 
-def load_rank(folder, ranks):
+def load_rank(folder, ranks, drafts):
     """The loader refuses a tensor that has no place, and a parameter that gets no tensor."""
     from vllm import config as settings
     from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
@@ -141,13 +141,18 @@ def load_rank(folder, ranks):
     from vllm.utils.torch_utils import set_default_torch_dtype
 
     dtype = current_platform.supported_dtypes[0]
+    own = settings.ModelConfig(folder, dtype=dtype, enforce_eager=True, skip_tokenizer_init=True)
+    parallel = settings.ParallelConfig(
+        tensor_parallel_size=ranks, distributed_executor_backend="mp"
+    )
+    drafting = None
+    if drafts:
+        targets = {"target_model_config": own, "target_parallel_config": parallel}
+        drafting = settings.SpeculativeConfig(method="mtp", num_speculative_tokens=1, **targets)
     config = settings.VllmConfig(
-        model_config=settings.ModelConfig(
-            folder, dtype=dtype, enforce_eager=True, skip_tokenizer_init=True
-        ),
-        parallel_config=settings.ParallelConfig(
-            tensor_parallel_size=ranks, distributed_executor_backend="mp"
-        ),
+        model_config=own,
+        parallel_config=parallel,
+        speculative_config=drafting,
         device_config=settings.DeviceConfig("cpu"),
         load_config=settings.LoadConfig(model_loader_extra_config={"enable_weights_track": True}),
     )
@@ -159,10 +164,16 @@ def load_rank(folder, ranks):
                 for name in ("w13_input_global_scale", "w2_input_global_scale"):
                     module._parameters.pop(name, None)
         DefaultModelLoader(config.load_config).load_weights(model, config.model_config)
+        if drafting:
+            head = initialize_model(config, model_config=drafting.draft_model_config)
+            DefaultModelLoader(settings.LoadConfig()).load_weights(
+                head, drafting.draft_model_config
+            )
+            model.add_module("head_that_drafts", head)
     return model
 
 
-def load(folder, ranks):
+def load(folder, ranks, drafts=False):
     """The kernels that were chosen, and the sum of the bytes of all packed codes.
 
     vLLM would only warn of fused layers whose global scales differ, and then compute wrongly.
@@ -171,7 +182,7 @@ def load(folder, ranks):
     KEYS_READ.clear()
     for rank in range(ranks):
         pretend_rank(rank, ranks)
-        model = load_rank(folder, ranks)
+        model = load_rank(folder, ranks, drafts)
         for module in model.modules():
             scheme = getattr(module, "scheme", None) or getattr(module, "quant_method", None)
             for holder in ("kernel", "linear_kernel", "fp8_linear", "experts_cls"):
