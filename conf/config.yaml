@@ -17,6 +17,7 @@ data:
   samples: 64 # rows that the statistics are taken from
   length: 512 # tokens in a row
   gradient_samples: 16 # how many of those rows the backward pass uses
+  written_samples: 0 # further rows that a language model writes itself; both passes use them all
   search_samples: 8 # further rows, which score the search's trials
   report_samples: 8 # further rows, which only evaluate sees
   processor: null # settings for the pictures in chat rows, such as {do_image_splitting: false}
@@ -51,6 +52,7 @@ search:
   cache: null # the attention cache's type: float, q8_0, q4_0 or fp8; by default the best that fits
   vision: false # also quantize a vision-language model's tower and projector
   protect_above: null # a layer of higher sensitivity keeps 8 bits or more
+  keep_speed: true # be as fast as the runtime's usual files of this size; false takes the closest
   trials: 3 # at most, besides the two baselines; 0 takes the knapsack's plan
   stop_early: true # leave out the trials that are unlikely to pay
   setting_trials: 0 # of damping and mix, on the plan's first blocks

@@ -20,8 +20,9 @@ from pipeline.models.tasks import Classification
 from pipeline.runtime.matrix import PackedMatrix
 from pipeline.runtime.modules import PackedLinear, weight_bytes
 from pipeline.runtime.profiling import measure_machine
-from pipeline.runtime.speed import time_tokens
 from pipeline.support import console
+from pipeline.targets.native.target import Native
+from pipeline.targets.timing import time_tokens
 
 SIDE, PROMPT, CONTEXT, STEPS = 4096, 512, 16, 64
 _CYCLED_BYTES = 400_000_000  # of weights: far more than any cache holds
@@ -126,7 +127,7 @@ def latency(args: argparse.Namespace) -> None:
     schemes = {
         n: parse_scheme(m.scheme) for n, m in model.named_modules() if type(m) is PackedLinear
     }
-    hardware = measure_machine("here", list(set(schemes.values())))
+    hardware = measure_machine("here", Native, list(set(schemes.values())))
     layers = find_layers(AutoModelForCausalLM.from_pretrained(args.model))
     predicted = sum(
         hardware.latency_ms(x, schemes[x.product], len(x.modules)) or 0 for x in layers if x.product

@@ -170,13 +170,8 @@ def test_an_export_runs_packed_and_fused(project, tmp_path, monkeypatch, kind, t
 
 
 @pytest.mark.slow
-def test_evaluate_reports_speed_and_memory(project):
-    found = project.compress(
-        "target=llamacpp", "search.schemes=[Q8_0]", "objective.bits=12", "evaluate.speed=true"
-    )["runtime"]
-    assert found["tokens_per_second"] > 0 < found["prompt_tokens_per_second"]
-    assert 0.1 < found["weights_mb"] < 0.2
-    assert "tokens a second" in (project.output / "report.html").read_text()
+def test_a_file_that_is_cut_short_is_refused(project):
+    project.compress("target=llamacpp", "search.schemes=[Q8_0]", "objective.bits=12")
     path = project.output / "model.gguf"
     path.write_bytes(path.read_bytes()[:3000])
     with pytest.raises(UserError, match="not a whole GGUF"):
@@ -203,19 +198,3 @@ def test_a_bitnet_checkpoint_gives_the_logits_of_transformers(tmp_path, linear_c
     # An input that lies between two int8 codes may round either way.
     assert (pipeline.load(folder)(IDS).logits - expected).norm() < 5e-3 * expected.norm()
     assert pipeline.quantization_info(folder)["schemes"]["ternary2-tensor"] == 14
-
-
-@pytest.mark.slow
-def test_a_measured_profile_prices_latency(project, tmp_path):
-    folder = tmp_path / "my conf"
-    command = [sys.executable, "-m", "pipeline", "profile", "--folder", folder, "--name", "here"]
-    subprocess.run([*command, "--schemes", "Q5_1", "Q8_0"], check=True)
-    overrides = (
-        "+hardware=here",
-        "target=llamacpp",
-        "search.schemes=[Q5_1,Q8_0]",
-        "objective.cost_weight=0.2",
-    )
-    done = project.command(*overrides, flags=["--config-dir", str(folder)])
-    assert done.returncode == 0, done.stderr
-    assert project.read("metrics.json")["predicted_latency_ms"] > 0

@@ -4,6 +4,8 @@ data:
   gradient_samples: ${data.samples}
 sensitivity:
   rows: 256
+search:
+  keep_speed: false
 quantize:
   groups: dynamic
   correction: true

@@ -21,6 +21,7 @@ if TYPE_CHECKING:  # the config imports this module, and must load without torch
     from pipeline.formats.schemes import Scheme
     from pipeline.models.layers import Layer
 
+PROFILED = ("native", "llamacpp", "mlx", "onnx")  # the targets whose runtimes can be timed
 # What `memory_mb: this` leaves to a display and, of the host's memory, to everything else.
 _CARD_SHARE, _HOST_SHARE = 0.95, 0.75
 
@@ -29,6 +30,7 @@ class Hardware(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     name: str = "the hardware profile"
+    runtime: str | None = None  # the target in whose runtime the times were measured
     bits: list[PositiveInt] | None = None  # the widths that it runs; None for any
     formats: list[str] | None = None  # globs over scheme names; None for any
     memory_mb: Memories | None = None

@@ -1,4 +1,4 @@
-"""`bitbudget profile`: measure this machine into a hardware profile."""
+"""`bitbudget profile`: time a runtime on this machine into a hardware profile."""
 
 import argparse
 import re
@@ -7,12 +7,15 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
+from pipeline.allocate.hardware import PROFILED
 from pipeline.support import console, manifest
 from pipeline.support.errors import UserError
 
-# A scheme, and a glob over the names of those that run at its speed. The first match counts.
-_SCHEMES = {
-    **{name: name for name in ("BF16", "F16", "F32", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0")},
+_TARGETS = {"packed": "native", **{name: name for name in PROFILED}}  # by their runtime
+# The packed runtime takes every scheme. These are timed, and each stands for a glob over the names
+# of those that run at its speed. The first match counts.
+_PACKED = {
+    **{name: name for name in ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0")},
     **{name: name for name in ("Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K")},
     "IQ4_NL": "IQ4_*",
     "TQ2_0": "T*",  # the ternary schemes too
@@ -26,46 +29,33 @@ def measure(folder: Path, name: str, wanted: list[str] | None, runtime: str = "p
         raise UserError(f"--name {name!r} must be a word of letters, digits, - and _.")
     path = folder / "hardware" / f"{name}.yaml"
     manifest.check(path.parent, path.name, [path.name])
-    profile = _onnx_profile(name, wanted) if runtime == "onnx" else _packed_profile(name, wanted)
-    manifest.write_text(path, OmegaConf.to_yaml(profile))
-    use = [
-        "bitbudget",
-        "--config-dir",
-        str(folder),
-        f"+hardware={name}",
-        "objective.cost_weight=0.2",
-    ]
+    manifest.write_text(path, OmegaConf.to_yaml(_profile(name, wanted, runtime)))
+    use = ["bitbudget", "--config-dir", str(folder), f"+hardware={name}"]
+    use.append(f"target={_TARGETS[runtime]}")
     print(f"Wrote {path}. To use it, add a model to:\n  {console.shell_command(use)}")
 
 
-def _packed_profile(name: str, wanted: list[str] | None) -> dict[str, Any]:
+def _profile(name: str, wanted: list[str] | None, runtime: str) -> dict[str, Any]:
     from pipeline.formats.registry import parse_scheme
     from pipeline.runtime.profiling import measure_machine
+    from pipeline.targets.registry import TARGETS
 
-    # A latency is weighed against the original's, so the float types are always timed.
-    names = dict.fromkeys(["BF16", "F16", "F32", *(wanted or _SCHEMES)])
-    schemes = [parse_scheme(scheme).weights for scheme in names]
-    profile = measure_machine(name, schemes).model_dump()
-    rates = {_SCHEMES.get(scheme, scheme): ns for scheme, ns in profile["ns_per_weight"].items()}
-    if not wanted:
+    globs = _PACKED if _TARGETS[runtime] == "native" else {}
+    schemes = list(map(parse_scheme, wanted or globs))
+    profile = measure_machine(name, TARGETS[_TARGETS[runtime]], schemes).model_dump()
+    rates = {globs.get(scheme, scheme): ns for scheme, ns in profile["ns_per_weight"].items()}
+    if globs and not wanted:
         rates["*"] = rates["F32"]  # what has no kernel is expanded
+    if runtime == "mlx":  # a name may end in the type of the scales
+        rates = {f"{scheme}*": ns for scheme, ns in rates.items()}
     return profile | {"ns_per_weight": rates}
-
-
-def _onnx_profile(name: str, wanted: list[str] | None) -> dict[str, Any]:
-    from pipeline.targets.onnx.reader import require_onnx
-
-    require_onnx()
-    from pipeline.runtime.onnx_profiling import measure_onnxruntime
-
-    return measure_onnxruntime(name, wanted).model_dump()
 
 
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser("bitbudget profile", description=__doc__)
     parser.add_argument("--folder", type=Path, default=Path("my-conf"), help="of your own configs")
     parser.add_argument("--name", default="this-machine")
-    parser.add_argument("--schemes", nargs="+", help="by default all that have a kernel")
-    parser.add_argument("--runtime", choices=["packed", "onnx"], default="packed")
+    parser.add_argument("--schemes", nargs="+", help="by default the runtime's usual ones")
+    parser.add_argument("--runtime", choices=_TARGETS, default="packed")
     args = parser.parse_args(arguments)
     measure(args.folder, args.name, args.schemes, args.runtime)

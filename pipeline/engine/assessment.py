@@ -26,20 +26,19 @@ from pipeline.engine.job import Job, model_key, originals_of, sample_prompts
 from pipeline.engine.proof import TRANSFORMERS, kept_proof, prove
 from pipeline.engine.reference import Reference, network_of
 from pipeline.engine.served import ServedNetwork
+from pipeline.engine.speeds import speeds
 from pipeline.engine.splits import batches_digest
 from pipeline.engine.steps import SUMMARY, Calibrated, export_key, remove_export, write_export
 from pipeline.models.divergence import Divergence, broken_warning
-from pipeline.models.generation import token_ids
 from pipeline.models.model import Model
 from pipeline.models.network import Network
-from pipeline.runtime import speed
 from pipeline.support import memory
 from pipeline.support.console import log
-from pipeline.support.errors import UserError
 from pipeline.support.files import digest, read_json, write_json
 from pipeline.support.notes import Note, notes_to_json
 from pipeline.support.placement import CPU
 from pipeline.targets.compressed.target import Transformers
+from pipeline.targets.serving import FLOAT_CACHE
 
 
 def evaluate_step(
@@ -57,7 +56,7 @@ def evaluate_step(
     original = functools.cache(lambda: Reference.measure(model, placement, batches, cache=kept))
     speaks, quotes = model.task.continues_text, options.quote or not job.data.is_private
     prompts = sample_prompts(job)
-    times = speaks and job.measures_speed and not placement.streamed
+    times = job.measures_speed and not placement.streamed
     path, sources = written / target.file, list[Path | str]([written, batches_digest(batches)])
     proved_by = kept_proof(
         cache, sources, lambda: prove(model, placement, target.read(path), batches)
@@ -99,13 +98,8 @@ def evaluate_step(
             quoted, stored = batches if quotes else [], target.read(path)
             summary["generations"] = generations(model, placement, stored, quoted, kept, prompts)
         if times:
-            log.info("evaluate: timing the packed runtime")
-            try:
-                prompt = token_ids(batches[0])[:1]
-                summary["runtime"] = speed.measure(target.export(written), prompt)
-            except UserError as error:
-                log.warning(error)
-                notes.append(Note("Speed was not measured, for a reason that the log gives."))
+            summary["runtime"], remarks = speeds(target, written, batches[0], folder)
+            notes += remarks
         write_json(folder / SUMMARY, summary | {"notes": notes_to_json(notes)})
 
     tasks, baseline = harness.key(options, cache), uniform and names(uniform)
@@ -208,6 +202,7 @@ def metrics_of(
         metrics["like"] = without_original(like)
     if target.stays_packed:
         metrics |= _memory_metrics(job, plan)
+        metrics["original"]["memory_mb"] = _original_bytes(job) / 1e6
     if "latency_ms" in searched:
         metrics["predicted_latency_ms"] = searched["latency_ms"]
     breaches = job.limits.breaches(metrics)
@@ -222,6 +217,12 @@ def metrics_of(
         "divergence": model.task.divergence_name,
         "sha256": evaluated["sha256"],
     }
+
+
+def _original_bytes(job: Job) -> int:
+    """That the runtime would hold, in all its memories."""
+    floats = {layer.name: layer.original for layer in job.model.layers}
+    return sum(own.total for own in job.limits.memory.usual(job.target, floats, FLOAT_CACHE) if own)
 
 
 def _memory_metrics(job: Job, plan: Plan) -> dict[str, Any]:

@@ -25,14 +25,14 @@ VERSIONS = {
     "rounded": 8,
     "originals": 1,
     "trials": 6,
-    "search": 10,
-    "studies": 5,
+    "search": 11,
+    "studies": 6,
     "corrected": 5,
-    "learnt": 1,
+    "learnt": 2,
     "quantize": 11,
     "proofs": 1,
     "scores": 10,
-    "evaluate": 11,
+    "evaluate": 12,
 }
 
 

@@ -1,23 +1,29 @@
 """Share the device among the weights and the attention cache, at the speed that is asked for."""
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Protocol
 
+import numpy as np
+
 from pipeline.allocate.hardware import Hardware
 from pipeline.allocate.limits import Limits
 from pipeline.allocate.plan import Assignment
 from pipeline.allocate.problem import USUAL_EXCESS, Price, Problem
+from pipeline.formats.registry import parse_scheme
 from pipeline.formats.schemes import Scheme
 from pipeline.models.divergence import Divergence
 from pipeline.models.layers import Layer
 from pipeline.support.errors import UserError
+from pipeline.support.notes import Note
 from pipeline.targets.serving import FLOAT_CACHE, Offload
 
 _EQUAL = 1.02  # plans within this factor of KL are equally good: no split can tell them apart
+_SLACK = 1.03  # times the presets' time
 _SIZE_PRECISION = 0.002
-_LEAST_RATE, _MOST_RATE, _RATE_STEPS = 1e-7, 1e4, 14  # nats for a whole token's time
+_LEAST_RATE, _MOST_RATE, _RATE_STEPS = 1e-7, 1e4, 11  # nats for a whole token's time
 
 
 class CacheScorer(Protocol):
@@ -34,6 +40,7 @@ class Fit:
     size: int  # the bytes that the file may have
     plan: Assignment
     price: Price | None = None  # of time, which makes the plan as fast as it is
+    most_ms: float = math.inf  # for a token, to keep up with the runtime's presets
     cache_kl: float | None = None  # if it was measured
     weights_kl: float | None = None  # predicted, and scaled to a plan that was measured
 
@@ -47,6 +54,7 @@ class Fitter:
     problem: Problem
     limits: Limits
     hardware: Hardware | None
+    keeps_speed: bool
 
     def choose(self, scorer: CacheScorer | None) -> list[Fit]:
         """One for each type of cache that was weighed. The best is first."""
@@ -62,20 +70,49 @@ class Fitter:
         fast = [fit for fit in fits if self._is_fast(fit.plan, fit.cache)]
         return self._ranked(fast, scorer) if fast[1:] and scorer else fast[:1]
 
-    def holds(self, plan: Assignment, cache: str) -> bool:
+    def holds(self, plan: Assignment, fit: Fit) -> bool:
         """A plan of the right size may still have its bytes in the wrong memory, or be too slow."""
         target, memory = self.problem.choices.target, self.limits.memory
-        is_short = memory.device_bytes and memory.lacking(target, plan, cache)
-        return not is_short and self._is_fast(plan, cache)
+        if memory.device_bytes and memory.lacking(target, plan, fit.cache):
+            return False
+        usual = self._usual_latency(self._offload(fit.plan, fit.cache))
+        return self._is_fast(plan, fit.cache) and not (
+            usual and self._ms(plan, usual) > fit.most_ms
+        )
+
+    def speed_note(self, fit: Fit) -> list[Note]:
+        """What keeping up with the presets has cost, if that could be seen."""
+        if not (fit.price and math.isfinite(fit.most_ms)):
+            return []
+        least, loss = map(self.problem.loss, (self.problem.solve(fit.size), fit.plan))
+        if not loss > _EQUAL * least > 0:
+            return []
+        cost = f"the plan should lose {loss / least:.2g} times as much as the closest one does"
+        remedy = "search.keep_speed=false takes that one."
+        return [Note(f"To keep the runtime's usual speed at this size, {cost}. {remedy}", "info")]
 
     def latency_ms(self, plan: Assignment, cache: str) -> float | None:
         """For one token, where the hardware profile can say."""
         latency = self.latency(self._offload(plan, cache))
-        return latency and sum(latency(layer, plan[layer.name]) for layer in self.problem.layers)
+        return latency and self._ms(plan, latency)
 
     def latency(self, offload: Offload | None = None) -> Price | None:
         """Milliseconds a token for a layer in a scheme, where the hardware profile can say."""
-        device = self.hardware
+        return self._latency(self.hardware, offload)
+
+    def _usual_latency(self, offload: Offload | None) -> Price | None:
+        """By a profile that times every scheme, or else by a usual processor's, if no card runs."""
+        hardware, usual_ns = self.hardware, self.problem.choices.target.usual_ns
+        if hardware and hardware.has_latency:
+            return self._latency(hardware, offload) if self._times_every_scheme else None
+        if not self.keeps_speed or (hardware and hardware.host_memory_mb):
+            return None
+        return self._latency(Hardware(ns_per_weight=usual_ns), None)
+
+    def _ms(self, plan: Assignment, latency: Price) -> float:
+        return sum(latency(layer, plan[layer.name]) for layer in self.problem.layers)
+
+    def _latency(self, device: Hardware | None, offload: Offload | None) -> Price | None:
         if device is None or not device.has_latency:
             return None
         host = Hardware(name=device.name, bandwidth_gb_s=device.host_bandwidth_gb_s)
@@ -132,25 +169,51 @@ class Fitter:
 
     def _timed(self, cache: str, size: int) -> Fit:
         """Time is priced as high as the speed needs, or as costs no quality that could be seen."""
-        problem, plain = self.problem, self.problem.solve(size)
-        latency, whole = self.latency(self._offload(plain, cache)), self.latency_ms(plain, cache)
+        problem, plain = self.problem, Fit(cache, size, self.problem.solve(size))
         is_free = self.limits.quality_nats is None and not self.limits.cost_weight
-        is_free = is_free and self._times_every_scheme
-        if not (latency and whole) or (self._is_fast(plain, cache) and not is_free):
-            return Fit(cache, size, plain)
+        is_slow, offload = not self._is_fast(plain.plan, cache), self._offload(plain.plan, cache)
+        latency = self.latency(offload) if is_slow else self._usual_latency(offload)
+        if latency is None or not (is_slow or is_free):
+            return plain
+        whole, equal = self._ms(plain.plan, latency), _EQUAL * problem.loss(plain.plan)
+        preset_ms = self._preset_ms(size, latency)
 
+        @functools.cache
         def priced(rate: float) -> Fit:
             def price(layer: Layer, scheme: Scheme) -> float:
                 return rate * latency(layer, scheme) / whole
 
-            return Fit(cache, size, problem.solve(size, price=price), price)
+            return Fit(cache, size, problem.solve(size, price=price), price, preset_ms)
 
-        if not self._is_fast(plain, cache):
-            return priced(_bracket(lambda rate: self._is_fast(priced(rate).plan, cache))[1])
-        most = _EQUAL * problem.loss(plain)
-        fit = priced(_bracket(lambda rate: problem.loss(priced(rate).plan) > most)[0])
-        is_equal = problem.loss(fit.plan) <= most and self.holds(fit.plan, cache)
-        return fit if is_equal and fit.plan != plain else Fit(cache, size, plain)
+        def is_fast(rate: float) -> bool:
+            plan = priced(rate).plan
+            return self._is_fast(plan, cache) and self._ms(plan, latency) <= preset_ms
+
+        def is_past(rate: float) -> bool:
+            return is_fast(rate) and (not is_free or problem.loss(priced(rate).plan) > equal)
+
+        low, high = _bracket(is_past)
+        fit = priced(low if is_fast(low) else high)
+        is_wanted = whole > preset_ms or problem.loss(fit.plan) <= equal
+        is_gain = is_wanted and fit.plan != plain.plan and self.holds(fit.plan, fit)
+        return fit if is_slow or is_gain else replace(plain, most_ms=max(preset_ms, whole))
+
+    def _preset_ms(self, size: int, latency: Price) -> float:
+        """The most time that a file may take, to keep up with the runtime's presets of its size."""
+        problem, choices = self.problem, self.problem.choices
+        if not self.keeps_speed or self.limits.min_tokens_per_s or size >= problem.largest:
+            return math.inf
+        times = {}
+        for preset in choices.target.presets:
+            blocks, tables = (choices.nearest_to(parse_scheme(name)) for name in preset)
+            plan = {
+                x.name: (tables if x.lookup or x.head else blocks)[x.name] for x in problem.layers
+            }
+            times[problem.size(plan)] = self._ms(plan, latency)
+        if not times:
+            return math.inf
+        sizes = sorted(times)
+        return _SLACK * float(np.interp(size, sizes, [times[x] for x in sizes], left=math.inf))
 
     def _ranked(self, fits: list[Fit], scorer: CacheScorer) -> list[Fit]:
         """The likely winner is rounded and measured, which scales the predictions for the rest."""

@@ -87,9 +87,10 @@ class Job(Subject):
 
     @property
     def measures_speed(self) -> bool:
-        """`auto` leaves it out where it would take long."""
-        asked = self.options.evaluate.speed
-        return self.model.parameters <= _LARGE_PARAMETERS if asked == "auto" else bool(asked)
+        """`auto` leaves it out where it would take long, or the runtime expands the weights."""
+        if (asked := self.options.evaluate.speed) != "auto":
+            return bool(asked)
+        return self.model.parameters <= _LARGE_PARAMETERS and self.target.stays_packed
 
 
 def place(
@@ -181,6 +182,7 @@ def open_job(subject: Subject, dry_run: bool = False) -> Job:
             options.seed,
             plan,
             search.stop_early,
+            search.keep_speed,
         ),
         table=saved_table(path, model) if (path := options.sensitivity.table) else None,
         like=like,

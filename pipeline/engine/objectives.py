@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from pipeline.allocate.choices import Choices, check_assignment
-from pipeline.allocate.hardware import Hardware
+from pipeline.allocate.hardware import PROFILED, Hardware
 from pipeline.allocate.limits import Limits, size_limits
 from pipeline.allocate.memory import MemoryBudget
 from pipeline.allocate.plan import Assignment, Plan
@@ -31,14 +31,14 @@ def limits_of(options: Options, choices: Choices, like: Path | None) -> Limits:
     # Each size has its own limits.
     assert not (isinstance(bits, list) or isinstance(max_bytes, list) or isinstance(ratio, list))
     if not (options.search.plan or objective.is_set or memory.device_bytes):
-        bits = DEFAULT_BITS
+        bits = target.default_bits
     sizes = size_limits(choices, max_bytes, ratio, bits)
     if like:
         sizes[f"objective.like={like.name}"] = sum(f.stat().st_size for f in weight_files(like))
     if objective.max_perplexity_rise and not model.task.writes_text:
         raise UserError("This model has no perplexity. Use objective.max_kl.")
     if objective.min_tokens_per_s:
-        _check_speed_is_known(options.hardware, memory)
+        _check_speed_is_known(options.hardware, target, memory)
     if memory.device_bytes:  # the search narrows it, once it has chosen the cache
         sizes[memory.setting] = memory.most_room(target, choices.smallest_plan())
     quality = (objective.max_kl, objective.max_perplexity_rise)
@@ -95,11 +95,15 @@ def _fixed_cache(options: Options, target: Target) -> str | None:
     return cache or None
 
 
-def _check_speed_is_known(hardware: Hardware | None, memory: MemoryBudget) -> None:
+def _check_speed_is_known(hardware: Hardware | None, target: Target, memory: MemoryBudget) -> None:
+    remedy = f"Time it with `bitbudget profile --runtime {target.name}`, or set"
+    remedy = f"{remedy if target.name in PROFILED else 'Set'} hardware.bandwidth_gb_s."
     if not (hardware and hardware.has_latency):
+        raise UserError(f"objective.min_tokens_per_s needs the device's speed. {remedy}")
+    if hardware.runtime not in (None, target.name):
         raise UserError(
-            "objective.min_tokens_per_s needs the device's speed. Measure it with `bitbudget "
-            "profile`, or set hardware.bandwidth_gb_s."
+            f"{hardware.name} was timed for target={hardware.runtime}, and says nothing of the "
+            f"speed of target={target.name}. {remedy}"
         )
     if memory.host_bytes and not hardware.host_bandwidth_gb_s:
         raise UserError(

@@ -75,6 +75,7 @@ class DataOptions(Section):
     samples: PositiveInt
     length: Annotated[Tokens, Field(ge=4)]
     gradient_samples: PositiveInt
+    written_samples: NonNegativeInt = 0
     search_samples: Annotated[int, Field(ge=2)]  # a standard error needs two rows
     report_samples: Annotated[int, Field(ge=2)]
     processor: dict[str, Any] | None = None
@@ -127,6 +128,7 @@ class SearchOptions(Section):
     vision: bool = False
     protect_above: NonNegativeFloat | None
     trials: NonNegativeInt
+    keep_speed: bool = True
     stop_early: bool = True
     setting_trials: NonNegativeInt = 0
     frontier: NonNegativeInt

@@ -44,6 +44,7 @@ class SearchSpec:
     seed: int = 0
     given: Assignment | None = None  # a plan to take, in place of choosing one
     stops_early: bool = True
+    keeps_speed: bool = True
 
     def measures(self, limits: Limits) -> bool:
         """Whether any plan will be run, which needs a calibration."""
@@ -152,7 +153,8 @@ def search(
 ) -> SearchResult:
     """`scorer` is needed if `spec.measures`. `journal` is as for `Search`."""
     problem, memory = Problem(choices, table, spec.protect_above), limits.memory
-    fitter, fits, notes = Fitter(problem, limits, spec.hardware), list[Fit](), list[Note]()
+    fitter = Fitter(problem, limits, spec.hardware, spec.keeps_speed)
+    fits, notes = list[Fit](), list[Note]()
     chosen, trials = spec.given, list[FrozenTrial]()
     if chosen is None:
         memory.check(choices.target, problem.choices.smallest_plan())
@@ -170,7 +172,8 @@ def search(
         cost = fitter.latency() or choices.target.tensor_bytes
         price = fits[0].price or _price(cost, limits.cost_weight, problem.layers)
         chosen, trials = studies.choose(limits, price)
-        if not fitter.holds(chosen, cache):
+        notes += fitter.speed_note(fits[0])
+        if not fitter.holds(chosen, fits[0]):
             log.info("search: the best trial does not fit the device or its speed")
             chosen = fits[0].plan
     if scorer and fits[1:]:

@@ -184,7 +184,7 @@ def _search(job: Job, calibrated: Calibrated | None, table: Path) -> SearchResul
     def journal(*parts: Any) -> Journal:
         hardware = job.search.hardware
         priced = [hardware, job.limits] if hardware and hardware.has_latency else None
-        return _journal(job, [priced, parts], problem)
+        return _journal(job, [priced, job.search.keeps_speed, parts], problem)
 
     return search(Table.load(table / TABLE), job.choices, job.limits, job.search, scorer, journal)
 

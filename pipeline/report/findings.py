@@ -104,13 +104,12 @@ class Findings:
         return [point | {"kl": factor * point["kl"]} for point in curve]
 
     def speed(self) -> str | None:
-        if not (runtime := self.metrics["runtime"]):
-            return None
-        return (
-            f"Packed, on this machine: {runtime['tokens_per_second']:,.0f} tokens a second "
-            f"decoding, {runtime['prompt_tokens_per_second']:,.0f} on a prompt, "
-            f"{runtime['resident_mb']:,.1f} MB resident."
-        )
+        if runtime := self.metrics["runtime"]:
+            ours, original = _measured_speed(runtime), _measured_speed(runtime["original"])
+            return f"On this machine, in {runtime['name']}: {ours}. The original: {original}."
+        if not self.export.target.stays_packed:
+            return "transformers expands the weights, so it gains neither speed nor memory."
+        return None
 
     def memories(self) -> dict[str, dict[str, int]]:
         """The bytes that the runtime holds, by memory and by part."""
@@ -130,7 +129,8 @@ class Findings:
         ]
         context = self.metrics["serving"]["context"]
         tokens = f" for {context:,} tokens" if self.export.task.continues_text else ""
-        return f"Memory{tokens}: {', and '.join(held)}."
+        original = megabytes(1e6 * self.metrics["original"]["memory_mb"])
+        return f"Memory{tokens}: {', and '.join(held)}. The original needs {original}."
 
     def launch(self, model: Path) -> str | None:
         """The command that runs the export in this place, if it is run by a command."""
@@ -195,6 +195,16 @@ class Findings:
                 f"{text} That is {share:.0%} of the {loss} of the best uniform plan that fits{size}"
             )
         return text if self.search["uniform"] else f"{text} No uniform plan fits this size."
+
+
+def _measured_speed(speed: dict[str, Any]) -> str:
+    units = {
+        "tokens_per_second": "tokens a second decoding",
+        "prompt_tokens_per_second": "on a prompt",
+        "rows_per_second": "rows a second",
+    }
+    rates = [f"{speed[key]:,.{int(speed[key] < 10)}f} {units[key]}" for key in units if speed[key]]
+    return ", ".join([*rates, f"{megabytes(1e6 * speed['resident_mb'])} resident"])
 
 
 def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:

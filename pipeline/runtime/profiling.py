@@ -1,76 +1,130 @@
-"""Measure this machine into a hardware profile, with the fused step on made-up models."""
+"""Measure a runtime on this machine into a hardware profile, on models that are made up."""
 
+import functools
+import tempfile
 from collections.abc import Sequence
-from types import SimpleNamespace
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import LlamaConfig
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import BertConfig, LlamaConfig, PreTrainedTokenizerFast
 
 from pipeline.algorithms.rounding import encode, plain_feedback
 from pipeline.allocate.hardware import Hardware
-from pipeline.formats.registry import parse_scheme
-from pipeline.formats.schemes import Scheme
-from pipeline.models.layers import find_layers
-from pipeline.models.pretrained import empty_model
-from pipeline.runtime.fused import FusedForward
-from pipeline.runtime.loading import assemble
-from pipeline.runtime.speed import time_tokens
-from pipeline.support.console import progress
+from pipeline.formats.inputs import InputQuantizer
+from pipeline.formats.schemes import FLOAT_SCHEMES, Encoded, Scheme
+from pipeline.models.checkpoint import find_checkpoint
+from pipeline.models.layers import Layer
+from pipeline.models.pretrained import empty_model, open_checkpoint
+from pipeline.runtime import speed
+from pipeline.support.console import progress, reporting_to
+from pipeline.support.errors import UserError
+from pipeline.support.files import remove
+from pipeline.support.tensorfiles import file_head, file_size
+from pipeline.targets.base import Target
+from pipeline.targets.onnx.target import Onnx
 
-_DEPTH, _WIDTH = 24, 768
-_PROMPT = torch.zeros(1, 16, dtype=torch.long)
+WIDTH = 1024  # at which the decoder is larger than a processor's caches
+_NARROW, _DEPTH, _TOKENS = 64, 16, 512
+_SAMPLE_ROWS, _RUNS = 16, 6
+_PROMPT, _SENTENCES = (1, 32), (16, 32)  # the rows and tokens of a batch
 
 
-def random_llama(scheme: Scheme, width: int, depth: int, vocabulary: int = 256) -> Any:
-    """Every block has the same values, each in memory of its own."""
-    heads = max(1, width // 64)
-    config = LlamaConfig(
-        vocab_size=vocabulary,
+def measure_machine(
+    name: str, kind: type[Target], schemes: Sequence[Scheme] | None, width: int = WIDTH
+) -> Hardware:
+    """By default for the target's own candidates.
+
+    A wide model gives each scheme's time for a weight. A narrow decoder gives what a product adds,
+    which in an encoder's batch is nothing to speak of.
+    """
+    with tempfile.TemporaryDirectory() as scratch:
+        folder, encodes = Path(scratch), issubclass(kind, Onnx)
+        wide = _made_up(kind, folder / "wide", _encoder(width) if encodes else _decoder(width))
+        products = [layer for layer in wide.source.layers if layer.product]
+        schemes = schemes or [*wide.defaults(), *wide.on_request()]
+        for scheme in schemes:
+            if not (scheme.is_float or wide.allows(products[0], scheme)):
+                usual = ", ".join(own.name for own in wide.defaults())
+                raise UserError(f"target={kind.name} cannot store {scheme.name}. Try {usual}.")
+        fixed = 0.0
+        if not encodes:
+            narrow = _made_up(kind, folder / "narrow", _decoder(_NARROW))
+            fixed = _seconds(narrow, next(s for s in narrow.defaults() if s.fits(_NARROW)), folder)
+        weights, rates = sum(layer.parameters for layer in products), {}
+        # A latency is weighed against the original's, so the float types are always timed.
+        for scheme in progress(dict.fromkeys([*FLOAT_SCHEMES.values(), *schemes]), "timing"):
+            seconds = max(_seconds(wide, scheme, folder) - fixed, 1e-7)
+            rates[scheme.name] = float(f"{seconds * 1e9 / weights:.4g}")
+    per_call = round(fixed * 1e6 / len(products), 2)
+    return Hardware(name=name, runtime=kind.name, ns_per_weight=rates, us_per_call=per_call)
+
+
+def _seconds(target: Target, scheme: Scheme, folder: Path) -> float:
+    """For one token, with every layer that may have the scheme in it."""
+    source, path = target.source, folder / target.file
+    schemes = {x.name: scheme if target.allows(x, scheme) else x.original for x in source.layers}
+
+    def encoded(layer: Layer) -> Encoded:
+        sample = _sample(schemes[layer.name], layer.cols)
+        rows = torch.arange(layer.rows) % _SAMPLE_ROWS
+        return sample.map(lambda tensor: tensor[rows])
+
+    with reporting_to(None):
+        target.write(path, schemes, encoded, lambda name: source.tensor(name) + 1)
+    ids = torch.ones(_PROMPT if source.task.continues_text else _SENTENCES, dtype=torch.long)
+    measured = speed.measure(target, target.export(folder), {"input_ids": ids}, _RUNS)
+    remove(path)
+    if measured is None:
+        raise UserError(f"The runtime of target={target.name} is not here. {target.install}")
+    return 1 / (measured.tokens_per_second or (measured.rows_per_second or 0) * ids.shape[1])
+
+
+@functools.cache
+def _sample(scheme: Scheme, cols: int) -> Encoded:
+    weight = 0.02 * torch.randn(_SAMPLE_ROWS, cols, generator=torch.Generator().manual_seed(0))
+    encoded = encode(weight, scheme.weights, plain_feedback(torch.eye(cols)), search=False)
+    if form := scheme.activations:
+        return replace(encoded, inputs=InputQuantizer(form, 1 / 32 if form.static else None))
+    return encoded
+
+
+def _decoder(width: int) -> Any:
+    return LlamaConfig(
+        architectures=["LlamaForCausalLM"],
+        vocab_size=_TOKENS,
         hidden_size=width,
-        intermediate_size=max(width, 8 * width // 3 // 256 * 256),
-        num_hidden_layers=depth,
-        num_attention_heads=heads,
-        num_key_value_heads=max(1, heads // 4),
+        intermediate_size=3 * width,
+        num_hidden_layers=_DEPTH,
+        num_attention_heads=width // 64,
+        num_key_value_heads=max(1, width // 256),
     )
-    model, generator = (
-        empty_model(config, None, "a made-up config"),
-        torch.Generator().manual_seed(0),
+
+
+def _encoder(width: int) -> Any:
+    return BertConfig(
+        architectures=["BertForTokenClassification"],
+        vocab_size=_TOKENS,
+        hidden_size=width // 2,
+        intermediate_size=2 * width,
+        num_hidden_layers=2,
+        num_attention_heads=width // 128,
     )
-    samples = {
-        cols: encode(
-            0.02 * torch.randn(16, cols, generator=generator),
-            scheme,
-            plain_feedback(torch.eye(cols)),
-            False,
-        )
-        for cols in {layer.cols for layer in find_layers(model)}
-    }
-
-    def encoded(layer: Any) -> Any:
-        sample, times = samples[layer.cols], layer.rows // 16
-        qparams = {name: values.repeat(times, 1) for name, values in sample.qparams.items()}
-        return type(sample)(sample.scheme, sample.codes.repeat(times, 1), qparams)
-
-    stored: Any = SimpleNamespace(encoded=encoded, tensor=lambda name: torch.ones(width), notes=[])
-    model = assemble(model, stored, int8=True)
-    model.forward = FusedForward(model)
-    return model
 
 
-def measure_machine(name: str, schemes: Sequence[Scheme], depth: int = _DEPTH) -> Hardware:
-    """A wide model gives each scheme's time for a weight, and a narrow one what a layer adds."""
-
-    def step(model: Any) -> float:
-        time_tokens(model, _PROMPT, 1)
-        return min(time_tokens(model, _PROMPT, 12)[1] for _ in range(2))
-
-    layers = 7 * depth + 1
-    fixed = step(random_llama(parse_scheme("int4-channel-sym"), 64, depth))
-    rates = {}
-    for scheme in progress(schemes, "timing schemes"):
-        model = random_llama(scheme, _WIDTH, depth)
-        matrices = [m.matrix for m in model.modules() if hasattr(m, "int8")]
-        weights = sum(matrix.rows * matrix.cols for matrix in matrices)
-        rates[scheme.name] = round(max(step(model) - fixed, 1e-7) * 1e9 / weights, 5)
-    return Hardware(name=name, ns_per_weight=rates, us_per_call=round(fixed * 1e6 / layers, 2))
+def _made_up(kind: type[Target], folder: Path, config: Any) -> Target:
+    """Its source's weights are zeros: a hole in their file."""
+    config.save_pretrained(folder)
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokens = {token: number for number, token in enumerate([*alphabet, "th"])}
+    tokenizer = Tokenizer(models.BPE(tokens, [("t", "h")]))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="</s>").save_pretrained(folder)
+    state = empty_model(config, config.architectures[0], folder).state_dict()
+    slots = {name: ("BF16", tuple(tensor.shape)) for name, tensor in state.items()}
+    with (folder / "model.safetensors").open("wb") as file:
+        file.write(file_head(slots, None)[0])
+        file.truncate(file_size(slots))
+    return kind(open_checkpoint(find_checkpoint(str(folder))))

@@ -16,13 +16,17 @@ from pipeline.targets.gguf_container import Container
 
 INSTALL = "conda install -c conda-forge llama.cpp"
 PREDICTS, EMBEDS = "llama-perplexity", "llama-debug"  # both save their outputs in binary files
-SERVES = "llama-server"
+SERVES, TIMES = "llama-server", "llama-bench"
 LOG_RANGE = 16  # the first holds log-probabilities to this far below the greatest
+
+
+def is_installed(program: str) -> bool:
+    return bool(shutil.which(program))
 
 
 def version(program: str) -> str | None:
     """None if it is not on the PATH."""
-    if not shutil.which(program):
+    if not is_installed(program):
         return None
     number = re.search(r"version: (.+)", _run(program, "--version").stderr)
     return f"llama.cpp {number[1].strip()}" if number else "llama.cpp"

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import gguf
 import torch
@@ -21,7 +21,7 @@ from pipeline.models.sentences import Normalize
 from pipeline.models.tasks import CausalLanguageModel, Embedding, Reranking
 from pipeline.support.errors import UserError
 from pipeline.support.notes import caveat
-from pipeline.targets.base import Encoder, Schemes, Target, Tensors
+from pipeline.targets.base import Encoder, Preset, Schemes, Target, Tensors
 from pipeline.targets.gguf_container import (
     FLOAT_TYPES,
     block_of,
@@ -33,6 +33,7 @@ from pipeline.targets.gguf_container import (
 from pipeline.targets.lineage import lineage_of
 from pipeline.targets.llamacpp.architecture import ARCHITECTURES, Architecture, window_note
 from pipeline.targets.llamacpp.arithmetic import cache_roundings
+from pipeline.targets.llamacpp.bench import bench_speed
 from pipeline.targets.llamacpp.builtin import builtin_template
 from pipeline.targets.llamacpp.converted import Conversion
 from pipeline.targets.llamacpp.labels import label_of, size_stem, unlabelled
@@ -41,6 +42,7 @@ from pipeline.targets.llamacpp.metadata import with_name
 from pipeline.targets.llamacpp.ollama import modelfile_of, modelfiles, serving_settings, settings
 from pipeline.targets.llamacpp.options import LlamaCppOptions
 from pipeline.targets.llamacpp.pieces import TRACE_KEY
+from pipeline.targets.llamacpp.programs import INSTALL
 from pipeline.targets.llamacpp.reader import GgufFile
 from pipeline.targets.llamacpp.split import PART_BYTES, split
 from pipeline.targets.llamacpp.template import Template, blueprints_of
@@ -50,6 +52,7 @@ from pipeline.targets.llamacpp.writer import Entry
 from pipeline.targets.names import prediction_heads
 from pipeline.targets.serving import MemoryModel, Offload, Serving
 from pipeline.targets.stored import Outputs
+from pipeline.targets.timing import Speed, prompt_of
 
 # IQ4_NL has Q4_0's size and less error. The ternary types need a model trained for them, and CUDA
 # has no kernel for them, as Metal has none for NVFP4.
@@ -71,7 +74,21 @@ class LlamaCpp(Target):
     options_type = LlamaCppOptions
     reader = GgufFile
     snippet = "sh\nllama-cli -m model.gguf"
+    install = f"Put llama-bench on the PATH, as `{INSTALL}` does."
     batches = (512, 256, 128, 64)
+    presets = (
+        *(Preset(name, "Q5_K") for name in ("IQ1_S", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS")),
+        *(Preset(name, "Q6_K") for name in ("Q3_K", "Q4_K", "Q5_K", "Q6_K")),
+        *(Preset(name, name) for name in ("Q8_0", "F16")),
+    )
+    usual_ns: ClassVar = {
+        **dict.fromkeys(("Q2_K", "Q4_0", "Q4_K", "IQ4_NL", "MXFP4"), 0.022),  # which it repacks
+        "IQ3_S": 0.08,
+        "IQ[23]_*": 0.05,
+        "F32": 0.09,
+        "*F16": 0.06,
+        "*": 0.036,
+    }
 
     def prepare(self) -> None:
         source = self.source
@@ -360,6 +377,9 @@ class LlamaCpp(Target):
 
     def read(self, path: Path) -> GgufFile:
         return GgufFile(path, self.source.tensor)
+
+    def speed(self, path: Path, batch: Any, runs: int) -> Speed | None:
+        return bench_speed(path, prompt_of(batch).shape[1], self.source.task.continues_text, runs)
 
     def weight_files(self, path: Path) -> list[Path]:
         return [*parts_of(path), *([projector_of(path)] if self.blueprints[1:] else [])]

@@ -1,18 +1,20 @@
 """A script that runs a folder in mlx-lm.
 
 `runner.py logits FOLDER OUTPUT.npy TOKEN...` saves the logits. `runner.py answer FOLDER FILE.json`
-replaces the requests in that file with their answers: see `Responder`.
+replaces the requests in that file with their answers: see `ServedFolder`.
 
 It has a process of its own, since importing mlx-lm lowers the limit on open files for good.
 """
 
 import json
 import sys
+import time
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 UNAVAILABLE = 69  # the exit status where MLX cannot start, as on Linux without its CPU build
+_CPU_TOKENS = 3  # that are timed there, since MLX multiplies slowly on a CPU
 
 
 def _load(folder: str) -> tuple[Any, Any, dict[str, Any]]:
@@ -50,6 +52,13 @@ def answer(folder: str, file: str) -> None:
     for prompt in requests.get("prompts", ()):
         steps = generate_step(mx.array(prompt), model, max_tokens=requests["count"])
         answers.append(list(takewhile(lambda x: x not in stops, (int(x) for x, _ in steps))))
+    for prompt in requests.get("timed", ()):
+        if mx.default_device() == mx.cpu:
+            prompt, requests["count"] = prompt[:_CPU_TOKENS], _CPU_TOKENS
+        steps = generate_step(mx.array(prompt), model, max_tokens=requests["count"] + 1)
+        started, (first, *_, last) = time.perf_counter(), [time.perf_counter() for _ in steps]
+        rates = len(prompt) / (first - started), requests["count"] / (last - first)
+        answers.append((*rates, mx.get_peak_memory()))
     Path(file).write_text(json.dumps(answers), "utf-8")
 
 

@@ -1,4 +1,4 @@
-"""A folder that answers lm-eval's requests in mlx-lm."""
+"""A folder in mlx-lm, which answers lm-eval's requests and is timed."""
 
 import importlib.metadata
 import importlib.util
@@ -14,6 +14,7 @@ from typing import Any
 from pipeline.support.errors import UserError
 from pipeline.targets.mlx import runner
 from pipeline.targets.stored import Pair
+from pipeline.targets.timing import NEW_TOKENS, Speed
 
 
 @dataclass(frozen=True)
@@ -32,8 +33,8 @@ class ServedFolder:
             if done.returncode:
                 last = done.stderr.strip().rpartition("\n")[2] or f"exit code {done.returncode}"
                 raise UserError(
-                    f"{self.name} failed on the tasks ({last}). Lower objective.context, or leave "
-                    "evaluate.tasks out."
+                    f"{self.name} failed on the folder ({last}). Lower objective.context, or leave "
+                    "evaluate.tasks and evaluate.speed out."
                 )
             return json.loads(file.read_bytes())
 
@@ -44,6 +45,11 @@ class ServedFolder:
         self, prompts: Sequence[list[int]], count: int, until: Sequence[str]
     ) -> list[list[int]]:
         return self.run(prompts=prompts, count=count)
+
+    def speed(self, prompt: list[int], runs: int) -> Speed:
+        answers = self.run(timed=[prompt] * runs, count=NEW_TOKENS)
+        readings, writings, peaks = zip(*answers, strict=True)
+        return Speed(self.name, max(peaks) / 1e6, max(writings), max(readings))
 
 
 def served_folder(folder: Path) -> ServedFolder | None:

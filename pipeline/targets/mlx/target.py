@@ -22,8 +22,10 @@ from pipeline.targets.mlx.config import quantization, settings_for_mlx
 from pipeline.targets.mlx.memory import MlxMemory
 from pipeline.targets.mlx.names import MlxNames, array_key
 from pipeline.targets.mlx.reader import MlxFolder
+from pipeline.targets.mlx.served import served_folder
 from pipeline.targets.serving import Footprints, MemoryModel, Serving
 from pipeline.targets.sharded import Sharded
+from pipeline.targets.timing import Speed, prompt_of
 
 _REQUANTIZED = ("kv_b_proj",)  # mlx-lm splits and transposes it, and would round it a second time
 
@@ -33,6 +35,7 @@ class Mlx(Sharded):
     reader = MlxFolder
     framework = "mlx"
     snippet = "sh\nmlx_lm.generate --model model --prompt Hello"
+    install = "Run `pip install mlx-lm`."
     batches = (2048, 1024, 512, 256, 128, 64)
 
     def prepare(self) -> None:
@@ -78,6 +81,10 @@ class Mlx(Sharded):
 
     def launch_options(self, serving: Serving) -> list[object]:
         return [] if serving.batch == self.batches[0] else ["--prefill-step-size", serving.batch]
+
+    def speed(self, path: Path, batch: Any, runs: int) -> Speed | None:
+        served = served_folder(path)
+        return served and served.speed(prompt_of(batch)[0].tolist(), runs)
 
     def _slots(self, layer: Layer, scheme: Scheme) -> dict[str, Slot]:
         """A stack of experts belongs to the first of them."""

@@ -4,7 +4,7 @@ import functools
 import importlib.metadata
 import math
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import nn
 
@@ -16,15 +16,16 @@ from pipeline.support.console import log
 from pipeline.support.errors import UserError
 from pipeline.support.files import atomic, digest, write_json
 from pipeline.support.notes import Note, caveat
-from pipeline.targets.base import Encoder, Schemes, Target, Tensors
+from pipeline.targets.base import Encoder, Preset, Schemes, Target, Tensors
 from pipeline.targets.onnx.reader import DATA, GRAPH, OnnxFile, OnnxSession, require_onnx
+from pipeline.targets.timing import Speed, encoding_speed
 
 _VERSION = 3  # of the code that traces a graph: raise it when the result changes
-_INTEGER_PRODUCTS = ("W8A8-static", "W8A8-batch")
+_INTEGER_PRODUCTS = ("W7A8", "W7A8-static", "W8A8-static", "W8A8-batch")
 # Not W8A8-batch, with which a text's result depends on the other texts of its batch.
 DEFAULTS = (
     *("int2-g32-asym", "int4-g128-asym", "int4-g64-asym", "int4-g32-asym", "int4-g16-asym"),
-    *("int8-channel-sym", "int8-g64-sym", "W8A8-static", "F16"),
+    *("int8-channel-sym", "int8-g64-sym", "W7A8", "F16"),
 )
 _GROUPS = (16, 32, 64, 128)
 
@@ -45,6 +46,9 @@ class Onnx(Target):
     snippet = (
         f'python\nimport onnxruntime\n\nsession = onnxruntime.InferenceSession("model/{GRAPH}")'
     )
+    default_bits = 8.5  # which leaves room for the fastest products everywhere
+    presets = (Preset("W7A8", "int4-g32-asym"),)
+    usual_ns: ClassVar = {"int7-*": 0.0034, "int2-*": 0.012, "int*": 0.007, "*": 0.006}
 
     def prepare(self) -> None:
         source = self.source
@@ -151,6 +155,9 @@ class Onnx(Target):
 
     def load(self, path: Path) -> nn.Module:
         return OnnxSession(path / GRAPH)
+
+    def speed(self, path: Path, batch: Any, runs: int) -> Speed:
+        return encoding_speed("onnxruntime", functools.partial(self.load, path), batch, runs)
 
     def weight_files(self, path: Path) -> list[Path]:
         return [path / GRAPH, *(path / GRAPH).parent.glob(DATA)]
