@@ -1,5 +1,6 @@
 """Learning end to end: its steps, its text, its budget, and where it runs."""
 
+import json
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -17,6 +18,7 @@ from pipeline.algorithms.rounding import encode, plain_feedback
 from pipeline.data.conversations import turns
 from pipeline.engine import learning, own_text, quantize, replicas, training
 from pipeline.engine.reference import Reference
+from pipeline.engine.splits import batches_digest, count_tokens
 from pipeline.engine.student import Student
 from pipeline.formats.registry import parse_scheme
 from pipeline.support.placement import CPU, Placement
@@ -231,6 +233,24 @@ def test_the_fit_split_has_its_share_of_the_text_and_the_rest_is_kept(project, m
     assert len(rows.unique(dim=0)) > 8
     monkeypatch.delattr(own_text, "write_rows")
     torch.testing.assert_close(text("quantize.train_data_share=0.25"), batches)
+
+
+@pytest.mark.parametrize("logged", [False, slow(True)])
+def test_written_rows_join_both_passes_of_calibration(project, tmp_path, logged):
+    if logged:
+        roles, texts = ("user", "assistant"), tiny.text().splitlines()
+        turns = [{"role": roles[n % 2], "content": text} for n, text in enumerate(texts)]
+        lines = [json.dumps({"messages": turns[n : n + 2]}) for n in range(0, len(turns), 2)]
+        (path := tmp_path / "chats.jsonl").write_text("\n".join(lines))
+        project.text = path
+    plain, more = (project.calibrated(f"data.written_samples={n}") for n in (0, 6))
+    added = sum(map(count_tokens, more.batches.fit)) - sum(map(count_tokens, plain.batches.fit))
+    assert added == 6 * project.open().options.data.length
+    name = more.original.layers[1].name
+    before, after = (own.rounder.calibration.statistics[name]["tokens"] for own in (plain, more))
+    assert 0.95 * added < after - before <= added
+    assert batches_digest(more.batches.search) == batches_digest(plain.batches.search)
+    assert more.rounder.weights({x.name: parse_scheme("Q8_0") for x in more.original.layers})
 
 
 TEMPLATES = {

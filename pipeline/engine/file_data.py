@@ -22,7 +22,7 @@ from pipeline.models.model import Model
 from pipeline.models.tasks import IGNORED, picture_token, with_answers
 from pipeline.support.console import progress
 from pipeline.support.errors import UserError
-from pipeline.support.kinds import ROLES
+from pipeline.support.kinds import ROLES, Role
 from pipeline.support.notes import Note
 from pipeline.support.placement import IN_MEMORY, Placement
 from pipeline.support.tensorfiles import TensorCache, tensors_digest
@@ -37,16 +37,17 @@ class FileData:
     """Making one reads the files, and no weights. Folders in `exclude` are never data."""
 
     def __init__(self, model: Model, options: Options, exclude: Sequence[Path] = ()) -> None:
-        given = options.data.model_dump(exclude={"gradient_samples"})
+        given = options.data.model_dump(exclude={"gradient_samples", "written_samples"})
         self.spec = spec = DataSpec(**given, seed=options.seed, exclude=tuple(exclude))
         self.splits = splits = read_data(model, spec)
         self._task = task = model.task
         # A row of a language model has many predictions. Other models need all of their examples.
         self._gradient_rows = options.data.gradient_samples if task.continues_text else spec.samples
-        self.work = self._workload()
         self.is_private = bool(spec.path or spec.report_path)
         self.shows_pictures = bool(splits.pictures.get("fit"))
         self.writes_text = task.continues_text and bool(start_tokens(model))
+        self._written_rows = options.data.written_samples if self.writes_text else 0
+        self.work = self._workload()
         self.lacks_answers = task.needs_answers and any(
             "labels" not in rows for rows in splits.rows.values()
         )
@@ -81,7 +82,10 @@ class FileData:
         batch = max([batch, *(rows[ROLES].shape[1] for rows in logs)])
         first = min(self._gradient_rows, spec.samples)
         sampled = 0 if fit else spec.samples + spec.search_samples + spec.report_samples
-        return Workload(batch, spec.samples * length, first * length, sampled=sampled * length)
+        counts = (spec.samples, first, sampled)
+        written = self._written_rows * spec.length
+        fitted, backward, sampled = (rows * length + written for rows in counts)
+        return Workload(batch, fitted, backward, sampled=sampled)
 
     def examples(self) -> list[Any]:
         """Two small batches, and the smallest row with pictures."""
@@ -107,6 +111,11 @@ class FileData:
             for part in (slice(first - shown), slice(first - shown, None))
         )
         start, rest = pictures[:shown] + start, pictures[shown:] + rest
+        if count := self._written_rows:
+            # Under another seed, since the fit split may be the model's own too.
+            ids = own_text(model, placement, "fit", count, spec.length, spec.seed + 1, cache)
+            scored = {ROLES: torch.full_like(ids, Role.SCORED)} if ROLES in rows else {}
+            start += batches_of({"input_ids": ids, **scored}, count)
         rows, pictures = self._rows("search", spec.search_samples, model, placement, cache)
         # The search prunes trials on its first quarter.
         search = pictures + batches_of(rows, max(1, spec.search_samples // 4))
