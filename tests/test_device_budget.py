@@ -15,6 +15,7 @@ from support.tiers import program
 
 from pipeline.allocate.plan import Plan
 from pipeline.cli.overrides import config_from
+from pipeline.engine import breakdown
 from pipeline.engine.job import check_reach
 from pipeline.support import machine
 from pipeline.support.errors import UserError
@@ -76,6 +77,7 @@ def test_the_cache_is_chosen_by_its_loss_and_stored_in_the_plan(device, tmp_path
     chosen, plain = summary["caches"]
     assert chosen["bytes"] > plain["bytes"] and chosen["cache_kl"] > plain["cache_kl"] == 0
     assert chosen["cache_kl"] + chosen["weights_kl"] < plain["weights_kl"]
+    assert any(f"measured on {CONTEXT} tokens." in note["text"] for note in summary["notes"])
     plan.save(tmp_path / "plan.json")
     assert searched(device, f"search.plan={tmp_path / 'plan.json'}")[0] == plan
 
@@ -91,6 +93,16 @@ def test_the_file_is_measured_with_its_cache(device, tmp_path):
     again, coarse = device.compress(*saved), device.compress(*saved, "search.cache=q4_0")
     assert (again["serving"]["cache"], again["kl"]) == ("q8_0", metrics["kl"])
     assert coarse["sha256"] == again["sha256"] and coarse["kl"] > 2 * again["kl"]
+
+
+@pytest.mark.slow
+def test_the_breakdown_is_measured_with_the_cache_too(device, monkeypatch):
+    monkeypatch.setattr(breakdown, "_ANSWER_TOKENS", 8)
+    full = (*JOB, "evaluate.full=true", "objective.bits=12")
+    plain, coarse = (device.compress(*full, f"search.cache={x}") for x in ("float", "q4_0"))
+    for table in ("long_position", "kind"):
+        rows = zip(*(own["breakdown"][table].values() for own in (plain, coarse)), strict=True)
+        assert all(narrow["value"] > 2 * wide["value"] for wide, narrow in rows)
 
 
 def test_a_roomy_device_keeps_the_float_cache_unmeasured(device):

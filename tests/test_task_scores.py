@@ -137,7 +137,7 @@ def test_a_runtime_answers_as_our_reading_does(project, tasks, target, runtime):
     # Parts of a character, a stop token and nothing at all.
     sequels = [tokenizer(" the ☃").input_ids, [1], [], *greedy[3:]]
     pairs = list(zip(prompts, sequels, strict=True))
-    with stored.serve(64, tokenizer) as served:
+    with stored.serve(64, "float", tokenizer) as served:
         found, written = served.log_likelihoods(pairs), served.continued(prompts, 3, ())
     expected = ours.log_likelihoods(pairs)
     assert [x for x, _ in found] == pytest.approx([x for x, _ in expected], rel=0.02)

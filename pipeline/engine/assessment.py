@@ -81,7 +81,7 @@ def evaluate_step(
         summary["sha256"] = {f.name: cache.content_digest(f) for f in target.weight_files(path)}
         summary |= {"tasks": {}, "tasks_runtime": None}
         if options.tasks:
-            scored, remarks = _task_scores(job, model, path, weights)
+            scored, remarks = _task_scores(job, model, path, weights, attention)
             summary, notes = summary | scored, notes + remarks
         summary |= {"layers": {}, "worst_tokens": [], "generations": []}
         if details:
@@ -92,8 +92,13 @@ def evaluate_step(
         del weights
         memory.trim()
         if speaks:
-            tables = breakdown(job, model, batches, measured, lambda: target.read(path))
-            summary["metrics"]["breakdown"] = tables
+            read, rounding = (
+                functools.partial(target.read, path),
+                target.narrow_caches().get(attention),
+            )
+            summary["metrics"]["breakdown"] = breakdown(
+                job, model, batches, measured, read, rounding
+            )
         if details and speaks and (prompts or not placement.streamed):
             quoted, stored = batches if quotes else [], target.read(path)
             summary["generations"] = generations(model, placement, stored, quoted, kept, prompts)
@@ -132,7 +137,7 @@ def _reloaded(
 
 
 def _task_scores(
-    job: Job, model: Model, path: Path, weights: Any
+    job: Job, model: Model, path: Path, weights: Any, attention: str
 ) -> tuple[dict[str, Any], list[Note]]:
     """The file runs in its own runtime if that is installed, and otherwise as the `weights`."""
     options, placement, notes = job.options.evaluate, job.placement, []
@@ -145,9 +150,12 @@ def _task_scores(
 
     key = [harness.key(options, job.cache), context]
     folder = job.cache.build("scores", key, [model_key(model)], build)
-    with job.target.read(path).serve(context, model.tokenizer) as runtime:
+    with job.target.read(path).serve(context, attention, model.tokenizer) as runtime:
         name = TRANSFORMERS if isinstance(weights, nn.Module) else "our reading of the file"
-        served = runtime or ServedNetwork(name, network_of(model, placement, weights))
+        rounding = job.target.narrow_caches().get(attention)
+        served = runtime or ServedNetwork(
+            name, network_of(model, placement, weights, cache_rounding=rounding)
+        )
         scores, cut = harness.scores(options, served, model.tokenizer, context)
     if cut:
         notes.append(

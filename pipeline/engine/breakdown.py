@@ -15,6 +15,7 @@ from pipeline.engine.evaluate import continued, positions_of, predicted_places
 from pipeline.engine.job import Subject, originals_of
 from pipeline.engine.own_text import own_text
 from pipeline.engine.reference import Reference, network_of
+from pipeline.models.arithmetic import CacheRounding
 from pipeline.models.divergence import Divergence
 from pipeline.models.model import Model, Weights
 from pipeline.models.network import Opaque
@@ -43,12 +44,13 @@ def breakdown(
     batches: Sequence[Any],
     measured: Divergence,
     read: Callable[[], Weights | nn.Module],
+    cache_rounding: CacheRounding | None = None,
 ) -> Breakdown:
     """What was `measured` on the report `batches` is enough, unless `evaluate.full` is set."""
     tables = {"position": by_position(model, batches, measured)}
     if not subject.options.evaluate.full:
         return tables
-    probes, weights = _Probes(subject, model), read()
+    probes, weights = _Probes(subject, model, cache_rounding), read()
     tables["long_position"] = by_position(model, *probes.long_rows(weights))
     asked = probes.questions()
     originals = probes.original_answers(asked)
@@ -127,9 +129,11 @@ def _share(cases: Sequence[bool]) -> Figure:
 class _Probes:
     """Text that the original writes, once for all the files that are held to it."""
 
-    def __init__(self, subject: Subject, model: Model) -> None:
+    def __init__(
+        self, subject: Subject, model: Model, cache_rounding: CacheRounding | None
+    ) -> None:
         self._options, self._placement, self._model = subject.options, subject.placement, model
-        self._kept = originals_of(subject)
+        self._kept, self._cache_rounding = originals_of(subject), cache_rounding
 
     def long_rows(self, weights: Weights | nn.Module) -> tuple[list[Any], Divergence]:
         context, seed = self._options.objective.context, self._options.seed
@@ -148,7 +152,8 @@ class _Probes:
         return fitting
 
     def answers(self, asked: Sequence[Question], weights: Weights | nn.Module) -> list[Tensor]:
-        network = network_of(self._model, self._placement, weights)
+        rounding = None if weights is self._model else self._cache_rounding
+        network = network_of(self._model, self._placement, weights, cache_rounding=rounding)
         return continued(network, [x.ids for x in asked], _ANSWER_TOKENS, "evaluate, answers")
 
     def original_answers(self, asked: Sequence[Question]) -> list[Tensor]:
@@ -171,4 +176,4 @@ class _Probes:
 
     def _compared(self, batches: list[Any], weights: Weights | nn.Module, what: str) -> Divergence:
         reference = Reference.measure(self._model, self._placement, batches, cache=self._kept)
-        return reference.compare(weights, what)
+        return replace(reference, cache_rounding=self._cache_rounding).compare(weights, what)

@@ -73,6 +73,17 @@ def activation_bytes(model: Model, layers: Sequence[Layer], tokens: int) -> int:
     return round(10 * tokens * sum(_share(model, x) * (x.rows + x.cols) for x in layers))
 
 
+def longest_row(model: Model, room: int) -> int:
+    """The tokens that a block runs at once in so many bytes, its mask of attention included.
+
+    A power of two, since free memory is never the same twice.
+    """
+    tokens, block = 1024, _largest_block(model)
+    while activation_bytes(model, block, 2 * tokens) + 5 * (2 * tokens) ** 2 <= room:
+        tokens *= 2
+    return tokens
+
+
 def least_state_bytes(model: Model) -> int:
     """Of learning: for one block, or one layer outside them."""
     block = sum(layer.parameters for layer in _largest_block(model))

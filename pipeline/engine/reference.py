@@ -1,6 +1,5 @@
 """The original's predictions on held-out batches, and how far other weights move them."""
 
-import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
@@ -35,15 +34,22 @@ _KEPT = ("values", "labels", "rows")  # of `Predictions`, besides a number
 
 
 def network_of(
-    model: Model, placement: Placement, weights: Weights | nn.Module, arithmetic: Arithmetic = exact
+    model: Model,
+    placement: Placement,
+    weights: Weights | nn.Module,
+    arithmetic: Arithmetic = exact,
+    cache_rounding: CacheRounding | None = None,
 ) -> Network:
     """A file that holds a tied head a second time is run with that one."""
     if isinstance(weights, nn.Module):
-        return Network(model, placement, weights)
-    network = RuntimeNetwork(model, placement, weights, arithmetic)
-    is_tied = any(layer.lookup and layer.head for layer in model.layers)
-    if is_tied and isinstance(weights, Stored) and (own := weights.own_head()) is not None:
-        network.use_head(own)
+        network = Network(model, placement, weights)
+    else:
+        network = RuntimeNetwork(model, placement, weights, arithmetic)
+        is_tied = any(layer.lookup and layer.head for layer in model.layers)
+        if is_tied and isinstance(weights, Stored) and (own := weights.own_head()) is not None:
+            network.use_head(own)
+    if cache_rounding:
+        network.attention = RoundedCache(cache_rounding)
     return network
 
 
@@ -114,12 +120,10 @@ class Reference:
             whole = (predict(weights, model.task, moved(batch))[0] for batch in self.batches)
             return self._compared(whole, lambda logits: logits, what)
         arithmetic = weights.input_rounding if isinstance(weights, Stored) else self.arithmetic
-        network = network_of(model, self.network.placement, weights, arithmetic)
-        rounding = self.cache_rounding
-        with (
-            recording_routes(network.module, [] if routes is None else routes),
-            RoundedCache(rounding) if rounding else contextlib.nullcontext(),
-        ):
+        network = network_of(
+            model, self.network.placement, weights, arithmetic, self.cache_rounding
+        )
+        with recording_routes(network.module, [] if routes is None else routes):
             predictions = Sweep(network, self.batches, what).finish()
 
         def head(values: Tensor) -> Tensor:

@@ -18,6 +18,7 @@ from pipeline.allocate.plan import Assignment, assignment_digest, names
 from pipeline.allocate.problem import HIGH_PRECISION_BITS, Price, Problem
 from pipeline.allocate.search import BASELINES, Search, plan_of
 from pipeline.allocate.table import Table
+from pipeline.engine.estimates import longest_row
 from pipeline.engine.fitting import Fit, Fitter
 from pipeline.engine.reference import Reference
 from pipeline.engine.rounder import Rounder
@@ -28,6 +29,7 @@ from pipeline.models.layers import Layer
 from pipeline.models.model import Model
 from pipeline.support.console import log
 from pipeline.support.notes import Note, caveat, notes_to_json
+from pipeline.support.placement import CPU
 from pipeline.support.tensorfiles import TensorCache
 from pipeline.targets.base import Target
 from pipeline.targets.serving import FLOAT_CACHE
@@ -97,9 +99,14 @@ class PlanScorer:
         return float(self._cache[name]["kl"].mean())
 
     def joined_row(self, context: int) -> torch.Tensor:
-        """[1, tokens], without padding."""
-        rows = []
-        for batch in self._batches:
+        """[1, tokens], without padding: as many as one block can run at once.
+
+        The fit split follows the search split, since a cache is fitted to neither.
+        """
+        placement, rows = self._rounder.placement, []
+        room = placement.memory_bytes if placement.device == CPU else placement.device_bytes
+        context = min(context, longest_row(self._model, room // 2))
+        for batch in (*self._batches, *self._rounder.calibration.batches):
             mask = batch.get("attention_mask") if isinstance(batch, Mapping) else None
             rows.append(token_ids(batch).flatten() if mask is None else token_ids(batch)[mask > 0])
         return torch.cat(rows)[None, :context]

@@ -94,7 +94,8 @@ class RoundedCache(TorchFunctionMode):
         kwargs = kwargs or {}
         # A vision tower's attention, which keeps no cache, hides nothing from any token.
         is_causal = kwargs.get("is_causal") or kwargs.get("attn_mask") is not None
-        if func is functional.scaled_dot_product_attention and is_causal:
+        is_attention = func is functional.scaled_dot_product_attention
+        if is_attention and (is_causal or args[0].shape[2] == 1):
             args = (args[0], *self._rounding(args[1], args[2]), *args[3:])
         return func(*args, **kwargs)
 

@@ -50,6 +50,7 @@ class Network:
         """`weights` are by default the original's. A loaded module may stand for them."""
         self.model, self.placement, self.precision = model, placement, precision
         self.loaded: dict[int, list[Layer]] = {}  # by the identity of their parameter
+        self.attention: Any = contextlib.nullcontext()  # a mode in which it attends otherwise
         self._current: Block | None = None
         self._ahead: tuple[Block, Future[list[_Unloaded]]] | None = None
         self._quantizing: set[str] = set()
@@ -234,7 +235,11 @@ class Network:
     @contextlib.contextmanager
     def running(self, tap: Any = None) -> Iterator[None]:
         """Enter it around anything that computes with the weights."""
-        with fast_products(self.precision, self.device), tap or contextlib.nullcontext():
+        with (
+            fast_products(self.precision, self.device),
+            tap or contextlib.nullcontext(),
+            self.attention,
+        ):
             yield
 
     def predict(self, batch: Any) -> tuple[tasks.Predictions, Any]:

@@ -80,8 +80,13 @@ class Stored(ABC):
         """
         return None
 
-    def serve(self, context: int, tokenizer: Any) -> AbstractContextManager[Responder | None]:
-        """The file in this format's runtime, for `context` tokens. None where that is absent."""
+    def serve(
+        self, context: int, cache: str, tokenizer: Any
+    ) -> AbstractContextManager[Responder | None]:
+        """The file in this format's runtime, for `context` tokens in that type of cache.
+
+        None where the runtime is absent.
+        """
         return nullcontext()
 
     def own_head(self) -> Encoded | None:

@@ -140,12 +140,16 @@ class LlamaCppMemory:
         )
 
 
+def cache_options(cache: str) -> list[str]:
+    kind = "f16" if cache == FLOAT_CACHE else cache
+    return ["-fa", "on", "-ctk", kind, "-ctv", kind]
+
+
 def launch_options(serving: Serving, blocks: int) -> list[object]:
     """For llama-cli and llama-server. `blocks` are those of the file."""
     options: list[object] = ["-c", serving.context]
     if serving.limit or serving.cache != FLOAT_CACHE:
-        kind = "f16" if serving.cache == FLOAT_CACHE else serving.cache
-        options += ["-fa", "on", "-ctk", kind, "-ctv", kind]
+        options += cache_options(serving.cache)
     if not serving.limit:
         return options
     offload = serving.offload or Offload()

@@ -36,6 +36,7 @@ from pipeline.targets.gguf_container import (
     row_order,
 )
 from pipeline.targets.llamacpp.arithmetic import input_rounding
+from pipeline.targets.llamacpp.memory import cache_options
 from pipeline.targets.llamacpp.pieces import (
     TOWERS,
     TRACE_KEY,
@@ -47,6 +48,7 @@ from pipeline.targets.llamacpp.pieces import (
 )
 from pipeline.targets.llamacpp.proof import prove
 from pipeline.targets.llamacpp.server import serving
+from pipeline.targets.serving import FLOAT_CACHE
 from pipeline.targets.stored import Outputs, Responder, Stored
 
 _HEAD = "output.weight"
@@ -108,8 +110,11 @@ class GgufFile(Stored):
         """On a text of its own, since llama.cpp's programs take no token ids."""
         return prove(self.path, self._facts.get("class"), ours)
 
-    def serve(self, context: int, tokenizer: Any) -> AbstractContextManager[Responder | None]:
-        return serving(parts_of(self.path)[0], context, tokenizer)
+    def serve(
+        self, context: int, cache: str, tokenizer: Any
+    ) -> AbstractContextManager[Responder | None]:
+        options = () if cache == FLOAT_CACHE else cache_options(cache)
+        return serving(parts_of(self.path)[0], context, tokenizer, *options)
 
     def schemes(self) -> dict[str, str]:
         return {k: v for f in self._files for k, v in f.types.items() if len(f.shapes[k]) > 1}

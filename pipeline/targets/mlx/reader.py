@@ -94,7 +94,9 @@ class MlxFolder(Stored):
     def prove(self, ours: Outputs, batches: Sequence[Any]) -> str | None:
         return prove_in_mlx(self.path, ours, token_ids(batches[0])[0])
 
-    def serve(self, context: int, tokenizer: Any) -> AbstractContextManager[Responder | None]:
+    def serve(
+        self, context: int, cache: str, tokenizer: Any
+    ) -> AbstractContextManager[Responder | None]:
         return nullcontext(served_folder(self.path))
 
     def _load(self, key: str) -> Tensor:
