@@ -1,7 +1,6 @@
 """target=onnx beside onnxruntime's own quantizers, each file measured in onnxruntime."""
 
 import statistics
-import sys
 import time
 from collections.abc import Callable
 from functools import partial
@@ -127,7 +126,6 @@ def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("--task", choices=MODELS, default="embedding")
     parser.add_argument("--overrides", nargs="*", default=[], help="for the pipeline")
-    parser.add_argument("--cost-weight", type=float, default=0.1, help="of the fast file's latency")
     args = parser.parse_args()
     console.configure()
     args.model, task, rows = MODELS[args.task], args.task, {}
@@ -159,19 +157,10 @@ def main() -> None:
         bench.step(name, partial(quantize, files["float"], files[name]))
         ours(f"ours-{name}", f"objective.max_bytes={files[name].stat().st_size}")
     bench.step("uint8", partial(peer_int8, files["float"], files["uint8"]))
-    conf = bench.folder / "conf"
-    measure = [sys.executable, "-m", "pipeline", "profile", "--runtime", "onnx", "--folder", conf]
-    if task == "embedding" and bench.step(
-        "profile", partial(bench.timed, [*measure, "--name", "here"])
-    ):
+    if task == "embedding":
+        ours("ours-default")
         size = f"objective.max_bytes={files['int8'].stat().st_size}"
-        ours(
-            "ours-fast",
-            size,
-            f"objective.cost_weight={args.cost_weight}",
-            "+hardware=here",
-            f"hydra.searchpath=[{conf}]",
-        )
+        ours("ours-closest", size, "search.keep_speed=false")
     files, original = (
         {k: path for k, path in files.items() if path.exists()},
         outputs(module, batches, task),

@@ -17,7 +17,7 @@ def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES)[:2])
     parser.add_argument("--tokens", nargs="+", default=["0", "128k", "512k", "2M", "8M"])
-    parser.add_argument("--overrides", nargs="*", default=["+experiment=best", "search.trials=0"])
+    parser.add_argument("--overrides", nargs="*", default=["+experiment=best"])
     parser.add_argument("--runtime", choices=["transformers", "llamacpp"], default="transformers")
     args = parser.parse_args()
     bench, rows = Bench(args, f"learning-{Path(args.model).name}"), {}

@@ -6,7 +6,7 @@ The names below are imported on first use, so that the command starts without to
 import importlib
 from typing import Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _MODULES = {"gradients": "pipeline.gradients"}
 _NAMES = {
