@@ -16,7 +16,7 @@ from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 from torch import Tensor
 
 from experiments.bench import Bench, Record, arguments, show
-from pipeline.models.tasks import values_of
+from pipeline.models.batches import values_of
 from pipeline.support import console
 from pipeline.targets.onnx.reader import GRAPH, OnnxSession
 

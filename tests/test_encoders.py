@@ -17,8 +17,9 @@ from pipeline.algorithms.rounding import encode, plain_feedback
 from pipeline.engine.hessians import curvatures
 from pipeline.formats.inputs import InputQuantizer, to_uint8_levels
 from pipeline.formats.registry import parse_scheme
+from pipeline.models.batches import values_of
 from pipeline.models.divergence import rank_agreement
-from pipeline.models.tasks import TASKS, values_of
+from pipeline.models.tasks import TASKS
 from pipeline.support.errors import UserError
 from pipeline.targets.onnx.reader import OnnxSession
 from pipeline.targets.onnx.target import Onnx

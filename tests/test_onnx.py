@@ -17,8 +17,8 @@ import pipeline
 from pipeline.formats.inputs import InputQuantizer
 from pipeline.formats.registry import parse_scheme
 from pipeline.formats.schemes import Encoded
+from pipeline.models.batches import values_of
 from pipeline.models.layers import Layer
-from pipeline.models.tasks import values_of
 from pipeline.support.errors import MismatchError
 from pipeline.targets.foreign import weight_files
 from pipeline.targets.onnx.reader import OnnxSession

@@ -14,6 +14,7 @@ from pipeline.algorithms.scales import learning_rate
 from pipeline.api.simulation import origin, roundings
 from pipeline.gradients import attach
 from pipeline.models import tasks
+from pipeline.models.batches import moved
 from pipeline.models.network import Network
 from pipeline.support.console import progress
 from pipeline.support.errors import UserError
@@ -56,7 +57,7 @@ def distil(
     for _ in progress(range(steps), "training"):
         batch = batches[[next(order) for _ in range(ranks)][rank]]
         with torch.enable_grad(), parametrize.cached():
-            on_device = tasks.moved(batch, device)
+            on_device = moved(batch, device)
             predictions, output = tasks.predict(model, source.task, on_device, call)
             if loss:
                 value = loss(output, on_device).mean()

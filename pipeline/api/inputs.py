@@ -15,6 +15,7 @@ from pipeline.engine.estimates import Workload
 from pipeline.engine.options import ModelOptions
 from pipeline.engine.splits import Batches, count_tokens
 from pipeline.models import tasks
+from pipeline.models.batches import moved, shows_pictures, with_answers
 from pipeline.models.checkpoint import Checkpoint, find_checkpoint, load_tokenizer
 from pipeline.models.model import Model
 from pipeline.support.errors import UserError
@@ -32,7 +33,7 @@ def take_batches(data: Iterable[Any] | Tensor, most: int) -> list[Any]:
     if not (isinstance(most, int) and 0 < most < 2**32):
         raise UserError(f"max_batches={most} must be a positive whole number.")
     lone = isinstance(data, Tensor | Mapping)
-    batches = [tasks.moved(batch) for batch in islice([data] if lone else data, most)]
+    batches = [moved(batch) for batch in islice([data] if lone else data, most)]
     if not batches:
         raise UserError("data holds no batches. A generator can be read only once.")
     if isinstance(batches[0], str):
@@ -75,11 +76,11 @@ def add_companions(model: Model, tokenizer: Any) -> None:
     tokenizer.save_pretrained(folder)
 
 
-def with_answers(model: Model, batches: list[Any]) -> list[Any]:
+def answered(model: Model, batches: list[Any]) -> list[Any]:
     if not model.task.needs_answers or not hasattr(model.module, "generate"):
         return batches
     module = model.rebuilt(model, torch.float32)
-    return [tasks.with_answers(module, batch) for batch in batches]
+    return [with_answers(module, batch) for batch in batches]
 
 
 class GivenBatches:
@@ -90,7 +91,7 @@ class GivenBatches:
     def __init__(self, model: Model, batches: list[Any], searches: bool) -> None:
         if searches and len(batches) < 2:
             raise UserError("Trials need at least two batches. Give more, or leave `trials` out.")
-        batches, self.notes = with_answers(model, batches), list[Note]()
+        batches, self.notes = answered(model, batches), list[Note]()
         fit = search = report = batches
         if len(batches) < (2 if searches else 1) * _HELD_OUT:
             self.notes = [
@@ -103,7 +104,7 @@ class GivenBatches:
             report = batches[_HELD_OUT - 1 :: _HELD_OUT]
         self._batches, tokens = Batches(fit, search, report, len(fit)), count_tokens(batches[0])
         self.work = Workload(tokens, tokens * len(fit), tokens * len(fit))
-        self.shows_pictures = any(map(tasks.shows_pictures, fit))
+        self.shows_pictures = any(map(shows_pictures, fit))
 
     def examples(self) -> list[Any]:
         return self._batches.fit[:2]

@@ -11,7 +11,7 @@ from pipeline.algorithms.fake import fitted
 from pipeline.allocate.choices import Constraints, find_choices
 from pipeline.allocate.plan import Plan
 from pipeline.api import distillation
-from pipeline.api.inputs import take_batches, with_answers
+from pipeline.api.inputs import answered, take_batches
 from pipeline.api.result import Result
 from pipeline.api.simulation import encodings, origin, simulated
 from pipeline.engine.quantize import Export, plan_for
@@ -89,7 +89,7 @@ def distil(
     with reporting_to(progress):
         return distillation.distil(
             model,
-            with_answers(source, batches),
+            answered(source, batches),
             steps,
             rate,
             loss=loss,

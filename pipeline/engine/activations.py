@@ -13,12 +13,12 @@ from pipeline.algorithms.observers import Observer
 from pipeline.engine.sweep import watch
 from pipeline.formats.inputs import FP4_MAX, InputFormat, InputQuantizer
 from pipeline.formats.schemes import Scheme, bracket
-from pipeline.models.generation import next_logits, token_ids, whole_network
+from pipeline.models.batches import roles_of, token_ids
+from pipeline.models.generation import next_logits, whole_network
 from pipeline.models.layers import Layer
 from pipeline.models.model import Model
 from pipeline.models.network import Network
 from pipeline.models.taps import Product
-from pipeline.models.tasks import roles_of
 from pipeline.support.console import progress
 from pipeline.support.kinds import Role
 from pipeline.support.placement import Placement

@@ -17,24 +17,24 @@ from pipeline.data.requests import as_prompt
 from pipeline.engine.reference import Reference, network_of
 from pipeline.engine.splits import batches_digest
 from pipeline.engine.sweep import Sweep, loading_blocks
+from pipeline.models.batches import (
+    moved,
+    picture_token,
+    roles_of,
+    shows_pictures,
+    split,
+    token_ids,
+    values_of,
+)
 from pipeline.models.cache import cache_bytes
 from pipeline.models.divergence import Divergence
-from pipeline.models.generation import answers, token_ids, whole_network, write_rows
+from pipeline.models.generation import answers, whole_network, write_rows
 from pipeline.models.layers import Block
 from pipeline.models.model import Model, Weights
 from pipeline.models.network import Network
 from pipeline.models.routing import routing_metrics
 from pipeline.models.taps import Product
-from pipeline.models.tasks import (
-    Loss,
-    moved,
-    picture_token,
-    predict,
-    roles_of,
-    shows_pictures,
-    split,
-    values_of,
-)
+from pipeline.models.tasks import Loss, predict
 from pipeline.support.errors import UserError
 from pipeline.support.files import digest
 from pipeline.support.placement import CPU, Placement

@@ -17,9 +17,9 @@ from pipeline.engine.estimates import Workload
 from pipeline.engine.options import Options
 from pipeline.engine.own_text import own_text, start_tokens
 from pipeline.engine.splits import Batches
+from pipeline.models.batches import IGNORED, picture_token, with_answers
 from pipeline.models.checkpoint import load_image_processor
 from pipeline.models.model import Model
-from pipeline.models.tasks import IGNORED, picture_token, with_answers
 from pipeline.support.console import progress
 from pipeline.support.errors import UserError
 from pipeline.support.kinds import ROLES, Role

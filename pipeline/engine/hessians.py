@@ -20,11 +20,12 @@ from pipeline.engine.activations import GradientSizes
 from pipeline.engine.calibrate import Calibration
 from pipeline.engine.sweep import Sweep
 from pipeline.formats.kernels import beside
+from pipeline.models.batches import roles_of
 from pipeline.models.layers import Layer
 from pipeline.models.model import Model, by_parameter
 from pipeline.models.network import Network, spans
 from pipeline.models.taps import Product
-from pipeline.models.tasks import Predictions, roles_of
+from pipeline.models.tasks import Predictions
 from pipeline.support.console import progress
 from pipeline.support.errors import UserError
 from pipeline.support.kinds import Role

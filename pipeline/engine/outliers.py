@@ -21,10 +21,9 @@ from pipeline.engine.splits import batches_digest
 from pipeline.formats.inputs import Rounding
 from pipeline.formats.schemes import Scheme
 from pipeline.models.arithmetic import exact
-from pipeline.models.generation import token_ids
+from pipeline.models.batches import shows_pictures, token_ids
 from pipeline.models.layers import Layer
 from pipeline.models.model import Model
-from pipeline.models.tasks import shows_pictures
 from pipeline.support.files import read_json, write_json
 from pipeline.support.notes import Note, caveat, notes_from_json, notes_to_json
 from pipeline.support.placement import Placement

@@ -10,7 +10,7 @@ import transformers
 
 from pipeline.engine.cache import Cache
 from pipeline.engine.evaluate import outputs
-from pipeline.models.generation import token_ids
+from pipeline.models.batches import token_ids
 from pipeline.models.model import Model
 from pipeline.support.console import log
 from pipeline.support.errors import UserError

@@ -17,13 +17,14 @@ from pipeline.models.arithmetic import (
     RuntimeNetwork,
     exact,
 )
+from pipeline.models.batches import moved
 from pipeline.models.divergence import Divergence, joined
 from pipeline.models.layers import Layer
 from pipeline.models.model import Model, Weights
 from pipeline.models.network import Network, Opaque, spans
 from pipeline.models.routing import recording_routes
 from pipeline.models.taps import Product
-from pipeline.models.tasks import Predictions, moved, predict
+from pipeline.models.tasks import Predictions, predict
 from pipeline.support.console import progress
 from pipeline.support.errors import UserError
 from pipeline.support.placement import Placement, Precision

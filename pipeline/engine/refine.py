@@ -16,11 +16,11 @@ from pipeline.engine.hessians import curvatures
 from pipeline.engine.rounder import Rounded, Rounder, entry, entry_name
 from pipeline.engine.sweep import Sweep
 from pipeline.formats.schemes import Encoded
+from pipeline.models.batches import values_of
 from pipeline.models.layers import Block, Layer, assembled
 from pipeline.models.model import by_parameter
 from pipeline.models.network import Network
 from pipeline.models.taps import Product
-from pipeline.models.tasks import values_of
 from pipeline.support.notes import Note
 from pipeline.support.tensorfiles import TensorCache
 

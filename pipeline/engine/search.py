@@ -23,8 +23,8 @@ from pipeline.engine.fitting import Fit, Fitter
 from pipeline.engine.reference import Reference
 from pipeline.engine.rounder import Rounder
 from pipeline.models.arithmetic import CacheRounding
+from pipeline.models.batches import token_ids
 from pipeline.models.divergence import Divergence, joined
-from pipeline.models.generation import token_ids
 from pipeline.models.layers import Layer
 from pipeline.models.model import Model
 from pipeline.support.console import log

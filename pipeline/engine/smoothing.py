@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from pipeline.engine.sweep import Sweep
+from pipeline.models.batches import values_of
 from pipeline.models.layers import Block, Layer
 from pipeline.models.model import Model
 from pipeline.models.network import Network
 from pipeline.models.taps import Product
-from pipeline.models.tasks import values_of
 from pipeline.support.notes import Note, caveat
 from pipeline.support.placement import Placement
 

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_map_only
 
 from pipeline.engine.sweep import Sweep, loading_blocks
 from pipeline.models import tasks
+from pipeline.models.batches import shows_pictures
 from pipeline.models.layers import Block
 from pipeline.models.model import Model, Tail
 from pipeline.models.network import Network, spans
@@ -79,7 +80,7 @@ def _predicted(network: Network, batch: Any) -> Tensor:
     try:
         return network.predict(batch)[0].values.cpu()
     except (RuntimeError, ValueError) as error:
-        if out_of_memory(error) or not tasks.shows_pictures(batch):
+        if out_of_memory(error) or not shows_pictures(batch):
             raise
         raise UserError(
             f"{network.model.name} cannot run a row with pictures ({gist(error)}). Check "

@@ -10,13 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad, scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer
 
+from pipeline.models.batches import moved
 from pipeline.models.model import Model, Weights
 from pipeline.models.network import Network
-from pipeline.models.tasks import moved
 from pipeline.support.console import log, progress
 from pipeline.support.placement import CPU, Placement, Precision
 
@@ -84,11 +83,6 @@ def _attended(queries: Tensor, keys: Tensor, values: Tensor, scale: float | None
     scores = (queries * (scale or queries.shape[3] ** -0.5)) @ keys._base.mT
     scores[..., keys.shape[2] :] = -torch.inf
     return scores.softmax(-1) @ values._base
-
-
-def token_ids(batch: Any) -> Tensor:
-    """[rows, tokens], of a language model's batch in any form."""
-    return batch["input_ids"] if isinstance(batch, Mapping) else tree_leaves(batch)[0]
 
 
 def cache_argument(model: Any) -> str:

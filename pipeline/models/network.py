@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_map_only
 
 from pipeline.formats.schemes import Encoded
 from pipeline.models import tasks
+from pipeline.models.batches import moved, split, values_of
 from pipeline.models.experts import at_once
 from pipeline.models.layers import Block, Layer
 from pipeline.models.model import Model, Weights, by_parameter
@@ -245,7 +246,7 @@ class Network:
     def predict(self, batch: Any) -> tuple[tasks.Predictions, Any]:
         """The model's own `forward`. If the model has a tail, the values are its head's inputs."""
         call = self._up_to_head if self.model.tail else None
-        return tasks.predict(self.module, self.model.task, tasks.moved(batch, self.device), call)
+        return tasks.predict(self.module, self.model.task, moved(batch, self.device), call)
 
     def _up_to_head(self, *args: Any, **kwargs: Any) -> Tensor:
         def stop(module: nn.Module, inputs: tuple[Tensor, ...]) -> None:
@@ -269,13 +270,13 @@ class Network:
             return values.to(self.device)
         outputs = tree_map_only(Tensor, lambda x: x.to(self.device), dict(tail.outputs))
         skipped = {name: partial(_returning, output) for name, output in outputs.items()}
-        args, kwargs, _ = tasks.split(self.module, tasks.moved(tail.batch, self.device))
+        args, kwargs, _ = split(self.module, moved(tail.batch, self.device))
         head, inputs = self.module.get_output_embeddings(), values[None].to(self.device)
         with (
             self.intercepted(skipped),
             head.register_forward_pre_hook(partial(_returning, inputs), prepend=True),
         ):
-            return tasks.values_of(self.module(*args, **kwargs))[0].float()
+            return values_of(self.module(*args, **kwargs))[0].float()
 
 
 def _floats(stored: _Unloaded) -> Tensor | None:

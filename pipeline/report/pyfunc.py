@@ -14,10 +14,11 @@ from PIL import Image
 
 from pipeline import __version__
 from pipeline.data.prompts import asking
+from pipeline.models.batches import values_of
 from pipeline.models.checkpoint import Checkpoint, load_image_processor, load_tokenizer
 from pipeline.models.sentence_files import read_sentences
 from pipeline.models.sentences import PROMPT_LENGTH, Normalize, Sentences, SentenceTokenizer
-from pipeline.models.tasks import Embedding, Task, task_named, values_of
+from pipeline.models.tasks import Embedding, Task, task_named
 from pipeline.report.findings import Findings
 from pipeline.runtime.loading import load
 from pipeline.support.errors import UserError

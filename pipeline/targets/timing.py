@@ -12,8 +12,8 @@ import psutil
 import torch
 from torch import Tensor
 
-from pipeline.models.generation import cache_argument, token_ids
-from pipeline.models.tasks import moved, split
+from pipeline.models.batches import moved, split, token_ids
+from pipeline.models.generation import cache_argument
 from pipeline.support import memory
 
 NEW_TOKENS = 16  # that are decoded, after as many of context

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from pipeline.formats.affine import AffineScheme
 from pipeline.formats.integer import from_words
 from pipeline.formats.schemes import FLOAT_SCHEMES, Encoded
+from pipeline.models.batches import token_ids
 from pipeline.models.checkpoint import find_checkpoint
-from pipeline.models.generation import token_ids
 from pipeline.models.layers import Layer, find_layers
 from pipeline.support.errors import UserError
 from pipeline.support.tensorfiles import load_tensor

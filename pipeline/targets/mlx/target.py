@@ -84,7 +84,7 @@ class Mlx(Sharded):
 
     def speed(self, path: Path, batch: Any, runs: int) -> Speed | None:
         served = served_folder(path)
-        return served and served.speed(prompt_of(batch)[0].tolist(), runs)
+        return served.speed(prompt_of(batch)[0].tolist(), runs) if served else None
 
     def _slots(self, layer: Layer, scheme: Scheme) -> dict[str, Slot]:
         """A stack of experts belongs to the first of them."""

@@ -13,9 +13,9 @@ import onnx
 import torch
 from torch import Tensor, nn
 
+from pipeline.models.batches import values_of
 from pipeline.models.layers import Layer
 from pipeline.models.model import Model, state_of
-from pipeline.models.tasks import values_of
 from pipeline.support.console import silenced
 from pipeline.support.errors import UserError, gist
 

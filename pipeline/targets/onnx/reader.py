@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from pipeline.formats.inputs import Rounding, to_int8_levels
 from pipeline.formats.registry import parse_scheme
 from pipeline.formats.schemes import Encoded, Scheme
+from pipeline.models.batches import moved, split
 from pipeline.models.layers import Layer
 from pipeline.models.network import Opaque
-from pipeline.models.tasks import moved, split
 from pipeline.support.errors import MismatchError, UserError, gist
 from pipeline.support.files import read_json
 from pipeline.targets.stored import Outputs, Stored
