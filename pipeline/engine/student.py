@@ -23,7 +23,7 @@ from pipeline.support.placement import Placement
 # Of a step on one batch at rate 1. Adam's are a share of the relative error that rounding has left,
 # and a code's is in levels. The more weights share a token's loss, the less it tells of each. So
 # the first two are for a million weights, and fall with the root of their count.
-_SCALE_STEP, _CODE_STEP, _VECTOR_STEP = 0.007, 0.033, 0.002
+_SCALE_STEP, _CODE_STEP, _VECTOR_STEP = 0.007, 0.033, 0.006
 _FEWEST_MILLIONS = 0.5
 _SAMPLED = 15  # the curve needs the KL of one prediction in so many
 
