@@ -22,7 +22,6 @@ from support.tiers import quick
 import pipeline
 from pipeline.support.errors import UserError
 from pipeline.targets.mlx.families import FAMILIES
-from pipeline.targets.mlx.memory import MlxMemory
 from pipeline.targets.mlx.target import Mlx
 from pipeline.targets.serving import Serving
 
@@ -117,10 +116,13 @@ def peak_in_mlx(folder, serving):
 @pytest.mark.parametrize("family", quick(list(FAMILIES), "gemma2"))
 def test_the_memory_that_is_reckoned_covers_the_peak_of_mlx(tmp_path, family):
     target, serving = exported(tiny_model(family), tmp_path / "run"), Serving(512, 64)
-    size = sum(file.stat().st_size for file in target.weight_files(tmp_path / "run/model"))
-    ours = MlxMemory(target.source).footprint(size, serving)
+    stored = target.read(tmp_path / "run/model")
+    plan = {layer.name: stored.encoded(layer).scheme for layer in target.source.layers}
+    ours = target.memory(plan)(serving).device
     cache, peak = peak_in_mlx(tmp_path / "run/model", serving)
     assert ours.cache >= cache and peak <= ours.total - ours.program
+    # So the sum is within a twentieth of the peak wherever the buffers are kept to that share.
+    assert ours.weights + ours.cache <= peak
     if family in ("gemma2", "deepseek_v2", "deepseek_v3"):  # no window, no latent, and a latent
         assert ours.cache == cache
 

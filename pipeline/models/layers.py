@@ -110,7 +110,7 @@ def find_layers(model: nn.Module) -> tuple[Layer, ...]:
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
     matches = [_NUMBERED.fullmatch(layer.kind) for layer in by_weight.values()]
     one_stack = len({match[1] for match in matches if match}) == 1
-    layers, towers, mixtures = [], _tower_parameters(model), expert_counts(model)
+    layers, towers, mixtures = [], set(map(id, tower_parameters(model))), expert_counts(model)
     for ((identity, _), layer), match in zip(by_weight.items(), matches, strict=True):
         if match:
             kind = match[3] if one_stack else f"{match[1]}.*.{match[3]}"
@@ -123,15 +123,16 @@ def find_layers(model: nn.Module) -> tuple[Layer, ...]:
     return tuple(layers)
 
 
-def _tower_parameters(model: Any) -> set[int]:
-    """By identity: those of a vision-language model that text alone never reaches."""
+def tower_parameters(model: Any) -> list[Tensor]:
+    """Those of a vision-language model that text alone never reaches."""
     config: Any = getattr(model, "config", None)
     if not hasattr(config, "get_text_config") or config.is_encoder_decoder:
-        return set()
+        return []
     if config.get_text_config() is config or not model.can_generate():
-        return set()
+        return []
     language = [*model.get_decoder().parameters(), *model.get_output_embeddings().parameters()]
-    return set(map(id, model.parameters())) - set(map(id, language))
+    reached = set(map(id, language))
+    return [parameter for parameter in model.parameters() if id(parameter) not in reached]
 
 
 def expert_counts(model: nn.Module) -> dict[str, int]:

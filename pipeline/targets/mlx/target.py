@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pipeline.formats.affine import AFFINE_SCHEMES, AffineScheme
 from pipeline.formats.schemes import FLOAT_SCHEMES, Scheme
-from pipeline.models.layers import Layer
+from pipeline.models.layers import Layer, tower_parameters
 from pipeline.models.model import by_parameter
 from pipeline.models.tasks import CausalLanguageModel
 from pipeline.support.console import progress
@@ -76,7 +76,9 @@ class Mlx(Sharded):
         return list(map(tuple, self._stacks.values()))
 
     def memory(self, schemes: Schemes) -> MemoryModel:
-        memory, size = MlxMemory(self.source), self.file_bytes(schemes)
+        """mlx-lm does not load a vision tower."""
+        tower = sum(parameter.nbytes for parameter in tower_parameters(self.source.module))
+        memory, size = MlxMemory(self.source), self.file_bytes(schemes) - tower
         return lambda serving: Footprints(memory.footprint(size, serving))
 
     def launch_options(self, serving: Serving) -> list[object]:
