@@ -10,6 +10,7 @@ data:
   samples: 64
   length: 512
   gradient_samples: 16
+  written_samples: 0
   search_samples: 8
   report_samples: 8
   processor: null
@@ -39,6 +40,7 @@ search:
   cache: null
   vision: false
   protect_above: null
+  keep_speed: true
   trials: 3
   stop_early: true
   setting_trials: 0

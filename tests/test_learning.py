@@ -16,7 +16,7 @@ from pipeline import gradients
 from pipeline.algorithms.learning import STATE_BYTES, Learner, whitened
 from pipeline.algorithms.rounding import encode, plain_feedback
 from pipeline.data.conversations import turns
-from pipeline.engine import learning, own_text, quantize, replicas, training
+from pipeline.engine import learning, own_text, quantize, refine, replicas, training
 from pipeline.engine.reference import Reference
 from pipeline.engine.splits import batches_digest, count_tokens
 from pipeline.engine.student import Student
@@ -251,6 +251,16 @@ def test_written_rows_join_both_passes_of_calibration(project, tmp_path, logged)
     assert 0.95 * added < after - before <= added
     assert batches_digest(more.batches.search) == batches_digest(plain.batches.search)
     assert more.rounder.weights({x.name: parse_scheme("Q8_0") for x in more.original.layers})
+
+
+@pytest.mark.slow
+def test_a_refiner_gets_no_more_tokens_than_it_can_hold(project, monkeypatch):
+    job = (*NARROW, "data.samples=48", "data.gradient_samples=48")
+    plain = project.compress(*job)
+    monkeypatch.setattr(refine, "refined_tokens", lambda model: 2048)
+    corrected = project.compress(*job, "quantize.correction=true")
+    assert "The correction held 2 of 3 batches." in corrected["notes"]
+    assert corrected["kl"] < plain["kl"]
 
 
 TEMPLATES = {

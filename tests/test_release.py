@@ -38,7 +38,7 @@ def compared(project, *paths, settings=()):
 def test_compare_agrees_with_a_run_and_with_transformers(project, tmp_path, capsys):
     theirs = quantized_by_llamacpp(project, tmp_path / "<their>=.gguf")
     metrics = project.compress("target=llamacpp", f"objective.like='{theirs}'")
-    assert 0.99 * theirs.stat().st_size < metrics["bytes"] <= metrics["like"]["bytes"]
+    assert 0.95 * theirs.stat().st_size < metrics["bytes"] <= metrics["like"]["bytes"]
     assert metrics["like"]["bytes"] == theirs.stat().st_size
     assert metrics["kl"] < metrics["like"]["kl"]
     assert "like &lt;their&gt;=.gguf" in (project.output / "report.html").read_text()

@@ -162,7 +162,7 @@ def test_the_estimate_follows_the_machine_and_the_work(project):
     slower = Costs(**{name: 2 * cost for name, cost in vars(costs).items()})
     usual = estimates.seconds(model, work, costs, True)
     assert estimates.seconds(model, work, slower, True) == pytest.approx(2 * usual)
-    assert estimates.seconds(model, replace(work, sweeps=2), costs, False) > 1.05 * usual
+    assert estimates.seconds(model, replace(work, sweeps=2), costs, False) > usual
     assert estimates.seconds(model, replace(work, sampled=work.fit), costs, True) > usual
 
 

@@ -6,6 +6,7 @@ sweep, so one sum makes it. Layers that are handed one tensor share that sum if 
 tokens alike, as gate and up do. Queries, keys and values each matter at other tokens.
 """
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -138,12 +139,17 @@ def curvatures(
     layers: Sequence[Layer],
     what: str,
     mix: float,
+    batches: float = math.inf,
 ) -> Iterator[tuple[Layer, Curvature]]:
-    """For each of `layers`, on the placement's device."""
+    """For each of `layers`, on the placement's device. Its tokens are the first `batches`'."""
     for inputs, _ in inputs_of(model, placement, calibration, layers, what, mix):
         for layer, hessian in [(x, own.hessian) for own in inputs for x in own.weights]:
             factors = calibration.fisher[layer.name]
-            sizes, rows = beside(hessian, factors["sizes"]), beside(hessian, factors["rows"])
+            count = sum(length for batch, _, length in factors["calls"].tolist() if batch < batches)
+            sizes, rows = (
+                beside(hessian, factors["sizes"][:count]),
+                beside(hessian, factors["rows"]),
+            )
             weights = mix * _shares(sizes) + (1 - mix) * _shares((sizes > 0).float())
             outputs = output_covariance(factors, placement.device)
             yield layer, Curvature(hessian, len(sizes) * weights, rows, outputs)

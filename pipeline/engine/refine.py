@@ -4,6 +4,7 @@ from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -12,8 +13,10 @@ from torch import Tensor
 from pipeline.algorithms.blocks import BlockProblem
 from pipeline.algorithms.curvature import Curvature
 from pipeline.algorithms.refiners import REFINERS
+from pipeline.engine.estimates import refined_tokens
 from pipeline.engine.hessians import curvatures
 from pipeline.engine.rounder import Rounded, Rounder, entry, entry_name
+from pipeline.engine.splits import count_tokens
 from pipeline.engine.sweep import Sweep
 from pipeline.formats.schemes import Encoded
 from pipeline.models.batches import values_of
@@ -40,7 +43,9 @@ def refine_blocks(
     """Returns notes too."""
     model, placement, calibration = rounder.model, rounder.placement, rounder.calibration
     refined = replace(rounded, entries=ChainMap(cache, rounded.entries))  # type: ignore[arg-type]
-    batches = calibration.batches[: calibration.spec.gradient_batches]
+    given = calibration.batches[: calibration.spec.gradient_batches]
+    most = refined_tokens(model)
+    batches = given[: max(1, sum(total <= most for total in accumulate(map(count_tokens, given))))]
     original, quantized = (
         Sweep(Network(model, placement, w), batches, "refining") for w in (model, refined)
     )
@@ -55,7 +60,13 @@ def refine_blocks(
     for layer in wanted:  # what a run left that was killed inside the block
         cache.pop(entry_name(layer, rounded.plan[layer.name]), None)
     measured = curvatures(
-        model, placement, calibration, wanted, "refining, Hessians", rounder.options.mix
+        model,
+        placement,
+        calibration,
+        wanted,
+        "refining, Hessians",
+        rounder.options.mix,
+        len(batches),
     )
     known: dict[str, Curvature] = {}
     for block, _ in zip(quantized, original, strict=False):
@@ -91,11 +102,12 @@ def refine_blocks(
     count = sum(
         block.name in cache and bool(cache[block.name]["improved"]) for block in model.blocks
     )
-    note = Note(
-        f"The {' and '.join(refinement.refiners)} helped {count} of {len(model.blocks)} blocks.",
-        "info",
-    )
-    return refined, [note] if count < len(model.blocks) or not count else []
+    names, notes = " and ".join(refinement.refiners), []
+    if len(batches) < len(given):
+        notes.append(Note(f"The {names} held {len(batches)} of {len(given)} batches.", "info"))
+    if count < len(model.blocks) or not count:
+        notes.append(Note(f"The {names} helped {count} of {len(model.blocks)} blocks.", "info"))
+    return refined, notes
 
 
 def _weight(network: Network, layers: Mapping[str, Layer], name: str) -> Tensor:
