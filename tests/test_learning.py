@@ -249,6 +249,7 @@ def test_written_rows_join_both_passes_of_calibration(project, tmp_path, logged)
     name = more.original.layers[1].name
     before, after = (own.rounder.calibration.statistics[name]["tokens"] for own in (plain, more))
     assert 0.95 * added < after - before <= added
+    assert batches_digest(more.batches.given) == batches_digest(plain.batches.fit)
     assert batches_digest(more.batches.search) == batches_digest(plain.batches.search)
     assert more.rounder.weights({x.name: parse_scheme("Q8_0") for x in more.original.layers})
 

@@ -111,15 +111,17 @@ class FileData:
             for part in (slice(first - shown), slice(first - shown, None))
         )
         start, rest = pictures[:shown] + start, pictures[shown:] + rest
+        written = []
         if count := self._written_rows:
             # Under another seed, since the fit split may be the model's own too.
             ids = own_text(model, placement, "fit", count, spec.length, spec.seed + 1, cache)
             scored = {ROLES: torch.full_like(ids, Role.SCORED)} if ROLES in rows else {}
-            start += batches_of({"input_ids": ids, **scored}, count)
+            written = batches_of({"input_ids": ids, **scored}, count)
         rows, pictures = self._rows("search", spec.search_samples, model, placement, cache)
         # The search prunes trials on its first quarter.
         search = pictures + batches_of(rows, max(1, spec.search_samples // 4))
-        return Batches(start + rest, search, self.report(model, placement, cache), len(start))
+        report = self.report(model, placement, cache)
+        return Batches(start + written + rest, search, report, len(start + written), len(written))
 
     def report(self, model: Model, placement: Placement, cache: TensorCache) -> list[Any]:
         rows, pictures = self._rows("report", self.spec.report_samples, model, placement, cache)

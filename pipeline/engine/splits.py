@@ -20,6 +20,13 @@ class Batches:
     search: list[Any]
     report: list[Any]
     gradient_batches: int  # how many of the first of `fit` the backward pass uses
+    written_batches: int = 0  # the last of those, which `data.written_samples` has added
+
+    @property
+    def given(self) -> list[Any]:
+        """The fit split without those."""
+        end = self.gradient_batches
+        return self.fit[: end - self.written_batches] + self.fit[end:]
 
 
 class Data(Protocol):

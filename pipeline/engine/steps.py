@@ -267,7 +267,7 @@ def write_export(job: Job, calibrated: Calibrated, plan: Assignment, folder: Pat
             model, job.placement, batches.search, job.target.reader.input_rounding
         )
         learnt = cache.tensors(cache.place("learnt", settings, *sources))
-        export = trained(export, learning_of(job, model, batches.fit), held_out, learnt)
+        export = trained(export, learning_of(job, model, batches.given), held_out, learnt)
     remove_export(job, folder)  # what a killed run left
     export.write(folder / job.target.file)
     return export
