@@ -56,7 +56,7 @@ def evaluate_step(
     original = functools.cache(lambda: Reference.measure(model, placement, batches, cache=kept))
     speaks, quotes = model.task.continues_text, options.quote or not job.data.is_private
     prompts = sample_prompts(job)
-    times = job.measures_speed and not placement.streamed
+    times, rounding = job.measures_speed, target.narrow_caches().get(attention)
     path, sources = written / target.file, list[Path | str]([written, batches_digest(batches)])
     proved_by = kept_proof(
         cache, sources, lambda: prove(model, placement, target.read(path), batches)
@@ -92,13 +92,9 @@ def evaluate_step(
         del weights
         memory.trim()
         if speaks:
-            read, rounding = (
-                functools.partial(target.read, path),
-                target.narrow_caches().get(attention),
-            )
-            summary["metrics"]["breakdown"] = breakdown(
-                job, model, batches, measured, read, rounding
-            )
+            read = functools.partial(target.read, path)
+            tables = breakdown(job, model, batches, measured, read, rounding)
+            summary["metrics"]["breakdown"] = tables
         if details and speaks and (prompts or not placement.streamed):
             quoted, stored = batches if quotes else [], target.read(path)
             summary["generations"] = generations(model, placement, stored, quoted, kept, prompts)
@@ -153,9 +149,8 @@ def _task_scores(
     with job.target.read(path).serve(context, attention, model.tokenizer) as runtime:
         name = TRANSFORMERS if isinstance(weights, nn.Module) else "our reading of the file"
         rounding = job.target.narrow_caches().get(attention)
-        served = runtime or ServedNetwork(
-            name, network_of(model, placement, weights, cache_rounding=rounding)
-        )
+        network = functools.partial(network_of, model, placement, weights, cache_rounding=rounding)
+        served = runtime or ServedNetwork(name, network())
         scores, cut = harness.scores(options, served, model.tokenizer, context)
     if cut:
         notes.append(

@@ -59,6 +59,8 @@ class FileData:
                     "real inputs. Give your own for a better result and figures that apply to you."
                 )
             )
+        if options.data.written_samples and not self.writes_text:
+            self.notes.append(Note("This model cannot write rows to calibrate on.", "info"))
         if spec.processor and not splits.pictures:
             self.notes.append(
                 Note("data.processor is not used, since no chat row with pictures was read.")

@@ -76,9 +76,8 @@ class Fitter:
         if memory.device_bytes and memory.lacking(target, plan, fit.cache):
             return False
         usual = self._usual_latency(self._offload(fit.plan, fit.cache))
-        return self._is_fast(plan, fit.cache) and not (
-            usual and self._ms(plan, usual) > fit.most_ms
-        )
+        lags = usual and self._ms(plan, usual) > fit.most_ms
+        return self._is_fast(plan, fit.cache) and not lags
 
     def speed_note(self, fit: Fit) -> list[Note]:
         """What keeping up with the presets has cost, if that could be seen."""

@@ -88,9 +88,9 @@ class Job(Subject):
     @property
     def measures_speed(self) -> bool:
         """`auto` leaves it out where it would take long, or the runtime expands the weights."""
-        if (asked := self.options.evaluate.speed) != "auto":
-            return bool(asked)
-        return self.model.parameters <= _LARGE_PARAMETERS and self.target.stays_packed
+        asked = self.options.evaluate.speed
+        is_usual = self.model.parameters <= _LARGE_PARAMETERS and self.target.stays_packed
+        return not self.placement.streamed and (is_usual if asked == "auto" else bool(asked))
 
 
 def place(

@@ -24,7 +24,7 @@ def speeds(
     log.info("evaluate: timing the runtime")
     try:
         if (ours := speed.measure(target, target.export(written), batch, _RUNS)) is None:
-            absent = f"Speed is not measured, since no runtime here times target={target.name}."
+            absent = f"Speed is not measured: nothing here times this target={target.name} model."
             return None, [Note(f"{absent} {target.install}".strip(), "info")]
         with tempfile.TemporaryDirectory(dir=scratch) as folder:
             _write_original(target, Path(folder))

@@ -53,7 +53,8 @@ def _disk_bytes(job: Job) -> int:
     largest = job.choices.reach()[1]
     file = min(job.limits.max_bytes or largest, largest)
     state = room_bytes(job, job.model) * job.work.learns  # saved twice over, but without gradients
-    return estimates.disk_bytes(job.model, job.work, job.placement.streamed, file) + state
+    timed = job.model.size_bytes * job.measures_speed  # the original, in the target's format
+    return estimates.disk_bytes(job.model, job.work, job.placement.streamed, file) + state + timed
 
 
 def hessian_limit(config: Config, job: Job) -> int:
