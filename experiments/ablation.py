@@ -13,9 +13,8 @@ from pipeline.data.text import text_rows
 from pipeline.engine import steps
 from pipeline.engine.chain import run_chain
 from pipeline.engine.hessians import curvatures
-from pipeline.engine.quantize import quantize
 from pipeline.engine.reference import Reference
-from pipeline.engine.refine import Refinement
+from pipeline.engine.refine import Refinement, refine_blocks
 from pipeline.engine.rounder import Rounder, entry, entry_name
 from pipeline.support import console
 
@@ -60,8 +59,9 @@ def measure(
     rounder = steps.calibrate_step(job).rounder
     if without:
         rounder = rounder_without(rounder, plan, without)
-    refinement = Refinement(job.options.quantize.correction)
-    weights = quantize(rounder, plan, job.target, refinement, {})
+    weights = rounder.weights(plan)
+    if job.options.quantize.correction:
+        weights, _ = refine_blocks(rounder, weights, Refinement(correction=True), {})
     return {name: float(text.compare(weights, name).kl.mean()) for name, text in texts.items()}
 
 

@@ -14,6 +14,7 @@ from support.tiers import slow
 
 from pipeline import gradients
 from pipeline.algorithms.learning import STATE_BYTES, Learner, whitened
+from pipeline.algorithms.refiners import REFINERS
 from pipeline.algorithms.rounding import encode, plain_feedback
 from pipeline.data.conversations import turns
 from pipeline.engine import learning, own_text, quantize, refine, replicas, training
@@ -117,6 +118,19 @@ def test_learning_that_makes_things_worse_is_left_out(project):
     wild = project.compress(*OWN_DATA, "quantize.train_steps=3", "quantize.train_rate=1000")
     assert wild["sha256"] == plain["sha256"]
     assert any("Learning took" in note and "left out" in note for note in wild["notes"])
+
+
+def test_a_correction_that_makes_things_worse_is_left_out(project, monkeypatch):
+    def harmful(block, rounded):
+        last = rounded[block.last_layer]
+        return {block.last_layer: replace(last, codes=last.codes.flip(0))}
+
+    monkeypatch.setitem(REFINERS, "correction", harmful)
+    plain, wild = (
+        project.compress(*NARROW, "seed=5", f"quantize.correction={x}") for x in (False, True)
+    )
+    assert wild["sha256"] == plain["sha256"]
+    assert any("correction took" in note and "left out" in note for note in wild["notes"])
 
 
 @pytest.fixture

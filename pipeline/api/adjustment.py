@@ -67,7 +67,7 @@ def adjust(
                 multipliers[name] = (error / max(figures[name]["output_error"], 1e-6)) ** 2
         if data is not None:
             given = inputs.take_batches(data, max_batches)
-            live = inputs.GivenBatches(model, given, job.options.quantize.learns)
+            live = inputs.GivenBatches(model, given, job.options.quantize.checks_itself)
             job = replace(job, data=live, notes=live.notes)
             calibrated, table = _recalibrated(job, calibrated, now)
         problem = Problem(job.choices, table, job.options.search.protect_above)

@@ -17,7 +17,7 @@ if TYPE_CHECKING:  # `bitbudget store` starts without torch
 # Each kind of result, and the version of the code that makes it: raise it when the result changes.
 VERSIONS = {
     "targets": 1,
-    "splits": 4,
+    "splits": 5,
     "smoothing": 1,
     "calibrate": 4,
     "hessians": 6,
@@ -29,7 +29,7 @@ VERSIONS = {
     "studies": 6,
     "corrected": 5,
     "learnt": 2,
-    "quantize": 11,
+    "quantize": 12,
     "proofs": 1,
     "scores": 10,
     "evaluate": 12,

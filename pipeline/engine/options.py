@@ -157,6 +157,11 @@ class QuantizeOptions(Section):
     def learns(self) -> bool:
         return bool(self.train_tokens or self.train_minutes or self.train_steps)
 
+    @property
+    def checks_itself(self) -> bool:
+        """Whether any of it is kept only if KL on the search split falls."""
+        return self.learns or self.correction
+
     def train_batches(self, parameters: int) -> int:
         """The limit in batches, if there is one. A number of tokens takes its place."""
         if self.train_tokens:
@@ -232,7 +237,7 @@ class Options(Section):
         search, objective = self.search, self.objective
         trials = search.trials + search.frontier + search.setting_trials
         limit = objective.max_kl or objective.max_perplexity_rise
-        return bool(trials or limit or self.quantize.learns)
+        return bool(trials or limit or self.quantize.checks_itself)
 
     def with_paths_from(self, folder: Path, keys: Iterable[str] = PATH_KEYS) -> Self:
         """With its paths made absolute."""

@@ -59,48 +59,67 @@ def plan_for(target: Target, schemes: Assignment) -> Plan:
     return Plan(model.name, model.weights_id, target.name, schemes, target.untouched())
 
 
-def quantize(
-    rounder: Rounder,
-    schemes: Assignment,
-    target: Target,
-    refinement: Refinement,
-    cache: TensorCache,
-) -> Export:
+def quantize(rounder: Rounder, schemes: Assignment, target: Target) -> Export:
     model, rounded = rounder.model, rounder.weights(schemes)
     notes = [*rounder.calibration.notes, *target.caveats(schemes)]
     notes += [
         caveat(f"{x.name} {fallback}.") for x in model.layers if (fallback := rounded.fallback(x))
     ]
-    if refinement.refiners:
-        rounded, said = refine_blocks(rounder, rounded, refinement, cache)
-        notes += said
     scales = cache_scales(
         model, rounder.placement, rounder.calibration.batches, target.cache_scales
     )
     return Export(target, plan_for(target, schemes), rounded, notes, scales)
 
 
+def refined(
+    export: Export,
+    rounder: Rounder,
+    refinement: Refinement,
+    held_out: Reference,
+    cache: TensorCache,
+) -> Export:
+    """A block that comes closer to the original's output can still take the model further away."""
+    assert isinstance(export.weights, Rounded)
+    weights, notes = refine_blocks(rounder, export.weights, refinement, cache)
+    export = replace(export, notes=[*export.notes, *notes])
+    what = f"The {' and '.join(refinement.refiners)}"
+    return _if_closer(export, _kl(held_out, export.weights), weights, held_out, what)
+
+
 def trained(export: Export, learning: Learning, held_out: Reference, cache: TensorCache) -> Export:
-    """What is learnt is kept only if the held-out KL falls."""
     rounded, placement, notes = export.weights, held_out.network.placement, [*export.notes]
     assert isinstance(rounded, Rounded)
-
-    def kl(weights: Weights) -> float:
-        return float(held_out.compare(weights, "quantize, checking").kl.mean())
-
-    before = kl(rounded)
+    before = _kl(held_out, rounded)
     if placement.precision != "fp32" and held_out.noise(placement.precision) > _NOISE * before:
         placement = replace(placement, precision="fp32")
         notes.append(
             Note("Learning ran in fp32, since bf16 alone moves this model too far.", "info")
         )
     learnt = learn(rounded, placement, export.target.learnable(), learning, cache)
-    after = kl(learnt)
-    change = f"Learning took KL on the search split from {before:.4g} to {after:.4g}"
-    log.info(f"quantize: {change}")
     if (windows := len(windows_of(rounded, learning.room_bytes))) > 1:
         notes.append(Note(f"For lack of memory, the layers learnt in {windows} turns.", "info"))
-    if not after < before:
-        notes.append(Note(f"{change}, so it is left out. Try a lower quantize.train_rate."))
-    weights = learnt if after < before else rounded
-    return replace(export, weights=weights, notes=notes, curve=learnt.curve)
+    export = replace(export, notes=notes, curve=learnt.curve)
+    return _if_closer(
+        export, before, learnt, held_out, "Learning", " Try a lower quantize.train_rate."
+    )
+
+
+def _if_closer(
+    export: Export,
+    before: float,
+    weights: Weights,
+    held_out: Reference,
+    what: str,
+    remedy: str = "",
+) -> Export:
+    """With the new weights, only if the held-out KL falls."""
+    after = _kl(held_out, weights)
+    change = f"{what} took KL on the search split from {before:.4g} to {after:.4g}"
+    log.info(f"quantize: {change}")
+    if after < before:
+        return replace(export, weights=weights)
+    return replace(export, notes=[*export.notes, Note(f"{change}, so it is left out.{remedy}")])
+
+
+def _kl(held_out: Reference, weights: Weights) -> float:
+    return float(held_out.compare(weights, "quantize, checking").kl.mean())

@@ -13,7 +13,7 @@ from pipeline.engine.calibrate import Calibration, CalibrationSpec, calibrate, c
 from pipeline.engine.estimates import kept_bytes
 from pipeline.engine.job import Job, model_key
 from pipeline.engine.outliers import smoothed_outliers
-from pipeline.engine.quantize import Export, plan_for, quantize, trained
+from pipeline.engine.quantize import Export, plan_for, quantize, refined, trained
 from pipeline.engine.reference import Reference
 from pipeline.engine.refine import Refinement
 from pipeline.engine.rounder import Rounder
@@ -246,6 +246,7 @@ def export_key(job: Job, calibrated: Calibrated, plan: Assignment) -> tuple[Any,
     settings, sources = _refined_key(job, calibrated, plan)
     if job.options.quantize.learns:
         settings.append(learning_key(job, calibrated.rounder.model))
+    if job.options.quantize.checks_itself:
         sources.append(batches_digest(calibrated.batches.search))
     return settings, sources
 
@@ -256,16 +257,18 @@ def _refined_key(job: Job, calibrated: Calibrated, plan: Assignment) -> tuple[An
 
 
 def write_export(job: Job, calibrated: Calibrated, plan: Assignment, folder: Path) -> Export:
-    cache, rounder = job.cache, calibrated.rounder
-    settings, sources = _refined_key(job, calibrated, plan)
-    refined = cache.tensors(cache.place("corrected", settings, *sources))
-    export = quantize(rounder, plan, job.target, calibrated.refinement, refined)
-    if job.options.quantize.learns:
+    cache, rounder, options = job.cache, calibrated.rounder, job.options.quantize
+    model, batches, refinement = calibrated.original, calibrated.batches, calibrated.refinement
+    export = quantize(rounder, plan, job.target)
+    if options.checks_itself:
+        arithmetic = job.target.reader.input_rounding
+        held_out = Reference.measure(model, job.placement, batches.search, arithmetic)
+    if refinement.refiners:
+        settings, sources = _refined_key(job, calibrated, plan)
+        corrected = cache.tensors(cache.place("corrected", settings, *sources))
+        export = refined(export, rounder, refinement, held_out, corrected)
+    if options.learns:
         settings, sources = export_key(job, calibrated, plan)
-        model, batches = calibrated.original, calibrated.batches
-        held_out = Reference.measure(
-            model, job.placement, batches.search, job.target.reader.input_rounding
-        )
         learnt = cache.tensors(cache.place("learnt", settings, *sources))
         export = trained(export, learning_of(job, model, batches.given), held_out, learnt)
     remove_export(job, folder)  # what a killed run left
