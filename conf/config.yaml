@@ -79,7 +79,7 @@ quantize:
 
 evaluate:
   uniform: auto # show the best uniform plan: auto predicts its loss, true writes and measures it
-  speed: auto # time a language model in the packed runtime; auto: up to 1B parameters
+  speed: auto # time the file and the original in their runtime; auto: up to 1B parameters
   full: false # break the loss down by kind of text, up to objective.context, and in whole answers
   quote: false # let the report quote the data
   prompts: null # a file of prompts for the report's samples; needs quote

@@ -84,7 +84,8 @@ def test_a_runtime_that_is_absent_or_fails_is_named(tmp_path, monkeypatch):
 def test_each_runtime_is_profiled_with_the_float_types(target, scheme):
     needs(target)
     profile = measure_machine("here", TARGETS[target], [parse_scheme(scheme)], width=256)
-    assert list(profile.ns_per_weight) == ["BF16", "F16", "F32", parse_scheme(scheme).name]
+    slower = ["Q5_K"] if scheme == "Q4_K" else []
+    assert list(profile.ns_per_weight) == ["BF16", "F16", "F32", parse_scheme(scheme).name, *slower]
     assert profile.runtime == target
     with pytest.raises(UserError, match="cannot store"):
         measure_machine("here", TARGETS[target], [parse_scheme("int4-g48-sym")], width=256)
@@ -125,6 +126,17 @@ def test_a_gguf_keeps_the_speed_of_the_preset_of_its_size(project):
     assert any("search.keep_speed=false" in note["text"] for note in summary["notes"])
     on_a_card = ("hardware.memory_mb=8GB", "hardware.host_memory_mb=8GB")
     assert searched(project, *job, *on_a_card)[0] == closest
+    assert searched(project, *job, "hardware.memory_mb=8GB")[0] == closest  # nothing is repacked
+
+
+def test_a_speed_under_a_limit_on_memory_does_not_count_on_repacking(project):
+    job = ("target=llamacpp", "search.schemes=[IQ4_NL]", "objective.bits=8")
+    job += ("hardware.runtime=llamacpp", "hardware.ns_per_weight={IQ4_NL:1,Q5_0:2,*:4}")
+    free = searched(project, *job)[1]["latency_ms"]
+    limited = (*job, "hardware.memory_mb=8GB")
+    assert searched(project, *limited)[1]["latency_ms"] == pytest.approx(2 * free)
+    with pytest.raises(UserError, match="cannot be met"):
+        searched(project, *limited, f"objective.min_tokens_per_s={900 / free}")
 
 
 @pytest.mark.slow

@@ -23,6 +23,11 @@ class MemoryBudget:
     # The host takes a share only so that the file reaches this size. None: whatever its size.
     spill_bytes: int | None = None
 
+    @property
+    def is_one_limit(self) -> bool:
+        """Whether one memory holds it all, as where a processor runs the model."""
+        return bool(self.device_bytes and not self.host_bytes)
+
     def serving(self, target: Target, schemes: Assignment, cache: str) -> Serving:
         """The fastest way that fits, or else the one that comes nearest."""
         memory = target.memory(schemes)

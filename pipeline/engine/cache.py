@@ -25,7 +25,7 @@ VERSIONS = {
     "rounded": 8,
     "originals": 1,
     "trials": 6,
-    "search": 11,
+    "search": 12,
     "studies": 6,
     "corrected": 5,
     "learnt": 2,

@@ -101,12 +101,12 @@ class Fitter:
 
     def _usual_latency(self, offload: Offload | None) -> Price | None:
         """By a profile that times every scheme, or else by a usual processor's, if no card runs."""
-        hardware, usual_ns = self.hardware, self.problem.choices.target.usual_ns
+        hardware, target = self.hardware, self.problem.choices.target
         if hardware and hardware.has_latency:
             return self._latency(hardware, offload) if self._times_every_scheme else None
         if not self.keeps_speed or (hardware and hardware.host_memory_mb):
             return None
-        return self._latency(Hardware(ns_per_weight=usual_ns), None)
+        return self._latency(Hardware(runtime=target.name, ns_per_weight=target.usual_ns), None)
 
     def _ms(self, plan: Assignment, latency: Price) -> float:
         return sum(latency(layer, plan[layer.name]) for layer in self.problem.layers)
@@ -117,9 +117,12 @@ class Fitter:
         host = Hardware(name=device.name, bandwidth_gb_s=device.host_bandwidth_gb_s)
         if any(offload or ()) and not host.has_latency:
             return None
+        target, memory = self.problem.choices.target, self.limits.memory
+        slower = target.repacked if device.runtime == target.name and memory.is_one_limit else {}
 
         def latency_ms(layer: Layer, scheme: Scheme) -> float:
             hardware = host if offload and offload.leaves(layer) else device
+            scheme = parse_scheme(slower[scheme.name]) if scheme.name in slower else scheme
             time = hardware.latency_ms(layer, scheme, self.problem.calls[layer.name])
             if time is None:
                 raise UserError(

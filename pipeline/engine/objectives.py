@@ -126,6 +126,13 @@ def memory_notes(options: Options, target: Target, memory: MemoryBudget) -> list
         notes.append(caveat("Of a model that writes no text, only the weights count as memory."))
     elif any(layer.vision for layer in target.source.layers):
         notes.append(caveat("The memory that is counted leaves out the buffers for pictures."))
+    if target.repacked and memory.is_one_limit and target.source.task.continues_text:
+        notes.append(
+            caveat(
+                "With room for a second copy of the weights, a processor runs 2-bit and 4-bit "
+                "types faster without `--no-repack`. The speed that is measured is without it too."
+            )
+        )
     return notes
 
 

@@ -14,6 +14,7 @@ from transformers import BertConfig, LlamaConfig, PreTrainedTokenizerFast
 from pipeline.algorithms.rounding import encode, plain_feedback
 from pipeline.allocate.hardware import Hardware
 from pipeline.formats.inputs import InputQuantizer
+from pipeline.formats.registry import parse_scheme
 from pipeline.formats.schemes import FLOAT_SCHEMES, Encoded, Scheme
 from pipeline.models.checkpoint import find_checkpoint
 from pipeline.models.layers import Layer
@@ -54,8 +55,10 @@ def measure_machine(
             narrow = _made_up(kind, folder / "narrow", _decoder(_NARROW))
             fixed = _seconds(narrow, next(s for s in narrow.defaults() if s.fits(_NARROW)), folder)
         weights, rates = sum(layer.parameters for layer in products), {}
+        slower = [parse_scheme(kind.repacked[s.name]) for s in schemes if s.name in kind.repacked]
         # A latency is weighed against the original's, so the float types are always timed.
-        for scheme in progress(dict.fromkeys([*FLOAT_SCHEMES.values(), *schemes]), "timing"):
+        timed = dict.fromkeys([*FLOAT_SCHEMES.values(), *schemes, *slower])
+        for scheme in progress(timed, "timing"):
             seconds = max(_seconds(wide, scheme, folder) - fixed, 1e-7)
             rates[scheme.name] = float(f"{seconds * 1e9 / weights:.4g}")
     per_call = round(fixed * 1e6 / len(products), 2)

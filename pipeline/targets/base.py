@@ -81,6 +81,9 @@ class Target(ABC):
     presets: ClassVar[Sequence[Preset]] = ()  # whose speed a file of their size keeps
     # A `Hardware.ns_per_weight`, for those with no profile: see docs/devices.md.
     usual_ns: ClassVar[dict[str, float]] = {}
+    # The schemes whose fastest kernels need a second copy of the weights, which a limit on memory
+    # rules out. Each then takes the time of the scheme that it maps to.
+    repacked: ClassVar[dict[str, str]] = {}
     batches: Sequence[int] = (512,)  # the tokens of a prompt that may run at once, from the most
 
     def __init__(self, source: Model, options: TargetOptions | None = None) -> None:

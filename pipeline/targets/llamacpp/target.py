@@ -81,8 +81,10 @@ class LlamaCpp(Target):
         *(Preset(name, "Q6_K") for name in ("Q3_K", "Q4_K", "Q5_K", "Q6_K")),
         *(Preset(name, name) for name in ("Q8_0", "F16")),
     )
+    repacked: ClassVar = {"Q2_K": "Q3_K", "Q4_K": "Q5_K"}
+    repacked |= dict.fromkeys(("Q4_0", "IQ4_NL", "MXFP4"), "Q5_0")
     usual_ns: ClassVar = {
-        **dict.fromkeys(("Q2_K", "Q4_0", "Q4_K", "IQ4_NL", "MXFP4"), 0.022),  # which it repacks
+        **dict.fromkeys(repacked, 0.022),
         "IQ3_S": 0.08,
         "IQ[23]_*": 0.05,
         "F32": 0.09,
