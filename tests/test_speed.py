@@ -3,6 +3,8 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from support import tiny
@@ -12,6 +14,8 @@ from support.tiers import program, quick, slow
 
 from pipeline.allocate.hardware import Hardware
 from pipeline.allocate.plan import Plan
+from pipeline.allocate.problem import Problem
+from pipeline.engine.fitting import Fitter
 from pipeline.engine.speeds import speeds
 from pipeline.formats.registry import parse_scheme
 from pipeline.runtime.profiling import measure_machine
@@ -153,3 +157,23 @@ def test_an_onnx_file_has_the_fastest_products_by_default(project, tmp_path):
         return sum(x.parameters for x in blocks if plan[x.name] == fast) / weights
 
     assert share("search.keep_speed=false") < 0.5 < 0.9 < share()
+
+
+def test_a_large_table_is_not_given_up_for_more_speed_than_is_asked(project):
+    """Two small layers gain more for their time, so a price alone would drop the table first."""
+    job = project.open("target=llamacpp", "search.schemes=[Q4_0,Q8_0]", "objective.bits=16")
+    layers, (fast, slow) = job.model.layers, map(parse_scheme, ("Q4_0", "Q8_0"))
+    table = max(layers, key=lambda layer: layer.parameters)
+    small = [x for x in layers if x is not table and x.parameters <= table.parameters // 4][:2]
+    worth = dict.fromkeys(layers, 0.1) | {table: 1.0} | dict.fromkeys(small, 1.5)
+    kls = {(x.name, fast.name): worth[x] * x.parameters / 1e6 for x in layers}
+    kls |= {(x.name, slow.name): 0.0 for x in layers}
+    measured = SimpleNamespace(
+        predicted=lambda column="kl": kls if column == "kl" else dict.fromkeys(kls, 0.0),
+        by_layer=lambda column: {x.name: 1 + x.lookup for x in layers},
+    )
+    hardware = Hardware(ns_per_weight={"Q4_0": 1, "*": 2})
+    most_ns = sum(x.parameters for x in layers) + table.parameters + 1
+    limits = replace(job.limits, min_tokens_per_s=1e9 / most_ns)
+    (fit,) = Fitter(Problem(job.choices, measured), limits, hardware, True).choose(None)
+    assert [name for name, scheme in fit.plan.items() if scheme == slow] == [table.name]

@@ -24,6 +24,7 @@ _EQUAL = 1.02  # plans within this factor of KL are equally good: no split can t
 _SLACK = 1.03  # times the presets' time
 _SIZE_PRECISION = 0.002
 _LEAST_RATE, _MOST_RATE, _RATE_STEPS = 1e-7, 1e4, 11  # nats for a whole token's time
+_BARRED = 100 * _MOST_RATE
 
 
 class CacheScorer(Protocol):
@@ -179,23 +180,31 @@ class Fitter:
             return plain
         whole, equal = self._ms(plain.plan, latency), _EQUAL * problem.loss(plain.plan)
         preset_ms = self._preset_ms(size, latency)
+        largest = max(problem.layers, key=lambda layer: layer.parameters)
 
         @functools.cache
-        def priced(rate: float) -> Fit:
+        def priced(rate: float, pinned: Scheme | None) -> Fit:
             def price(layer: Layer, scheme: Scheme) -> float:
-                return rate * latency(layer, scheme) / whole
+                is_barred = pinned and layer is largest and scheme != pinned
+                return _BARRED if is_barred else rate * latency(layer, scheme) / whole
 
             return Fit(cache, size, problem.solve(size, price=price), price, preset_ms)
 
-        def is_fast(rate: float) -> bool:
-            plan = priced(rate).plan
-            return self._is_fast(plan, cache) and self._ms(plan, latency) <= preset_ms
+        def is_fast(fit: Fit) -> bool:
+            return self._is_fast(fit.plan, cache) and self._ms(fit.plan, latency) <= preset_ms
 
-        def is_past(rate: float) -> bool:
-            return is_fast(rate) and (not is_free or problem.loss(priced(rate).plan) > equal)
+        def is_past(fit: Fit) -> bool:
+            return is_fast(fit) and (not is_free or problem.loss(fit.plan) > equal)
 
-        low, high = _bracket(is_past)
-        fit = priced(low if is_fast(low) else high)
+        def around_the_mark(pinned: Scheme | None) -> list[Fit]:
+            rates = _bracket(lambda rate: is_past(priced(rate, pinned)))
+            return [priced(rate, pinned) for rate in rates]
+
+        slower, faster = near = around_the_mark(None)
+        # A price moves a large table in one jump, which may give up far more than the speed needs.
+        if not is_fast(slower) and slower.plan[largest.name] != faster.plan[largest.name]:
+            near += around_the_mark(slower.plan[largest.name])
+        fit = min(filter(is_fast, near), key=lambda own: problem.loss(own.plan), default=faster)
         is_wanted = whole > preset_ms or problem.loss(fit.plan) <= equal
         is_gain = is_wanted and fit.plan != plain.plan and self.holds(fit.plan, fit)
         return fit if is_slow or is_gain else replace(plain, most_ms=max(preset_ms, whole))

@@ -84,7 +84,10 @@ class LlamaCpp(Target):
     repacked: ClassVar = {"Q2_K": "Q3_K", "Q4_K": "Q5_K"}
     repacked |= dict.fromkeys(("Q4_0", "IQ4_NL", "MXFP4"), "Q5_0")
     usual_ns: ClassVar = {
-        **dict.fromkeys(repacked, 0.022),
+        **dict.fromkeys(repacked, 0.02),
+        **dict.fromkeys(("Q?_K", "IQ4_XS"), 0.031),
+        "Q5_0": 0.034,
+        "Q4_1": 0.04,
         "IQ3_S": 0.08,
         "IQ[23]_*": 0.05,
         "F32": 0.09,
