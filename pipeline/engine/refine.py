@@ -47,7 +47,8 @@ def refine_blocks(
     most = refined_tokens(model)
     batches = given[: max(1, sum(total <= most for total in accumulate(map(count_tokens, given))))]
     original, quantized = (
-        Sweep(Network(model, placement, w), batches, "refining") for w in (model, refined)
+        Sweep(Network(model, placement, weights, placement.precision), batches, "refining")
+        for weights in (model, refined)
     )
     layers = {
         block: own
@@ -77,8 +78,9 @@ def refine_blocks(
         while by_name.keys() - known.keys():
             layer, known[layer.name] = next(measured)
         expected = [_tokens(output) for output in original.run()]
+        tried: list[Mapping[str, Encoded]] = []
         problem = BlockProblem(
-            run=partial(_run, quantized, block),
+            run=partial(_run, quantized, block, tried),
             expected=torch.cat(expected),
             weight=partial(_weight, original.network, by_name),
             curvatures={name: known.pop(name) for name in by_name},
@@ -98,7 +100,8 @@ def refine_blocks(
             packed = encoded.scheme.pack(encoded)
             cache[entry_name(layer, encoded.scheme)] = entry(packed, rounded.fallback(layer))
         cache[block.name] = {"improved": torch.tensor(len(improved))}
-        quantized.run()
+        if not (tried and _is_same(tried[-1], improved)):  # the last outputs are passed on
+            quantized.run()
     count = sum(
         block.name in cache and bool(cache[block.name]["improved"]) for block in model.blocks
     )
@@ -111,12 +114,17 @@ def refine_blocks(
 
 
 def _weight(network: Network, layers: Mapping[str, Layer], name: str) -> Tensor:
-    return layers[name].matrix(network.tensor(layers[name].parameter))
+    return network.moved(network.model.weight(layers[name]))
 
 
 def _run(
-    sweep: Sweep, block: Block, changed: Mapping[str, Encoded], watched: str | None
+    sweep: Sweep,
+    block: Block,
+    tried: list[Mapping[str, Encoded]],
+    changed: Mapping[str, Encoded],
+    watched: str | None,
 ) -> tuple[Tensor, Tensor]:
+    tried.append(changed)
     inputs: list[Tensor] = []
 
     def visit(product: Product) -> None:
@@ -126,6 +134,10 @@ def _run(
     with sweep.network.replaced(_parameters(sweep, block, _decoded(changed))):
         outputs = torch.cat([_tokens(output) for output in sweep.run(visit)])
     return outputs, torch.cat(inputs) if inputs else torch.zeros(0)
+
+
+def _is_same(first: Mapping[str, Encoded], second: Mapping[str, Encoded]) -> bool:
+    return first.keys() == second.keys() and all(first[name] is second[name] for name in first)
 
 
 def _parameters(sweep: Sweep, block: Block, changed: Mapping[str, Tensor]) -> dict[str, Tensor]:
