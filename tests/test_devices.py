@@ -116,6 +116,7 @@ def test_devices_and_workers_take_whole_blocks(project):
             "data.path=null",
             "search.trials=1",
             "+experiment=best",
+            "data.written_samples=4",
             "quantize.train_data_share=1",
             "quantize.train_steps=3",
             "target=llamacpp",

@@ -17,7 +17,7 @@ from pipeline.algorithms.learning import STATE_BYTES, Learner, whitened
 from pipeline.algorithms.refiners import REFINERS
 from pipeline.algorithms.rounding import encode, plain_feedback
 from pipeline.data.conversations import turns
-from pipeline.engine import learning, own_text, quantize, refine, replicas, training
+from pipeline.engine import file_data, learning, own_text, quantize, refine, replicas, training
 from pipeline.engine.reference import Reference
 from pipeline.engine.splits import batches_digest, count_tokens
 from pipeline.engine.student import Student
@@ -266,6 +266,13 @@ def test_written_rows_join_both_passes_of_calibration(project, tmp_path, logged)
     assert batches_digest(more.batches.given) == batches_digest(plain.batches.fit)
     assert batches_digest(more.batches.search) == batches_digest(plain.batches.search)
     assert more.rounder.weights({x.name: parse_scheme("Q8_0") for x in more.original.layers})
+
+
+def test_auto_writes_the_rows_that_the_correction_can_use_and_hold(project, monkeypatch):
+    job = ("data.written_samples=auto", "data.length=64", "dry_run=true")
+    assert project.open(*job).work.gradient == 256 * 256  # for each of the widest layer's columns
+    monkeypatch.setattr(file_data, "refined_tokens", lambda model: 4096)
+    assert project.open(*job).work.gradient == 4096
 
 
 @pytest.mark.slow

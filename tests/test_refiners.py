@@ -13,7 +13,7 @@ pytestmark = pytest.mark.parametrize("refiner", REFINERS.values(), ids=REFINERS)
 TOKENS = 2048
 
 
-def problem(scheme, squashed=False):
+def problem(scheme, squashed=False, batch=600):
     """Also returns the first roundings, and the block's error under any others."""
     generator = torch.Generator().manual_seed(0)
     x = torch.randn(TOKENS, 32, generator=generator)
@@ -39,12 +39,15 @@ def problem(scheme, squashed=False):
 
     def run(changed, watched):
         outputs, inputs = block(0.8 * x, {k: e.decode() for k, e in (rounded | changed).items()})
-        return outputs, inputs.get(watched)
+        seen = inputs.get(watched, outputs)
+        return zip(outputs.split(batch), seen.split(batch), strict=True)
 
     def error(changed):
-        return float((run(changed, None)[0] - expected).square().mean())
+        return float((torch.cat([y for y, _ in run(changed, None)]) - expected).square().mean())
 
-    problem = BlockProblem(run, expected, weights.get, curvatures, "down", SolverOptions())
+    problem = BlockProblem(
+        run, expected.split(batch), weights.get, curvatures, "down", SolverOptions()
+    )
     return problem, rounded, error
 
 
@@ -58,6 +61,11 @@ def test_it_lowers_the_blocks_error_within_the_same_schemes(refiner, scheme):
         assert (encoded.scheme, encoded.shape) == (rounded[name].scheme, rounded[name].shape)
         assert torch.equal(refiner(block, rounded)[name].decode(), encoded.decode())
     torch.testing.assert_close({k: e.decode() for k, e in rounded.items()}, before, atol=0, rtol=0)
+
+
+def test_the_batches_do_not_matter(refiner):
+    whole, parts = (refiner(*problem("Q8_0", batch=n)[:2])["down"].decode() for n in (TOKENS, 300))
+    assert (whole - parts).norm() < 0.01 * whole.norm()
 
 
 def test_it_never_makes_a_block_worse(refiner):

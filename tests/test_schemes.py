@@ -310,6 +310,10 @@ def test_in_the_same_order_dynamic_groups_beat_static_ones():
 
 def test_the_correction_fits_what_is_there_and_not_noise():
     x, true, noise = normal(20, 2000, 64), normal(21, 32, 64), normal(22, 2000, 32)
-    factors = (torch.ones(2000), x.T @ x / 2000, torch.ones(32), 0.01)
-    assert (regress(x, x @ true.T + noise, *factors) - true).norm() < 0.06 * true.norm()
-    assert regress(x, noise, *factors).norm() < 0.3 * torch.linalg.lstsq(x, noise).solution.norm()
+
+    def fitted(misses):
+        halves = misses.view(2, 1000, 32).mT @ x.view(2, 1000, 64) / 2000
+        return regress(halves, x.T @ x / 2000, torch.ones(32), 0.01)
+
+    assert (fitted(x @ true.T + noise) - true).norm() < 0.06 * true.norm()
+    assert fitted(noise).norm() < 0.3 * torch.linalg.lstsq(x, noise).solution.norm()

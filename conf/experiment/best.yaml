@@ -1,8 +1,8 @@
 # @package _global_
-# Closer to the original, in hours: quantize.train_minutes sets a limit.
+# Closer to the original, in hours: see docs/learning.md.
 data:
   gradient_samples: ${data.samples}
-  written_samples: 128
+  written_samples: auto
 sensitivity:
   rows: 256
 search:

@@ -1,6 +1,6 @@
 """Refiner: improves one block's codes, given the block's inputs and the original's outputs."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -17,10 +17,10 @@ class BlockProblem:
     All tensors are on the device that holds the block.
     """
 
-    # From other roundings for some layers, and perhaps a layer to watch: the block's outputs
-    # [tokens, width], and that layer's inputs [tokens, cols].
-    run: Callable[[Mapping[str, Encoded], str | None], tuple[Tensor, Tensor]]
-    expected: Tensor  # [tokens, width]: what the original's block gives on its own inputs
+    # From other roundings for some layers, and perhaps a layer to watch. For each batch in turn:
+    # the block's outputs [tokens, width], and that layer's inputs [tokens, cols].
+    run: Callable[[Mapping[str, Encoded], str | None], Iterator[tuple[Tensor, Tensor]]]
+    expected: Sequence[Tensor]  # by batch: what the original's block gives on its own inputs
     weight: Callable[[str], Tensor]  # the original's
     curvatures: Mapping[str, Curvature]
     last_layer: str

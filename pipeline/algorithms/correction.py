@@ -22,32 +22,36 @@ def correct(block: BlockProblem, rounded: Mapping[str, Encoded]) -> dict[str, En
     if name not in rounded:
         return {}
     weight, curvature = block.weight(name), block.curvatures[name]
-    outputs, x = block.run({}, name)
-    if (len(x), len(curvature.token_weights), len(weight)) != (len(outputs), *outputs.shape):
+    expected, rows, tokens = block.expected, curvature.rows, len(curvature.token_weights)
+    if (sum(map(len, expected)), expected[0].shape[1]) != (tokens, len(weight)):
         return {}
-    weights, rows = curvature.token_weights, curvature.rows
-    misses = block.expected - outputs
-    unrounded = misses - matmul(x, (weight - rounded[name].decode()).T)
-    change = regress(x, unrounded, weights, curvature.hessian, rows, block.options.damping)
+    shares = (curvature.token_weights / tokens).split(list(map(len, expected)))
+    rounding = (weight - rounded[name].decode()).T
+    halves, before, seen = weight.new_zeros(2, *weight.shape), weight.new_zeros(()), 0
+    for (outputs, x), wanted, share in zip(block.run({}, name), expected, shares, strict=True):
+        if len(x) != len(outputs):
+            return {}
+        misses = wanted - outputs
+        before += share @ misses.square() @ rows
+        weighted = (misses - matmul(x, rounding)) * share[:, None]
+        middle = max(tokens // 2 - seen, 0)
+        for half, own in zip(halves, (slice(middle), slice(middle, None)), strict=True):
+            half += matmul(weighted[own].T, x[own])
+        seen += len(x)
+    change = regress(halves, curvature.hessian, rows, block.options.damping)
     refitted = {name: curvature.solve(weight + change, rounded[name].scheme, block.options)}
-    left = block.expected - block.run(refitted, None)[0]
-    return refitted if weights @ left.square() @ rows < weights @ misses.square() @ rows else {}
+    again = zip(block.run(refitted, None), expected, shares, strict=True)
+    after = sum(share @ (wanted - outputs).square() @ rows for (outputs, _), wanted, share in again)
+    return refitted if after < before else {}
 
 
-def regress(
-    inputs: Tensor,
-    misses: Tensor,
-    token_weights: Tensor,
-    hessian: Tensor,
-    rows: Tensor,
-    damping: float,
-) -> Tensor:
-    """The change of weights [rows, cols] that best predicts `misses` from `inputs`.
+def regress(halves: Tensor, hessian: Tensor, rows: Tensor, damping: float) -> Tensor:
+    """The change of weights [rows, cols] that best predicts some misses from the inputs x.
 
-    `inputs` is [tokens, cols], `misses` [tokens, rows], and `hessian` their mean x xᵀ under the
-    `token_weights`. Plain least squares would add about as much noise as it removes error. So
-    each half of the tokens is fitted alone, and within each band of the Hessian's eigenvectors
-    the fit is shrunk to the share on which the halves agree, with outputs weighted by `rows`.
+    `hessian` is a weighted mean of x xᵀ, and `halves` [2, rows, cols] are what each half of the
+    tokens adds to that mean of miss xᵀ. Plain least squares would add about as much noise as it
+    removes error. So each half is fitted alone, and within each band of the Hessian's eigenvectors
+    the fit is shrunk to the share on which they agree, with outputs weighted by `rows`.
     """
     diagonal = hessian.diagonal()
     ridge = max(damping, 0.01) * typical(diagonal)
@@ -56,11 +60,7 @@ def regress(
     scaled.diagonal().fill_(1)
     values, vectors = eigh(scaled)
     whitening = vectors / values.clamp(min=1e-4).sqrt() / size[:, None]
-    weighted, middle = misses * (token_weights / len(inputs))[:, None], len(inputs) // 2
-    first, second = (
-        matmul(matmul(weighted[half].T, inputs[half]), whitening)
-        for half in (slice(middle), slice(middle, None))
-    )
+    first, second = (matmul(half, whitening) for half in halves)
     fit = first + second
     band = torch.arange(len(hessian), device=fit.device) * _BANDS // len(hessian)
     members = (band[:, None] == torch.arange(_BANDS, device=fit.device)).float()

@@ -16,7 +16,7 @@ from pipeline.models.model import Model, by_parameter
 
 _LIBRARY_BYTES = 550_000_000  # taken once torch, transformers, numba and MLflow are imported
 _RECORD_BYTES = 8_000_000  # of a run's report, tables and MLflow database
-_REFINED_VALUES, _FEWEST_REFINED = 2**29, 2**15
+_REFINED_VALUES, _FEWEST_REFINED = 3 * 2**26, 2**15  # the first takes 3.2 GB: see `refined_tokens`
 _FILE_BYTES = 4096  # that a file system may add to each file
 
 
@@ -54,13 +54,12 @@ def memory_bytes(model: Model, work: Workload, streamed: bool) -> int:
     # own factor. Beside those stand the Hessian and the copy in which a factor is made.
     factors = 3 if work.dynamic_groups else 2
     squares = 4 * (factors + 2) * widest**2
+    refined = min(work.gradient, refined_tokens(model))
     peak = max(
         weights + activations + 2 * states,  # a backward pass
         weights + squares + 24 * min(largest, MOST_VALUES),  # rounding, inside a sweep
         3 * vocabulary * width + 6000 * vocabulary + 12 * work.gradient * width,  # the head
-        12 * min(work.gradient, refined_tokens(model)) * widest + 32 * widest**2
-        if work.refines
-        else 0,
+        2 * weights + activations + 20 * refined * width + 32 * widest**2 if work.refines else 0,
         weights + activations + 2 * states + least_state_bytes(model) if work.learns else 0,
     )
     if streamed:
@@ -77,8 +76,8 @@ def activation_bytes(model: Model, layers: Sequence[Layer], tokens: int) -> int:
 
 
 def refined_tokens(model: Model) -> int:
-    """The most that a refiner gets, since it holds the inputs of a layer for all of them."""
-    return max(_REFINED_VALUES // max(layer.cols for layer in model.layers), _FEWEST_REFINED)
+    """The most that a refiner gets. A block's inputs and outputs are held, for both models."""
+    return max(_REFINED_VALUES // _width(model), _FEWEST_REFINED)
 
 
 def longest_row(model: Model, room: int) -> int:
@@ -157,7 +156,8 @@ def seconds(
     total += work.gradient * (backward + 2 * fast_head + logits)
     total += sweeps * work.fit * (fast + grams)
     total += work.measured * (exact + exact_head + logits / 2)
-    total += 6 * min(work.gradient, refined_tokens(model)) * exact if work.refines else 0
+    refined = min(work.gradient, refined_tokens(model)) if work.refines else 0
+    total += refined * (3 * (fast + values) + exact / 2)
     # A token is written, run through the original, and then three and a half times more.
     learning = work.trained * (7 * fast + 3 * values + 5 * fast_head + 2 * logits)
     total += min((limit for limit in (learning, work.training_seconds) if limit), default=0)

@@ -13,7 +13,7 @@ from pipeline.data.logs import conversation_batches, lengths
 from pipeline.data.mixed import PictureRow
 from pipeline.data.pictures import Vision
 from pipeline.data.splits import DataSpec, Rows, Splits, read_report_split, read_splits
-from pipeline.engine.estimates import Workload
+from pipeline.engine.estimates import Workload, refined_tokens
 from pipeline.engine.options import Options
 from pipeline.engine.own_text import own_text, start_tokens
 from pipeline.engine.splits import Batches
@@ -29,6 +29,7 @@ from pipeline.support.tensorfiles import TensorCache, tensors_digest
 
 _BATCH_TOKENS, _BATCH_IMAGES = 1024, 4
 _ANSWERED_AT_ONCE = 32
+_TOKENS_A_COLUMN = 256  # for each unknown of a regression
 _IMAGE_USES = 180  # of a weight in one image: about as often in ViT-B/16 as in ResNet-50
 _PATCH_VALUES = 3 * 16 * 16  # of pixels, for each place in a usual vision tower
 
@@ -46,7 +47,7 @@ class FileData:
         self.is_private = bool(spec.path or spec.report_path)
         self.shows_pictures = bool(splits.pictures.get("fit"))
         self.writes_text = task.continues_text and bool(start_tokens(model))
-        self._written_rows = options.data.written_samples if self.writes_text else 0
+        self._written_rows = _written_rows(model, options) if self.writes_text else 0
         self.work = self._workload()
         self.lacks_answers = task.needs_answers and any(
             "labels" not in rows for rows in splits.rows.values()
@@ -139,6 +140,19 @@ class FileData:
         if self._task.needs_answers and "labels" not in rows:
             rows = rows | _answers(model, rows, cache)
         return rows, _picture_batches(self.splits.pictures.get(split, []), placement)
+
+
+def _written_rows(model: Model, options: Options) -> int:
+    """`auto` adds as many as the correction can use and hold, since that gains most from them."""
+    data = options.data
+    if data.written_samples != "auto":
+        return data.written_samples
+    useful = _TOKENS_A_COLUMN * max(layer.cols for layer in model.layers)
+    return max(
+        min(useful, refined_tokens(model)) // data.length
+        - min(data.samples, data.gradient_samples),
+        0,
+    )
 
 
 def read_data(model: Model, options: DataSpec) -> Splits:

@@ -75,7 +75,7 @@ class DataOptions(Section):
     samples: PositiveInt
     length: Annotated[Tokens, Field(ge=4)]
     gradient_samples: PositiveInt
-    written_samples: NonNegativeInt = 0
+    written_samples: NonNegativeInt | Literal["auto"] = 0
     search_samples: Annotated[int, Field(ge=2)]  # a standard error needs two rows
     report_samples: Annotated[int, Field(ge=2)]
     processor: dict[str, Any] | None = None

@@ -1,7 +1,7 @@
 """Refine a plan's roundings block by block, with the original running beside them."""
 
 from collections import ChainMap
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
@@ -77,11 +77,10 @@ def refine_blocks(
             continue
         while by_name.keys() - known.keys():
             layer, known[layer.name] = next(measured)
-        expected = [_tokens(output) for output in original.run()]
         tried: list[Mapping[str, Encoded]] = []
         problem = BlockProblem(
             run=partial(_run, quantized, block, tried),
-            expected=torch.cat(expected),
+            expected=[_tokens(output) for output in original.run()],
             weight=partial(_weight, original.network, by_name),
             curvatures={name: known.pop(name) for name in by_name},
             last_layer=block.layers[-1].name,
@@ -100,8 +99,9 @@ def refine_blocks(
             packed = encoded.scheme.pack(encoded)
             cache[entry_name(layer, encoded.scheme)] = entry(packed, rounded.fallback(layer))
         cache[block.name] = {"improved": torch.tensor(len(improved))}
-        if not (tried and _is_same(tried[-1], improved)):  # the last outputs are passed on
-            quantized.run()
+        if not (tried and _is_same(tried[-1], improved)):
+            quantized.forget_outputs()
+        del problem  # with its outputs, before the next block's are made
     count = sum(
         block.name in cache and bool(cache[block.name]["improved"]) for block in model.blocks
     )
@@ -123,7 +123,7 @@ def _run(
     tried: list[Mapping[str, Encoded]],
     changed: Mapping[str, Encoded],
     watched: str | None,
-) -> tuple[Tensor, Tensor]:
+) -> Iterator[tuple[Tensor, Tensor]]:
     tried.append(changed)
     inputs: list[Tensor] = []
 
@@ -132,8 +132,9 @@ def _run(
             inputs.append(product.columns().flatten(0, 1).clone())
 
     with sweep.network.replaced(_parameters(sweep, block, _decoded(changed))):
-        outputs = torch.cat([_tokens(output) for output in sweep.run(visit)])
-    return outputs, torch.cat(inputs) if inputs else torch.zeros(0)
+        for output in sweep.run_each(visit):
+            yield _tokens(output), torch.cat(inputs) if inputs else torch.zeros(0)
+            inputs.clear()
 
 
 def _is_same(first: Mapping[str, Encoded], second: Mapping[str, Encoded]) -> bool:

@@ -76,13 +76,22 @@ class Sweep:
             list(ticks)
             network.let_go()
 
-    @torch.no_grad()
     def run(self, visit: Visit | None = None) -> list[Any]:
         """The current block's outputs. It may be run again, and the last outputs are passed on."""
-        self._outputs = [
-            self._spilled(self._run_one(place, visit)) for place in range(len(self._current))
-        ]
-        return self._outputs
+        return list(self.run_each(visit))
+
+    @torch.no_grad()
+    def run_each(self, visit: Visit | None = None) -> Iterator[Any]:
+        """Those outputs, each as soon as its batch has run."""
+        self._outputs, outputs = None, []
+        for place in range(len(self._current)):
+            outputs.append(self._spilled(self._run_one(place, visit)))
+            yield outputs[-1]
+        self._outputs = outputs
+
+    def forget_outputs(self) -> None:
+        """After the block's weights have changed."""
+        self._outputs = None
 
     def _run_one(self, place: int, visit: Visit | None = None) -> Any:
         """The current block's output for one of the batches at it."""

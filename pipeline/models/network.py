@@ -210,9 +210,11 @@ class Network:
         layers = {name: self.loaded.get(id(tensor)) for name, tensor in before.items()}
         for name, value in values.items():
             self.put(name, value.to(self.device), layers[name])
-        yield
-        for name, value in before.items():
-            self.put(name, value, layers[name])
+        try:
+            yield
+        finally:
+            for name, value in before.items():
+                self.put(name, value, layers[name])
 
     @contextlib.contextmanager
     def intercepted(self, calls: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
