@@ -133,6 +133,25 @@ def test_a_gguf_keeps_the_speed_of_the_preset_of_its_size(project):
     assert searched(project, *job, "hardware.memory_mb=8GB")[0] == closest  # nothing is repacked
 
 
+def test_a_gguf_keeps_the_speed_of_a_preset_that_widens_some_layers(project, tmp_path):
+    project.model = tiny.save_model(tmp_path / "source", "gpt2", hidden_size=256)
+    target = project.open("target=llamacpp").target
+    layers, usual = target.source.layers, Hardware(ns_per_weight=target.usual_ns)
+    widened = ("wte", "h.1.attn.c_attn", "h.1.mlp.c_proj")  # as Q4_K_M does
+    preset = {}
+    for layer in layers:
+        scheme = parse_scheme("Q6_K" if any(map(layer.matches, widened)) else "Q4_K")
+        preset[layer.name] = scheme if target.allows(layer, scheme) else layer.original
+
+    def time(plan):
+        return sum(usual.latency_ms(x, plan[x.name], 1 + bool(x.head)) for x in layers if x.product)
+
+    plan, _ = searched(
+        project, "target=llamacpp", f"objective.max_bytes={target.file_bytes(preset)}"
+    )
+    assert time(plan) < time(preset) / 0.95
+
+
 def test_a_speed_under_a_limit_on_memory_does_not_count_on_repacking(project):
     job = ("target=llamacpp", "search.schemes=[IQ4_NL]", "objective.bits=8")
     job += ("hardware.runtime=llamacpp", "hardware.ns_per_weight={IQ4_NL:1,Q5_0:2,*:4}")

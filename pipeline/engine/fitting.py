@@ -216,11 +216,16 @@ class Fitter:
             return math.inf
         times = {}
         for preset in choices.target.presets:
-            blocks, tables = (choices.nearest_to(parse_scheme(name)) for name in preset)
+            narrow, wide = parse_scheme(preset.blocks), parse_scheme(preset.tables)
+            blocks, tables = choices.nearest_to(narrow), choices.nearest_to(wide)
             plan = {
                 x.name: (tables if x.lookup or x.head else blocks)[x.name] for x in problem.layers
             }
-            times[problem.size(plan)] = self._ms(plan, latency)
+            wider = plan | {name: wide for name in plan if tables[name] == wide}
+            ends = [(problem.size(own), self._ms(own, latency)) for own in (plan, wider)]
+            shares = (1 - preset.widened, preset.widened)
+            preset_bytes, ms = np.average(ends, axis=0, weights=shares)
+            times[preset_bytes] = ms
         if not times:
             return math.inf
         sizes = sorted(times)

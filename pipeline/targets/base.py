@@ -38,6 +38,7 @@ class Preset(NamedTuple):
 
     blocks: str
     tables: str  # and the head
+    widened: float = 0  # the share of the blocks that has the tables' scheme too, where it fits
 
 
 class TargetOptions(Section):

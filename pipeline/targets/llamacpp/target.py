@@ -79,6 +79,8 @@ class LlamaCpp(Target):
     presets = (
         *(Preset(name, "Q5_K") for name in ("IQ1_S", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS")),
         *(Preset(name, "Q6_K") for name in ("Q3_K", "Q4_K", "Q5_K", "Q6_K")),
+        # Q4_K_M widens half of the values and of `ffn_down`: up to this share, with a fused qkv.
+        Preset("Q4_K", "Q6_K", widened=0.3),
         *(Preset(name, name) for name in ("Q8_0", "F16")),
     )
     repacked: ClassVar = {"Q2_K": "Q3_K", "Q4_K": "Q5_K"}
