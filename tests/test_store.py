@@ -58,9 +58,9 @@ def test_hessians_are_a_cache_that_is_bounded_and_never_needed(project, tmp_path
     assert project.compress(*overrides, "store.limit=0")["sha256"] == kept["sha256"]
     assert not (project.store / "hessians").exists()
 
-    project.stages("sensitivity", "seed=1")
+    project.stages("quantize", "seed=1")
     one_run = files.size_bytes(project.store / "hessians")
-    project.stages("sensitivity", "seed=2", f"store.limit={round(1.5 * one_run)}")
+    project.stages("quantize", "seed=2", f"store.limit={round(1.5 * one_run)}")
     assert 0.9 * one_run < files.size_bytes(project.store / "hessians") < 1.1 * one_run
 
     def counted(sweep, network, batches, what, *rest):
