@@ -111,8 +111,9 @@ def test_transformers_vouches_only_for_what_it_is_the_runtime_of(project, tmp_pa
     edit_json(theirs / "config.json", hidden_act="relu")
     with pytest.raises(UserError, match="another hidden_act"):
         run_compare(project.config(), [str(theirs)])
-    assert project.compress("target=vllm", "objective.bits=12")["proved_by"] is None
-    assert "vLLM is not run here" in capsys.readouterr().out
+    metrics = project.compress("target=vllm", "objective.bits=12")
+    assert metrics["proved_by"].startswith("compressed-tensors ")
+    assert "No runtime was run" in capsys.readouterr().out
 
 
 def test_a_broken_original_is_said_first(project, tmp_path, capsys):

@@ -17,6 +17,8 @@ _WHY_NOT = {
 
 
 def proof_sentence(runtime: str | None, export: Path) -> str:
+    if runtime and runtime.startswith("compressed-tensors"):  # a library, which runs no model
+        return f"{runtime} expands a matrix of each scheme as it was measured. No runtime was run."
     if runtime:
         return f"Proved in {runtime}, which loads the file and computes what was measured."
     why = _WHY_NOT.get(format_of(export) or "compressed-tensors", "")
