@@ -1,16 +1,15 @@
 """The tasks of encoders, and their exports in onnxruntime and llama.cpp."""
 
 import json
-import subprocess
 from dataclasses import replace
 
 import pytest
 import torch
 import transformers
-from support import families
+from support import families, llamacpp
 from support.encoders import CLASSES, TEXTS, save_encoder
 from support.exports import SCHEMES, open_model, write
-from support.tiers import program, quick
+from support.tiers import quick
 
 import pipeline
 from pipeline.algorithms.rounding import encode, plain_feedback
@@ -169,10 +168,7 @@ def test_an_embedding_model_runs_in_llamacpp(project):
     project.compress(
         "target=llamacpp", "search.schemes=[Q8_0]", "objective.bits=16", "evaluate.uniform=false"
     )
-    command = [program("llama-embedding"), "-m", project.output / "model.gguf", "-p", text]
-    command += ["--embd-output-format", "array"]
-    printed = subprocess.run(command, capture_output=True, check=True, text=True).stdout
-    theirs = torch.tensor([[float(number) for number in printed.strip("[]\n").split(",")]])
+    theirs = llamacpp.embeddings(project.output / "model.gguf", text)
     inputs = transformers.AutoTokenizer.from_pretrained(real)(text, return_tensors="pt")
     outputs = values_of(pipeline.load(project.output, families.stock(real), packed=False)(**inputs))
     ours = TASKS["embedding"].select(outputs, {}, None).values

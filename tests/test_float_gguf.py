@@ -242,14 +242,11 @@ def test_t5_generates_what_llama_cpp_does(tmp_path, name, settings):
 def test_t5s_encoder_embeds_as_llama_cpp_does(tmp_path):
     path = converted_t5("T5EncoderModel", tmp_path, feed_forward_proj="gated-gelu")
     model, prompt = opened(path), "the river stone is light"
-    options = ("--pooling", "mean", "--embd-normalize", -1, "--embd-output-format", "array")
-    options += ("--attention", "non-causal", "-fa", "off")
-    # The program sometimes exits before it has printed everything.
-    outputs = (llamacpp.call("llama-embedding", path, "-p", prompt, *options) for _ in range(10))
-    theirs = json.loads(next(text for text in outputs if "]]" in text))
+    options = ("--pooling", "mean", "--embd-normalize", -1, "--attention", "non-causal")
+    theirs = llamacpp.embeddings(path, prompt, *options, "-fa", "off")
     batch = model.tokenizer(prompt, return_tensors="pt")
     ours = model.rebuilt(model, torch.float32)(**batch).last_hidden_state.mean(1)
-    torch.testing.assert_close(ours, torch.tensor(theirs), atol=0.01, rtol=0)
+    torch.testing.assert_close(ours, theirs, atol=0.01, rtol=0)
 
 
 UNEVEN = np.linspace(1, 5, 16, dtype=np.float32)

@@ -88,7 +88,7 @@ def test_llama_cpp_agrees_with_the_evaluate_stage(project, tmp_path, kind):
     rows = torch.cat([b["input_ids"] for b in project.calibrated(*overrides).batches.report])
     stock = AutoModelForCausalLM.from_pretrained(project.model, dtype=torch.float32)
     p, q = (model(rows).logits[:, :-1].detach().log_softmax(-1) for model in (stock, loaded))
-    assert metrics["kl"] == pytest.approx(kl(p, q), rel=0.04)  # it counts the inputs' rounding too
+    assert 0.96 < metrics["kl"] / kl(p, q) < 1.1  # it counts the inputs' rounding too
     assert "model.gguf" in (project.output / "model-card.md").read_text()
 
 

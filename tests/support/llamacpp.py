@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import statistics
 import subprocess
 import sys
 
@@ -104,3 +105,10 @@ def quantized_by_llamacpp(project, path, preset="Q4_0"):
     inputs.target.write(whole, {x.name: x.original for x in model.layers}, model.encoded)
     subprocess.run([program("llama-quantize"), whole, path, preset], check=True)
     return path
+
+
+def embeddings(path, prompt, *options):
+    """The program sometimes loses a part of what it prints, so its usual output counts."""
+    options = ("-p", prompt, "--embd-output-format", "array", *options)
+    outputs = (call("llama-embedding", path, *options) for _ in range(10))
+    return torch.tensor(json.loads(statistics.mode(text for text in outputs if "]]" in text)))
